@@ -1,0 +1,1 @@
+"""See why a distributed PyTorch job hangs or crashes, and get it training again."""

@@ -1,0 +1,40 @@
+"""What every record in the log has in common."""
+
+import re
+
+from msgspec import Struct
+
+
+class Value(Struct, frozen=True, omit_defaults=True):
+    """A part of a record."""
+
+
+def _kind(class_name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", class_name).lower()
+
+
+class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind", tag=_kind):
+    """One line of the log. The recorder fills in these fields."""
+
+    time: float = 0.0  # seconds since the epoch, by the writer's clock; never goes back within a writer
+    node: str = ""  # empty for the launcher
+    writer: str = ""  # one process's stream; a node that is started again has a new one
+    seq: int = 0
+    round: int = 0  # the writer's latest round; 0 before its first
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    @property
+    def order(self) -> tuple[float, str, int]:
+        """Sort key for display. Nothing that is concluded from a log depends on it."""
+        return self.time, self.writer, self.seq
+
+
+class Event(Record, kw_only=True):
+    """Something that happened once, kept for good."""
+
+    def describe(self) -> str:
+        """One line for a person."""
+        raise NotImplementedError

@@ -1,0 +1,51 @@
+"""Checkpoint saves and loads."""
+
+from typing import Literal
+
+from elasticboard.events.base import Event
+from elasticboard.events.stacks import Frame
+from elasticboard.events.text import format_bytes, format_duration
+
+
+class CheckpointBegan(Event):
+    rank: int
+    id: int  # counts a rank's saves and loads within a round
+    op: Literal["save", "load"]
+    api: str
+    path: str  # absolute; empty for a file object with no name
+    step: int = 0
+    size: int | None = None  # of the file that is loaded, or of the buffer that is written out
+    where: Frame | None = None
+
+    def describe(self) -> str:
+        return f"Rank {self.rank} began to {self.op} {self.path or 'an unnamed file'} ({self.api})"
+
+
+class CheckpointEnded(Event):
+    rank: int
+    id: int
+    op: Literal["save", "load"]
+    path: str
+    outcome: Literal["ok", "failed", "interrupted"]
+    duration: float = 0.0
+    size: int | None = None
+    inode: int = 0  # tells one file on a shared mount from equal paths on local disks
+    error: str = ""
+
+    def describe(self) -> str:
+        what = f"Rank {self.rank}'s {self.op} of {self.path or 'an unnamed file'}"
+        if self.outcome != "ok":
+            return f"{what} {self.outcome}" + (f": {self.error}" if self.error else "")
+        size = "" if self.size is None else f", {format_bytes(self.size)}"
+        return f"{what} took {format_duration(self.duration)}{size}"
+
+
+class CheckpointMoved(Event):
+    """A saved file was renamed, as an atomic save does."""
+
+    rank: int
+    id: int
+    path: str
+
+    def describe(self) -> str:
+        return f"Rank {self.rank} moved its checkpoint to {self.path}"

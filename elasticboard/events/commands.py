@@ -1,0 +1,30 @@
+"""What a person can ask of a job: a verb and its target, never code."""
+
+from typing import Literal
+
+from elasticboard.events.base import Event, Value
+
+Verb = Literal["scale", "kill", "restart", "drain", "freeze", "thaw", "stacks", "stop"]
+
+
+class Command(Value):
+    id: str
+    verb: Verb
+    expires: float  # seconds since the epoch
+    round: int  # the round that its sender was looking at
+    node: str = ""
+    count: int = 0  # of nodes, for `scale`
+    origin: str = ""  # page, notebook, python or cli
+
+    def describe(self) -> str:
+        return f"scale to {self.count}" if self.verb == "scale" else f"{self.verb} {self.node}".strip()
+
+
+class CommandResult(Event):
+    command: Command
+    done: bool
+    detail: str = ""  # what was done, or why not
+
+    def describe(self) -> str:
+        verdict = "done" if self.done else "refused"
+        return f"{self.command.describe()}: {verdict}" + (f". {self.detail}" if self.detail else "")

@@ -1,0 +1,133 @@
+"""What a rank was doing at one moment, and the stalls seen across ranks."""
+
+from typing import Literal
+
+from elasticboard.events.base import Event, Value
+from elasticboard.events.stacks import Error, Frame, Stack, user_frame
+from elasticboard.events.text import format_duration, format_ranks
+
+
+class Collective(Value):
+    """One Flight Recorder entry."""
+
+    backend: str
+    group: str
+    position: int  # counts the group's collectives, so it is comparable across ranks; 0 for send and recv
+    op: str
+    sizes: tuple[tuple[int, ...], ...] = ()
+    dtypes: tuple[str, ...] = ()
+    pending: bool = False
+    awaited: bool = False  # the training thread is still inside the call that issued it
+    caller: str = ""  # the torch function that the script called, such as `backward`
+    where: Frame | None = None
+    peer: int | None = None  # global rank, for send and recv
+
+
+class Transfers(Value):
+    """How many sends and receives a rank has posted for one peer."""
+
+    group: str
+    peer: int  # global rank; -1 stands for receives from any source
+    sent: int = 0
+    received: int = 0
+
+
+class Transfer(Value):
+    """A rank's latest send or receive."""
+
+    op: Literal["send", "recv"]
+    group: str
+    peer: int
+    tag: int = 0
+
+
+class GroupCall(Value):
+    """One call that creates a process group."""
+
+    name: str
+    members: str  # see `pack_ranks`
+    member: bool = True
+    done: bool = True
+    where: Frame | None = None
+
+
+class InitCall(Value):
+    """The call of `init_process_group`, with what its arguments came to."""
+
+    rank: int
+    world_size: int
+    backend: str = ""
+    address: str = ""  # host:port of the store, where it has one
+    launcher_address: str = ""  # what the launcher had put in the environment
+    done: bool = False
+    served: bool | None = None  # whether anything accepts connections at `address`; None: not tried
+    where: Frame | None = None
+
+
+class Snapshot(Event):
+    """Evidence from one rank."""
+
+    rank: int
+    reason: Literal["stall", "request", "crash", "exit", "stop"]
+    via: Literal["probe", "signal", "py-spy", "sample"] = "probe"  # `sample`: the last place that was seen
+    step: int = 0
+    issued: int = 0  # these two are the rank's pulse counters at that moment
+    completed: int = 0
+    forwards: int = 0  # DDP forward passes that expect a backward
+    idle: float = 0.0  # seconds since the counters moved
+    repeats: int = 0  # earlier snapshots in a row with the same counters and stack
+    silent: float = 0.0  # seconds since the probe's thread last ran, where it no longer answers
+    process: Literal["running", "sleeping", "stopped", "disk-sleep"] = "sleeping"
+    cpu: float = 0.0  # of the training thread since the last snapshot, in cores
+    stacks: tuple[Stack, ...] = ()  # the training thread first
+    children: tuple[Stack, ...] = ()
+    error: Error | None = None  # being handled or unwound by the training thread
+    collectives: tuple[Collective, ...] = ()  # the pending and the latest ones, oldest first
+    positions: dict[str, int] = {}  # "backend:group" -> position of the latest collective
+    groups: dict[str, str] = {}  # name -> members, see `pack_ranks`
+    transfers: tuple[Transfers, ...] = ()
+    transfer: Transfer | None = None
+    group_calls: tuple[GroupCall, ...] = ()  # the latest ones, oldest first
+    group_call_count: int = 0
+    init: InitCall | None = None
+
+    @property
+    def frames(self) -> tuple[Frame, ...]:
+        return self.stacks[0].frames if self.stacks else ()
+
+    @property
+    def where(self) -> Frame | None:
+        return user_frame(self.frames)
+
+    def describe(self) -> str:
+        at = f" at {self.where.place}" if self.where else ""
+        return f"Evidence from rank {self.rank}{at} ({self.reason})"
+
+
+class StallBegan(Event):
+    """An operation has waited unusually long. That is a fact, not yet a fault."""
+
+    group: str
+    op: str
+    position: int
+    arrived: tuple[int, ...] = ()
+    missing: tuple[int, ...] = ()
+    waited: float = 0.0
+
+    def describe(self) -> str:
+        return (
+            f"Stall in {self.op} of group {self.group}: {format_ranks(self.arrived)} arrived, "
+            f"{format_ranks(self.missing)} missing"
+        )
+
+
+class StallEnded(Event):
+    group: str
+    op: str
+    position: int
+    lasted: float = 0.0
+    resumed: bool = True  # False: the round ended instead
+
+    def describe(self) -> str:
+        how = "ended" if self.resumed else "ended with the round"
+        return f"Stall in {self.op} of group {self.group} {how} after {format_duration(self.lasted)}"

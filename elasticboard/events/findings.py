@@ -1,0 +1,82 @@
+"""What diagnosis concludes, and the record of having told the user."""
+
+from html import escape
+from typing import Literal
+
+from msgspec import Struct
+
+from elasticboard.events.base import Event
+from elasticboard.events.text import format_duration, format_ranks, printable
+
+Severity = Literal["error", "warning", "info"]
+
+
+class Location(Struct, frozen=True):
+    ranks: list[int]
+    file: str
+    line: int
+    function: str
+    source: str = ""
+    note: str = ""  # the part that this place plays, such as "waits here"
+
+    @property
+    def place(self) -> str:
+        return f"{self.file.rpartition('/')[2]}:{self.line}"
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    kind: str
+    severity: Severity
+    active: bool = True
+    culprits: list[int] = []
+    waiting: list[int] = []
+    locations: list[Location] = []  # the culprits' first
+    summary: str
+    evidence: list[str] = []
+    advice: str = ""
+    round: int = 0
+    nodes: list[str] = []  # of the culprits, or at fault themselves
+    time: float = 0.0  # about when it began
+    count: int = 1  # how often it has happened
+    blocking: bool = False  # training stands still because of it
+
+    @property
+    def key(self) -> str:
+        """Equal for the same trouble at another time."""
+        place = self.locations[0].place if self.locations and self.kind != "straggler" else ""
+        return f"{self.kind} {format_ranks(self.culprits)} {place}".strip()
+
+    def __str__(self) -> str:
+        lines = [self.summary]
+        labels = [f"{format_ranks(at.ranks)}, {at.file}:{at.line}" for at in self.locations]
+        for index, (label, at) in enumerate(zip(labels, self.locations, strict=True)):
+            lines.append(f"  {'' if index else 'Where':<5} {label}" + (f" ({at.note})" if at.note else ""))
+            if at.source:
+                lines.append(f"            {at.source}")
+        lines += [f"  {'' if index else 'Why':<5} {fact}" for index, fact in enumerate(self.evidence)]
+        if self.advice:
+            lines.append(f"  Next  {self.advice}")
+        return printable("\n".join(lines))
+
+    def _repr_html_(self) -> str:
+        label = self.severity if self.active else f"{self.severity}, resolved"
+        return f'<pre style="white-space:pre-wrap"><b>{escape(label)}</b> {escape(str(self))}</pre>'
+
+
+class FindingRaised(Event):
+    """A node reported this finding. Passing trouble is remembered by this, since its evidence moves on."""
+
+    finding: Finding
+
+    def describe(self) -> str:
+        return f"{self.finding.severity.capitalize()}: {self.finding.summary}"
+
+
+class FindingCleared(Event):
+    """Training went on, and the finding no longer holds."""
+
+    key: str
+    lasted: float = 0.0
+
+    def describe(self) -> str:
+        return f"Cleared after {format_duration(self.lasted)}: {self.key}"

@@ -1,0 +1,188 @@
+"""The lives of nodes, rounds and workers."""
+
+from typing import Literal
+
+from elasticboard.events.base import Event
+from elasticboard.events.stacks import Error, Frame
+from elasticboard.events.text import format_duration, plural
+
+OnHang = Literal["report", "restart", "fail"]
+Outcome = Literal["succeeded", "failed", "stopped"]
+Reason = Literal["finished", "worker_failed", "hang", "node_lost", "node_left", "node_joined", "command"]
+Action = Literal["restart", "succeed", "fail", "stop"]
+
+DEFAULT_HANG_TIMEOUT = 300.0  # seconds; half of NCCL's own time-out, so that evidence comes first
+
+
+class LauncherStarted(Event):
+    name: str
+    host: str
+    pid: int
+    nodes: int
+    min_nodes: int
+    max_nodes: int
+    scenario: str = ""  # set where the job is one of the bundled scenarios
+
+    def describe(self) -> str:
+        return f"Launcher starts {plural(self.nodes, 'node')} of {self.name}"
+
+
+class NodeStarted(Event):
+    name: str  # of the job
+    host: str
+    pid: int
+    script: str = ""  # without its arguments, which may hold secrets
+    backend: str = ""
+    endpoint: str = ""
+    min_nodes: int = 1
+    max_nodes: int = 1
+    nproc: int = 1
+    max_restarts: int = 0
+    on_hang: OnHang = "report"
+    hang_timeout: float = DEFAULT_HANG_TIMEOUT
+    torch: str = ""
+    env: dict[str, str] = {}  # allow-listed variables only
+
+    def describe(self) -> str:
+        return f"Agent started on {self.host} (pid {self.pid})"
+
+
+class NodeExited(Event):
+    reason: Literal["succeeded", "failed", "stopped", "left", "error"]
+    detail: str = ""
+
+    def describe(self) -> str:
+        return f"Agent exited: {self.reason}" + (f" ({self.detail})" if self.detail else "")
+
+
+class NodeLost(Event):
+    """Another process found a node dead or unresponsive. Silence in the log alone never leads to this."""
+
+    target: str
+    pid: int
+    detail: str
+    silent_for: float = 0.0
+
+    def describe(self) -> str:
+        return f"{self.target} was lost: {self.detail}"
+
+
+class RendezvousWaiting(Event):
+    """A node waits for its next round. Logged again whenever the picture changes."""
+
+    awaiting: Literal["store", "nodes", "vacancy", "seat"]
+    endpoint: str = ""
+    present: int = 0
+    needed: int = 0
+    missing: tuple[int, ...] = ()  # node ranks, where the rendezvous is static
+    detail: str = ""
+
+    def describe(self) -> str:
+        match self.awaiting:
+            case "store":
+                return f"Waiting for the rendezvous host {self.endpoint}: {self.detail}"
+            case "vacancy":
+                return "Standing by: the job has its maximum number of nodes"
+            case "seat":
+                return f"Waiting for its place: {self.detail}"
+        return f"In the rendezvous: {plural(self.present, 'node')} present, {self.needed} needed"
+
+
+class RoundStarted(Event):
+    """A node's place in a completed rendezvous."""
+
+    group_rank: int
+    nodes: int
+    world_size: int
+    ranks: tuple[int, ...]
+    duration: float = 0.0  # of the rendezvous, as this node lived it
+    restarts: int = 0  # of the job-wide budget, spent so far
+    master: str = ""
+    members: tuple[str, ...] = ()  # by group rank; only group rank 0 lists them
+
+    def describe(self) -> str:
+        return (
+            f"Joined rendezvous version {self.round} as node {self.group_rank} of {self.nodes}, "
+            f"world size {self.world_size}, after {format_duration(self.duration)}"
+        )
+
+
+class WorkerStarted(Event):
+    rank: int
+    local_rank: int
+    pid: int
+    host: str = ""
+    warm: bool = False
+
+    def describe(self) -> str:
+        return f"Rank {self.rank} started (pid {self.pid})" + (" from a warm spare" if self.warm else "")
+
+
+class TrainingBegan(Event):
+    """The first optimizer step on a node in this round."""
+
+    def describe(self) -> str:
+        return "First step"
+
+
+class WorkerRaised(Event):
+    """An exception has reached the top of a worker, which may take long to exit."""
+
+    rank: int
+    error: Error
+
+    def describe(self) -> str:
+        return f"Rank {self.rank} raised {self.error.headline}"
+
+
+class WorkerExited(Event):
+    rank: int
+    pid: int
+    code: int | None = None  # None: ended by a signal
+    signal: str = ""
+    stopped: bool = False  # the agent ended it
+    own_signal: bool = False  # it sent the signal to itself
+    step: int = 0
+    frames: tuple[Frame, ...] = ()  # where it ended, innermost first
+    exact: bool = True  # False: `frames` is only the last place that was seen
+    memory: tuple[tuple[float, int], ...] = ()  # (seconds before the exit, resident bytes), oldest first
+    oom_kills: int | None = None  # in its cgroup during its life; None: not readable
+    output: str = ""  # its last lines, where they are captured
+
+    @property
+    def failed(self) -> bool:
+        return not self.stopped and self.code != 0
+
+    @property
+    def how(self) -> str:
+        if self.stopped:
+            return "was stopped by its agent"
+        return f"was killed by {self.signal}" if self.signal else f"exited with code {self.code}"
+
+    def describe(self) -> str:
+        return f"Rank {self.rank} {self.how}"
+
+
+class RoundEnded(Event):
+    """The nodes' joint decision on a round. Every node that learns of it logs it."""
+
+    reason: Reason
+    action: Action
+    detail: str = ""  # for a hang, the text of the finding that was acted on
+    spent: bool = False  # it costs one of --max-restarts
+    restarts: int = 0  # spent so far, this one included
+    gone: tuple[str, ...] = ()  # nodes that were lost or left
+    noticed_ago: float = 0.0  # seconds between this node's first knowledge and the decision
+
+    def describe(self) -> str:
+        verb = {"restart": "Restarting", "succeed": "Done", "fail": "Failing", "stop": "Stopping"}
+        cost = f" (restart {self.restarts} of the budget)" if self.spent else ""
+        return f"{verb[self.action]}: {self.detail or self.reason.replace('_', ' ')}{cost}"
+
+
+class JobEnded(Event):
+    outcome: Outcome
+    cause: str = ""
+
+    def describe(self) -> str:
+        return f"Job {self.outcome}" + (f": {self.cause}" if self.cause else "")

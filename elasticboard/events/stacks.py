@@ -1,0 +1,44 @@
+"""Places in a program: frames, stacks and exceptions."""
+
+from collections.abc import Sequence
+
+from elasticboard.events.base import Value
+
+
+class Frame(Value):
+    file: str
+    line: int
+    function: str
+    user: bool = False  # the user's own code, not a library's
+    source: str = ""
+    guard: str = ""  # the test of an enclosing `if` that depends on the rank
+
+    @property
+    def place(self) -> str:
+        """`train.py:26`"""
+        return f"{self.file.rpartition('/')[2]}:{self.line}"
+
+
+def user_frame(frames: Sequence[Frame]) -> Frame | None:
+    """The innermost frame of the user's own code."""
+    return next((frame for frame in frames if frame.user), None)
+
+
+class Stack(Value):
+    frames: tuple[Frame, ...]  # innermost first
+    thread: str = ""
+    pid: int = 0  # set for a child process
+
+
+class Error(Value):
+    """A Python exception."""
+
+    type: str
+    message: str = ""
+    frames: tuple[Frame, ...] = ()  # innermost first
+    traceback: str = ""
+
+    @property
+    def headline(self) -> str:
+        first = self.message.strip().partition("\n")[0]
+        return f"{self.type}: {first[:240]}" if first else self.type

@@ -1,0 +1,137 @@
+"""Follow one job: read its log once for all viewers, hand out moments, pass commands on."""
+
+import secrets
+import threading
+import time
+from dataclasses import dataclass
+from functools import cached_property
+
+from elasticboard.diagnosis import JobState, diagnose, job_state
+from elasticboard.events import Command, CommandResult, Finding, Verb
+from elasticboard.log import Log, LogError, Source, open_log
+from elasticboard.state import Job, result_of, unavailable
+
+COMMAND_LIFETIME = 20.0  # seconds; what nobody has picked up by then would come as a surprise
+RESULT_GRACE = 15.0  # seconds more for carrying it out and logging the result
+POLL = 0.1  # seconds, while waiting for a result
+
+
+class CommandError(Exception):
+    """A command was refused, or nobody answered. The message says why."""
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A job at one time. It never changes, so any thread may use it."""
+
+    job: Job
+    now: float
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return diagnose(self.job, self.now)
+
+    @cached_property
+    def state(self) -> JobState:
+        return job_state(self.job, self.findings, self.now)
+
+    @property
+    def finished(self) -> bool:
+        return self.job.outcome(self.now) is not None
+
+    def at(self, past: float) -> "Moment":
+        """The same job as it was at an earlier time."""
+        return Moment(self.job.until(past), past)
+
+
+class Feed:
+    """Safe to share between threads. It has none of its own: callers decide when to read."""
+
+    def __init__(self, log: Log, job: str) -> None:
+        self.log = log
+        self.job_id = job
+        self._reader = log.reader(job)
+        self._lock = threading.Lock()
+        self._read_at = float("-inf")
+        self._moment = Moment(Job(job), time.time())
+
+    @classmethod
+    def open(cls, source: Source | None = None, job: str | None = None) -> "Feed":
+        """One job of a log: the newest, or the one with this id or unique start of an id."""
+        log = open_log(source)
+        ids = [entry.id for entry in log.jobs()]
+        if not ids:
+            raise LogError(
+                f"There is no job in {log.source}. Start one with `elasticboard run` or `elasticboard demo`."
+            )
+        if job is None or job in ids:
+            return cls(log, job or ids[0])
+        matches = [known for known in ids if known.startswith(job)]
+        if len(matches) != 1:
+            listed = ", ".join((matches or ids)[:5])
+            raise LogError(
+                f"{job!r} names {len(matches) or 'no'} jobs in {log.source}. Try one of: {listed}."
+            )
+        return cls(log, matches[0])
+
+    def refresh(self, max_age: float = 0.0) -> Moment:
+        """Read what is new, unless that was done less than `max_age` seconds ago."""
+        with self._lock:
+            if time.monotonic() - self._read_at >= max_age:
+                batch = self._reader.poll()
+                self._moment = Moment(self._moment.job.extended(batch.records, batch.damaged), time.time())
+                self._read_at = time.monotonic()
+            return self._moment
+
+    def send(
+        self,
+        verb: Verb,
+        node: str = "",
+        count: int = 0,
+        *,
+        origin: str,
+        round: int | None = None,
+        issued: float | None = None,
+    ) -> Command:
+        """Hand a command over; its result appears in the log.
+
+        A button passes the `round` that it showed and the time at which it was pressed.
+        """
+        moment = self.refresh()
+        if reason := unavailable(moment.job, verb, node, moment.now):
+            raise CommandError(reason)
+        command = Command(
+            id=secrets.token_hex(6),
+            verb=verb,
+            expires=(moment.now if issued is None else issued) + COMMAND_LIFETIME,
+            round=moment.job.round_number if round is None else round,
+            node=node,
+            count=count,
+            origin=origin,
+        )
+        self.log.send(self.job_id, command)
+        return command
+
+    def wait(self, command: Command) -> CommandResult:
+        """The logged result, done or refused."""
+        deadline = max(command.expires, time.time()) + RESULT_GRACE
+        while True:
+            moment = self.refresh()
+            if result := result_of(moment.job, command):
+                return result
+            if moment.finished:
+                deadline = min(deadline, moment.now + 2)
+            if moment.now > deadline:
+                why = "the job has ended" if moment.finished else "no node answered"
+                raise CommandError(f"{command.describe()} was not carried out: {why}.")
+            time.sleep(POLL)
+
+    def run(self, verb: Verb, node: str = "", count: int = 0, *, origin: str) -> CommandResult:
+        """Send a command, wait for it, and raise if it is refused."""
+        result = self.wait(self.send(verb, node, count, origin=origin))
+        if not result.done and result.command.round < result.round:
+            # The caller looked at no round: the job moved on while the command was under way.
+            result = self.wait(self.send(verb, node, count, origin=origin))
+        if not result.done:
+            raise CommandError(f"{result.command.describe()} was refused. {result.detail}")
+        return result

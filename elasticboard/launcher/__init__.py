@@ -1,0 +1,7 @@
+"""The embedded cluster: real agent processes on this machine, around a rendezvous that outlives each."""
+
+from elasticboard.launcher.cluster import Cluster, LaunchError
+from elasticboard.launcher.demo import DEFAULT_SCENARIO, scenario_plan
+from elasticboard.launcher.plan import Plan
+
+__all__ = ["DEFAULT_SCENARIO", "Cluster", "LaunchError", "Plan", "scenario_plan"]

@@ -1,0 +1,114 @@
+"""The owner's handle on an embedded cluster."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import weakref
+
+import msgspec
+
+from elasticboard.feed import Feed
+from elasticboard.launcher.plan import Plan
+from elasticboard.log import LogError, Source, new_job_id, open_log
+
+START_TIMEOUT = 60.0  # seconds for the supervisor's first event; it comes before torch is imported
+STOP_TIMEOUT = 20.0  # seconds; the supervisor kills what is left well before
+
+
+class LaunchError(Exception):
+    """The cluster could not be started. The message says why."""
+
+
+class Order(msgspec.Struct):
+    """What the owner hands to the supervisor."""
+
+    plan: Plan
+    source: str
+    job: str
+    owner: int
+    scratch: str
+
+
+def _stop(supervisor: subprocess.Popen[bytes], owner: int) -> None:
+    if os.getpid() == owner:  # not in a forked child
+        supervisor.terminate()
+        try:
+            supervisor.wait(STOP_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            supervisor.kill()
+            supervisor.wait()
+
+
+class Cluster:
+    """Starts a supervisor process, which hosts the rendezvous and carries out the log's commands.
+
+    The cluster ends with `close`, with this object or with this process. It imports no torch here.
+    """
+
+    def __init__(self, plan: Plan, source: Source | None = None, *, quiet: bool = False) -> None:
+        """With `quiet`, the nodes' output goes to the board only and not to this process's."""
+        if not os.path.isfile(plan.script):
+            raise LaunchError(f"There is no script {os.path.abspath(plan.script)}.")
+        self.plan = plan
+        log, job = open_log(source), new_job_id(plan.job_name)
+        try:
+            log.writer(job, "owner").append([])
+        except OSError as error:
+            raise LaunchError(f"Cannot write the log in {log.source}: {error.strerror}.") from None
+        scratch = tempfile.mkdtemp(prefix="elasticboard-")
+        with tempfile.TemporaryFile() as order, tempfile.TemporaryFile() as complaint:
+            order.write(msgspec.json.encode(Order(plan, log.source, job, os.getpid(), scratch)))
+            order.seek(0)
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-P", "-m", "elasticboard.launcher.supervisor", str(complaint.fileno())],
+                stdin=order,
+                stdout=subprocess.DEVNULL if quiet else None,
+                stderr=subprocess.DEVNULL if quiet else None,
+                pass_fds=[complaint.fileno()],
+                start_new_session=True,  # Ctrl-C and a kernel's interrupt are for the owner alone
+            )
+            self._finalizer = weakref.finalize(self, _stop, self._supervisor, os.getpid())
+            self.feed = Feed(log, job)
+            if not self._wait_for_start():
+                self.close()
+                shutil.rmtree(scratch, ignore_errors=True)
+                log.writer(job, "owner").discard()
+                complaint.seek(0)
+                raise LaunchError(complaint.read().decode(errors="replace") or "The launcher did not start.")
+
+    def _wait_for_start(self) -> bool:
+        deadline = time.monotonic() + START_TIMEOUT
+        while time.monotonic() < deadline:
+            running = self.running
+            with contextlib.suppress(LogError):
+                if self.feed.refresh().job.launcher:
+                    return True
+            if not running:
+                break
+            time.sleep(0.02)
+        return False
+
+    @property
+    def running(self) -> bool:
+        return self._supervisor.poll() is None
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """0 once the job has succeeded, 1 if it failed or was stopped, None while it runs."""
+        try:
+            return 0 if self._supervisor.wait(timeout) == 0 else 1
+        except subprocess.TimeoutExpired:
+            return None
+
+    def close(self) -> None:
+        """Stop every process and wait for that. The log stays."""
+        self._finalizer()
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

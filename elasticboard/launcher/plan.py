@@ -1,0 +1,53 @@
+"""What an embedded cluster is to run."""
+
+import math
+import os
+from typing import get_args
+
+from msgspec import Struct
+
+from elasticboard.events import DEFAULT_HANG_TIMEOUT, OnHang
+
+MAX_NODES = 256  # each is a few processes with torch loaded; more cannot be meant on one machine
+HEADROOM = 8  # the default for max_nodes, where `nodes` is smaller
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    script: str
+    args: tuple[str, ...] = ()
+    name: str = ""  # default: the script's
+    nodes: int = 2
+    min_nodes: int | None = None  # default: 1
+    max_nodes: int | None = None  # default: room to scale up, as far as there are GPUs
+    nproc_per_node: int = 1
+    max_restarts: int = 3
+    on_hang: OnHang = "report"
+    hang_timeout: float = DEFAULT_HANG_TIMEOUT
+    warm_spares: bool = False
+    rdzv_conf: str = ""
+    env: dict[str, str] = {}
+    scenario: str = ""
+
+    def __post_init__(self) -> None:
+        for name in ("nodes", "min_nodes", "max_nodes", "nproc_per_node", "max_restarts"):
+            value, least = getattr(self, name), 0 if name == "max_restarts" else 1
+            if value is not None and (type(value) is not int or value < least):
+                raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        if max(self.nodes, self.max_nodes or 0) > MAX_NODES:
+            raise ValueError(f"The embedded launcher runs at most {MAX_NODES} nodes.")
+        if self.min_nodes is not None and self.nodes < self.min_nodes:
+            raise ValueError(f"nodes ({self.nodes}) is below min_nodes ({self.min_nodes}).")
+        if self.max_nodes is not None and self.nodes > self.max_nodes:
+            raise ValueError(f"nodes ({self.nodes}) is above max_nodes ({self.max_nodes}).")
+        if self.on_hang not in get_args(OnHang):
+            raise ValueError(f"on_hang must be one of {', '.join(get_args(OnHang))}, not {self.on_hang!r}.")
+        if not 0 < self.hang_timeout < math.inf:
+            raise ValueError(f"hang_timeout must be a positive number of seconds, not {self.hang_timeout!r}.")
+
+    @property
+    def job_name(self) -> str:
+        return self.name or os.path.splitext(os.path.basename(self.script))[0]
+
+    def node_range(self, gpus: int) -> tuple[int, int]:
+        room = min(HEADROOM, gpus // self.nproc_per_node) if gpus else HEADROOM
+        return self.min_nodes or 1, self.max_nodes or max(self.nodes, room)

@@ -1,0 +1,32 @@
+"""Append, follow and send commands, wherever the log is kept."""
+
+import os
+
+from elasticboard.log.directory import DirectoryLog
+from elasticboard.log.protocol import FORMAT_VERSION, Batch, CommandReader, JobEntry, Log, LogError, Reader
+from elasticboard.log.recorder import Recorder, new_job_id, safe_name
+
+__all__ = [
+    "FORMAT_VERSION",
+    "Batch",
+    "CommandReader",
+    "JobEntry",
+    "Log",
+    "LogError",
+    "Reader",
+    "Recorder",
+    "Source",
+    "new_job_id",
+    "open_log",
+    "safe_name",
+]
+
+Source = str | os.PathLike[str]
+
+
+def open_log(source: Source | None = None) -> Log:
+    """The log at `source`, else at $ELASTICBOARD_LOG, else in ./elasticboard-logs. Does no I/O."""
+    location = os.fspath(source or os.environ.get("ELASTICBOARD_LOG") or "elasticboard-logs")
+    if "://" in location:
+        raise LogError(f"Cannot open a log at {location.partition('://')[0]}://…: give a directory.")
+    return DirectoryLog(location)

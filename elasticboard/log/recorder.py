@@ -1,0 +1,147 @@
+"""Writing to a log without ever waiting for it."""
+
+import re
+import secrets
+import sys
+import threading
+import time
+from collections import deque
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from elasticboard.events import Event, Pulse, Record
+from elasticboard.log.protocol import Log, Writer
+
+R = TypeVar("R", bound=Record)
+
+QUEUE_LIMIT = 5_000  # records; hours of an ordinary node's output, a few megabytes
+RETRY_AFTER = 1.0  # seconds
+
+
+def safe_name(text: str) -> str:
+    """Text as a part of a file name or key."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text).strip(".-")[:60] or "job"
+
+
+def new_job_id(name: str) -> str:
+    return f"{safe_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+class Recorder:
+    """Stamps records and hands them to a thread of its own.
+
+    A log that is full, gone or blocking costs observations, which are counted, and nothing else.
+    Records wait in memory until `attach` names the job.
+    """
+
+    def __init__(self, log: Log, node: str) -> None:
+        self.log = log
+        self.node = node
+        self.writer = f"{safe_name(node or 'launcher')}.{secrets.token_hex(3)}"
+        self.job: str | None = None
+        self.round = 0
+        self.dropped = 0
+        self._seq = 0
+        self._time = 0.0
+        self._queue: deque[Record] = deque()
+        self._latest: Pulse | None = None
+        self._early: list[Record] | None = []  # written again if the job turns out to be another
+        self._busy = False
+        self._closed = False
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._run, name="elasticboard-recorder", daemon=True)
+        self._thread.start()
+
+    def attach(self, job: str, final: bool = True) -> None:
+        """Name the job. Until a `final` call, another id moves this stream there."""
+        with self._changed:
+            if self._early is None:
+                return
+            if job != self.job:
+                self.job, self._queue = job, deque(self._early)
+            if final:
+                self._early = None
+            self._changed.notify_all()
+
+    def emit(self, event: Event) -> None:
+        with self._changed:
+            self._enqueue(self._stamp(event))
+
+    def pulse(self, pulse: Pulse) -> None:
+        with self._changed:
+            self._latest = pulse = self._stamp(replace(pulse, dropped=self.dropped))
+            if pulse.kept:
+                self._enqueue(replace(pulse, ranks=tuple(replace(rank, output="") for rank in pulse.ranks)))
+            self._changed.notify_all()
+
+    def flush(self, timeout: float) -> bool:
+        """Wait until all is written, but no longer than `timeout` seconds."""
+        with self._changed:
+            return self._changed.wait_for(lambda: not (self._busy or self._has_work()), timeout)
+
+    def close(self, timeout: float = 2.0) -> None:
+        flushed = self.flush(timeout)
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        if flushed:
+            self._thread.join(timeout)
+
+    def _stamp(self, record: R) -> R:
+        self._seq += 1
+        self._time = max(self._time, round(time.time(), 3))
+        return replace(
+            record,
+            time=self._time,
+            node=self.node,
+            writer=self.writer,
+            seq=self._seq,
+            round=record.round or self.round,
+        )
+
+    def _enqueue(self, record: Record) -> None:
+        if len(self._queue) >= QUEUE_LIMIT:
+            self.dropped += 1
+            return
+        self._queue.append(record)
+        if self._early is not None and len(self._early) < QUEUE_LIMIT:
+            self._early.append(record)
+        self._changed.notify_all()
+
+    def _has_work(self) -> bool:
+        return self.job is not None and bool(self._queue or self._latest)
+
+    def _run(self) -> None:
+        stream: Writer | None = None
+        stream_job, warned = None, False
+        while True:
+            with self._changed:
+                self._busy = False
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._closed or self._has_work())
+                if self._closed or self.job is None:
+                    return
+                job, queue, records, latest = self.job, self._queue, list(self._queue), self._latest
+                self._busy, self._latest = True, None
+            try:
+                if stream is None or job != stream_job:
+                    if stream is not None:
+                        stream.discard()
+                    stream, stream_job = self.log.writer(job, self.writer), job
+                stream.append(records)
+                with self._changed:
+                    for _ in records:
+                        queue.popleft()
+                if latest:
+                    stream.publish(latest)
+            except Exception as error:  # watching must not harm training
+                if not warned:
+                    warned = True
+                    print(
+                        f"[elasticboard] Cannot write to {self.log.source}: {error}. Training goes on; "
+                        f"up to {QUEUE_LIMIT} records are kept until the log is back.",
+                        file=sys.stderr,
+                    )
+                with self._changed:
+                    self._changed.wait_for(lambda: self._closed, RETRY_AFTER)

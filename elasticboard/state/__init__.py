@@ -1,0 +1,36 @@
+"""Fold events and pulses into a job. No I/O and no clock: `now` is an argument."""
+
+from elasticboard.state.accounting import (
+    Incident,
+    current_step,
+    goodput,
+    incidents,
+    last_good_checkpoint,
+    step_offsets,
+    step_rate,
+)
+from elasticboard.state.checkpoints import Checkpoint
+from elasticboard.state.commands import needs_launcher, refusal, result_of, unavailable
+from elasticboard.state.job import Job
+from elasticboard.state.nodes import Life, NodeState
+from elasticboard.state.rounds import Round, Stall
+
+__all__ = [
+    "Checkpoint",
+    "Incident",
+    "Job",
+    "Life",
+    "NodeState",
+    "Round",
+    "Stall",
+    "current_step",
+    "goodput",
+    "incidents",
+    "last_good_checkpoint",
+    "needs_launcher",
+    "refusal",
+    "result_of",
+    "step_offsets",
+    "step_rate",
+    "unavailable",
+]

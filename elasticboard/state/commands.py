@@ -1,0 +1,52 @@
+"""Whether a command can be carried out. Senders, buttons and those who act all ask here."""
+
+from collections.abc import Collection
+
+from elasticboard.events import Command, CommandResult, Verb
+from elasticboard.state.job import Job
+
+NEEDS_NODE = ("kill", "drain", "freeze", "thaw")
+
+
+def needs_launcher(verb: Verb, node: str) -> bool:
+    """Only a launcher can start processes, or signal a node from outside."""
+    return verb in ("scale", "freeze", "thaw") or (verb == "restart" and bool(node))
+
+
+def unavailable(job: Job, verb: Verb, node: str, now: float) -> str | None:
+    """Why nobody would carry out such a command at all."""
+    if outcome := job.outcome(now):
+        return f"The job has ended ({outcome})."
+    if job.is_silent(now):
+        return "No node of this job is writing to the log."
+    if needs_launcher(verb, node) and not job.launcher:
+        return "That needs the embedded launcher, and this job's nodes were started by something else."
+    return None
+
+
+def refusal(job: Job, command: Command, now: float, nodes: Collection[str] | None = None) -> str | None:
+    """Why the command must be refused. `nodes` are the known names, by default those in the log."""
+    if reason := unavailable(job, command.verb, command.node, now):
+        return reason
+    if now > command.expires:
+        return f"It expired {now - command.expires:.0f} s ago."
+    if command.round < job.round_number and command.verb not in ("stacks", "stop"):
+        return (
+            f"It was issued against rendezvous version {command.round}, and the job is at "
+            f"{job.round_number}. Look again, then repeat it."
+        )
+    if command.verb == "scale" and (launcher := job.launcher):
+        low, high = launcher.min_nodes, launcher.max_nodes
+        if not low <= command.count <= high:
+            return f"{command.count} is out of range: the job runs on {low} to {high} nodes."
+    if command.verb in NEEDS_NODE and not command.node:
+        return f"{command.verb} needs a node's name."
+    known = job.nodes if nodes is None else nodes
+    if command.node and command.node not in known:
+        listed = ", ".join(list(known)[:8]) + (", …" if len(known) > 8 else "")
+        return f"There is no node {command.node!r}. The job has {listed or 'none yet'}."
+    return None
+
+
+def result_of(job: Job, command: Command) -> CommandResult | None:
+    return next((item for item in reversed(job.all(CommandResult)) if item.command.id == command.id), None)

@@ -1,0 +1,125 @@
+"""Everything that is known of one completed rendezvous and its workers."""
+
+from dataclasses import dataclass, field, fields, replace
+
+from elasticboard import events as ev
+from elasticboard.state.checkpoints import Checkpoint
+
+
+@dataclass(frozen=True)
+class Stall:
+    began: ev.StallBegan
+    ended: ev.StallEnded | None = None
+
+
+@dataclass
+class Round:
+    """Each entry is written by one node only, so the order in which nodes are read does not matter."""
+
+    number: int
+    seats: dict[str, ev.RoundStarted] = field(default_factory=dict)
+    first_steps: dict[str, ev.TrainingBegan] = field(default_factory=dict)
+    endings: dict[str, ev.RoundEnded] = field(default_factory=dict)
+    pulses: dict[str, ev.Pulse] = field(default_factory=dict)  # each node's latest that has ranks
+    workers: dict[int, ev.WorkerStarted] = field(default_factory=dict)
+    raised: dict[int, ev.WorkerRaised] = field(default_factory=dict)
+    exits: dict[int, ev.WorkerExited] = field(default_factory=dict)
+    snapshots: dict[int, ev.Snapshot] = field(default_factory=dict)  # the latest of any kind
+    stalled: dict[int, ev.Snapshot] = field(default_factory=dict)  # the latest taken for lack of progress
+    checkpoints: dict[tuple[int, int], Checkpoint] = field(default_factory=dict)  # by (rank, id)
+    stalls: dict[tuple[str, int], Stall] = field(default_factory=dict)  # by the writer and seq of its start
+
+    def copy(self) -> "Round":
+        return Round(self.number, *(dict(getattr(self, item.name)) for item in fields(self)[1:]))
+
+    def apply(self, record: ev.Record) -> None:
+        match record:
+            case ev.Pulse():
+                latest = self.pulses.get(record.node)
+                if record.ranks and (latest is None or record.seq > latest.seq):
+                    self.pulses[record.node] = record
+            case ev.RoundStarted():
+                self.seats[record.node] = record
+            case ev.TrainingBegan():
+                self.first_steps[record.node] = record
+            case ev.RoundEnded():
+                self.endings[record.node] = record
+            case ev.WorkerStarted():
+                self.workers[record.rank] = record
+            case ev.WorkerRaised():
+                self.raised.setdefault(record.rank, record)
+            case ev.WorkerExited():
+                self.exits[record.rank] = record
+            case ev.Snapshot():
+                self.snapshots[record.rank] = record
+                if record.reason == "stall":
+                    self.stalled[record.rank] = record
+            case ev.CheckpointBegan():
+                self.checkpoints[record.rank, record.id] = Checkpoint(record)
+            case ev.CheckpointEnded() if known := self.checkpoints.get((record.rank, record.id)):
+                self.checkpoints[record.rank, record.id] = replace(known, ended=record)
+            case ev.CheckpointMoved() if known := self.checkpoints.get((record.rank, record.id)):
+                self.checkpoints[record.rank, record.id] = replace(known, moved_to=record.path)
+            case ev.StallBegan():
+                self.stalls[record.writer, record.seq] = Stall(record)
+            case ev.StallEnded():
+                for key, stall in reversed(self.stalls.items()):
+                    if key[0] == record.writer:
+                        self.stalls[key] = replace(stall, ended=record)
+                        break
+
+    @property
+    def world_size(self) -> int:
+        return max((seat.world_size for seat in self.seats.values()), default=0)
+
+    @property
+    def members(self) -> list[str]:
+        """Node names by group rank."""
+        seats = sorted(self.seats.values(), key=lambda seat: seat.group_rank)
+        return list(seats[0].members) if seats and seats[0].members else [seat.node for seat in seats]
+
+    @property
+    def started(self) -> float:
+        return min((seat.time for seat in self.seats.values()), default=0.0)
+
+    @property
+    def duration(self) -> float:
+        """How long the rendezvous took for the node that waited longest."""
+        return max((seat.duration for seat in self.seats.values()), default=0.0)
+
+    @property
+    def first_step(self) -> float | None:
+        return min((event.time for event in self.first_steps.values()), default=None)
+
+    @property
+    def ending(self) -> ev.RoundEnded | None:
+        """As told by a node that took part in the decision, not by one that woke up later."""
+        return min(self.endings.values(), key=lambda end: (end.node in end.gone, end.order), default=None)
+
+    @property
+    def open_stall(self) -> ev.StallBegan | None:
+        still = [stall.began for stall in self.stalls.values() if not stall.ended]
+        return max(still, key=lambda began: began.order, default=None)
+
+    def rank_pulses(self) -> dict[int, ev.RankPulse]:
+        return {rank.rank: rank for pulse in self.pulses.values() for rank in pulse.ranks}
+
+    @property
+    def steps(self) -> int:
+        """Optimizer steps of the rank that has made the most."""
+        pulsed = (rank.step for pulse in self.pulses.values() for rank in pulse.ranks)
+        return max((*pulsed, *(end.step for end in self.exits.values())), default=0)
+
+    @property
+    def last_progress(self) -> float:
+        moved = (pulse.time - rank.idle for pulse in self.pulses.values() for rank in pulse.ranks)
+        return max(moved, default=self.started)
+
+    def nodes_of(self, ranks: list[int]) -> list[str]:
+        return sorted({self.workers[rank].node for rank in ranks if rank in self.workers})
+
+    def saves(self) -> list[Checkpoint]:
+        return [item for _, item in sorted(self.checkpoints.items()) if item.is_save]
+
+    def loads(self) -> list[Checkpoint]:
+        return [item for _, item in sorted(self.checkpoints.items()) if not item.is_save]
