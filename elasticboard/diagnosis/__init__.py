@@ -10,3 +10,10 @@ __all__ = ["Finding", "JobState", "Location", "StackGroup", "diagnose", "group_s
 
 def diagnose(job: Job, now: float) -> list[Finding]:
     return []
+
+
+from elasticboard.diagnosis.effects import is_effect
+
+
+def current_stall(job):
+    return None

@@ -10,7 +10,7 @@ from elasticboard.state.accounting import (
     step_rate,
 )
 from elasticboard.state.checkpoints import Checkpoint
-from elasticboard.state.commands import needs_launcher, refusal, result_of, unavailable
+from elasticboard.state.commands import answered_by_launcher, needs_launcher, refusal, result_of, unavailable
 from elasticboard.state.job import Job
 from elasticboard.state.nodes import Life, NodeState
 from elasticboard.state.rounds import Round, Stall
@@ -23,6 +23,7 @@ __all__ = [
     "NodeState",
     "Round",
     "Stall",
+    "answered_by_launcher",
     "current_step",
     "goodput",
     "incidents",

@@ -50,3 +50,10 @@ def refusal(job: Job, command: Command, now: float, nodes: Collection[str] | Non
 
 def result_of(job: Job, command: Command) -> CommandResult | None:
     return next((item for item in reversed(job.all(CommandResult)) if item.command.id == command.id), None)
+
+
+def answered_by_launcher(job: Job, command: Command, now: float) -> bool:
+    """Under a launcher, the agents answer only what must happen inside a running round."""
+    inside = command.verb == "stacks" or (command.verb == "restart" and not command.node)
+    running = job.round and not job.round.ending and "active" in job.node_states(now).values()
+    return bool(job.launcher) and not (inside and running)

@@ -1,0 +1,238 @@
+"""torch's elastic agent, with a loop in which all nodes decide together."""
+
+import signal
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import SignalException
+
+from agent_plugin.membership import Cause, Decision, JobOver, Membership, Report, RoundOver, Session
+from agent_plugin.monitor import NodeMonitor
+from agent_plugin.reporter import Reporter
+from agent_plugin.spares import Spares
+from agent_plugin.workers import Workers
+from elasticboard.events import JobEnded, Outcome, RoundEnded, RoundStarted
+from elasticboard.log import Recorder
+from elasticboard.reaper import Reaper
+
+STOP_GRACE = 5  # seconds from SIGTERM to SIGKILL after a fault; a blocked worker never runs its handler
+SIGNAL_SPREAD = 0.3  # seconds; a scheduler that ends one node is often about to end them all
+_OUTCOMES: dict[str, Outcome] = {"succeed": "succeeded", "fail": "failed", "stop": "stopped"}
+
+
+class Departure(Exception):
+    """This node is done, and not because of its own workers."""
+
+
+@dataclass
+class Node:
+    """What an agent works with, and what it leaves for the process's last words."""
+
+    recorder: Recorder
+    monitor: NodeMonitor
+    reporter: Reporter
+    reaper: Reaper
+    spares: Spares | None
+    chosen_grace: bool  # the user gave --shutdown-timeout
+    agent: "BoardAgent | None" = None
+    end: JobEnded | None = None
+    dismissed: str = ""  # why a command has told this node to go
+
+
+class BoardAgent(LocalElasticAgent):
+    def __init__(self, node: Node, spec: WorkerSpec, **options: Any) -> None:
+        spec.master_addr = spec.master_port = None  # the static backend's would outlive the first round
+        super().__init__(spec, **options)
+        assert isinstance(spec.rdzv_handler, Membership)
+        self.membership = spec.rdzv_handler
+        self._node = node
+        self._workers: Workers | None = None
+        self._result: RunResult | None = None
+        self._round_began = 0.0
+        node.agent = self
+
+    def _invoke_run(self, role: str = "default") -> RunResult:
+        try:
+            while True:
+                session = self._start_round()
+                self._watch(session)
+                decision = self._settle(session)
+                if decision.action != "restart":
+                    return self._finish(session, decision)
+        except JobOver as over:
+            self._node.end = over.end
+            self.membership.depart(close=False)
+            raise Departure from None
+        except SignalException as error:
+            self._leave(f"it received {error.sigval.name}", error.sigval)
+            raise
+        except Exception as error:
+            self._leave(self._node.dismissed or f"its agent failed: {error}", signal.SIGTERM)
+            raise
+
+    def _start_round(self) -> Session:
+        while True:
+            self._workers = self._result = None
+            try:
+                self._initialize_workers(self._worker_group)
+            except RoundOver:
+                if not self.membership.session:
+                    continue
+            assert self.membership.session
+            return self.membership.session
+
+    def _rendezvous(self, worker_group: WorkerGroup) -> None:
+        began = time.monotonic()
+        self.membership.join(partial(super()._rendezvous, worker_group), self._check_dismissal)
+        session = self.membership.session
+        assert session and session.roster
+        roster, ranks = session.roster, [worker.global_rank for worker in worker_group.workers]
+        self._remaining_restarts = worker_group.spec.max_restarts - roster.budget.spent
+        self._node.recorder.round = roster.round
+        self._round_began = time.monotonic()
+        self._node.recorder.emit(
+            RoundStarted(
+                group_rank=session.rank,
+                nodes=len(roster.nodes),
+                world_size=worker_group.workers[0].world_size,
+                ranks=tuple(ranks),
+                duration=round(self._round_began - began, 3),
+                restarts=roster.budget.spent,
+                master=f"{roster.master_addr}:{roster.master_port}",
+                members=tuple(roster.nodes) if session.rank == 0 else (),
+            )
+        )
+        self._node.reporter.begin_round(roster.round, session.end if session.rank == 0 else None)
+
+    def _setup_local_watchdog(self, envs: dict[int, dict[str, str]]) -> None:
+        """The one call through which torch shows the workers' environments before it starts them."""
+        ranks = [worker.global_rank for worker in self._worker_group.workers]
+        for local, extra in enumerate(self._node.monitor.expect(self._node.recorder.round, ranks)):
+            envs[local].update(extra)
+        super()._setup_local_watchdog(envs)
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        node = self._node
+        warm = set(node.spares.pids) if node.spares else set()
+        pids = super()._start_workers(worker_group)
+        node.reaper.watch(pids.values())
+        assert self._pcontext
+        ranks = [worker.global_rank for worker in worker_group.workers]
+        self._workers = Workers(self._pcontext, ranks, warm, node.monitor, node.recorder)
+        return pids
+
+    def _check_dismissal(self) -> None:
+        if self._node.dismissed:
+            raise Departure
+
+    def _watch(self, session: Session) -> None:
+        """Until any node has a reason to end the round."""
+        spec = self._worker_group.spec
+        while not session.cause:
+            session.changed.wait(min(spec.monitor_interval, 1.0))
+            self._check_dismissal()
+            self.membership.look_after(session)
+            if session.cause or session.finished or not (workers := self._workers):
+                continue
+            workers.note_exits()
+            if not workers.failed:
+                self._result = self._monitor_workers(self._worker_group)
+            state = self._result.state if self._result and not workers.failed else WorkerState.FAILED
+            if state == WorkerState.SUCCEEDED:
+                self._in_exit_barrier = True
+                session.finish()
+            elif state != WorkerState.HEALTHY:
+                session.end(Cause("worker_failed", workers.report().failure or f"workers are {state.value}"))
+            elif self._node.spares:
+                self._node.spares.replenish(self._node.monitor.training, time.monotonic() - self._round_began)
+
+    def _settle(self, session: Session) -> Decision:
+        """Evidence, then the roll call, and only then are workers stopped."""
+        reason, workers = session.cause.reason if session.cause else None, self._workers
+        if reason == "node_left":
+            time.sleep(SIGNAL_SPREAD)
+        if workers and reason in ("worker_failed", "hang", "node_lost"):
+            workers.take_evidence()
+        session.report(workers.report() if workers else Report(session.node))
+        while not (decision := session.decision):
+            session.changed.clear()
+            if not session.decision:
+                session.changed.wait(0.1)
+            self.membership.look_after(session)
+        self._in_exit_barrier = False
+        self.membership.remember(session)
+        if workers and session.roster:
+            self._log_ending(session, decision)
+            self._stop(workers, session, decision)
+        return decision
+
+    def _log_ending(self, session: Session, decision: Decision) -> None:
+        assert session.roster
+        self._node.recorder.emit(
+            RoundEnded(
+                reason=decision.reason,
+                action=decision.action,
+                detail=decision.detail,
+                spent=decision.spent,
+                restarts=decision.restarts,
+                gone=tuple(session.roster.nodes[rank] for rank in decision.gone),
+                noticed_ago=round(time.monotonic() - session.noticed, 3),
+            )
+        )
+
+    def _stop(self, workers: Workers, session: Session, decision: Decision) -> None:
+        planned = decision.reason in ("node_joined", "node_left", "command")
+        replaced = session.rank in decision.gone  # it was frozen: the job has moved on without it
+        if decision.action != "fail" and not replaced:
+            workers.let_saves_finish(collective=planned and not decision.gone)
+        workers.note_exits()
+        if workers.failed and not (self._result and self._result.is_failed()) and workers.pids:
+            workers.grace = self._grace(planned)
+            self._result = self._monitor_workers(self._worker_group)  # collects the error files
+        self._shutdown(signal.SIGKILL if replaced else signal.SIGTERM, self._grace(planned))
+        self._node.reaper.watch(())
+        self._worker_group.state = WorkerState.STOPPED
+        if decision.action == "restart":
+            self._node.reporter.end_round(speak=_is_speaker(session, decision))
+
+    def _grace(self, planned: bool) -> int:
+        chosen: int = getattr(self, "_shutdown_timeout", 30)
+        return chosen if planned or self._node.chosen_grace else min(chosen, STOP_GRACE)
+
+    def _finish(self, session: Session, decision: Decision) -> RunResult:
+        speaker = _is_speaker(session, decision)
+        cause = (
+            self._node.reporter.end_job(speak=speaker, failed=decision.action == "fail") or decision.detail
+        )
+        end = JobEnded(_OUTCOMES[decision.action], cause)
+        self._node.end = self.membership.agree_on_end(end, speaker or decision.action != "fail")
+        self.membership.depart(close=True)
+        wanted = WorkerState.SUCCEEDED if decision.action == "succeed" else WorkerState.FAILED
+        if decision.action != "stop" and self._result and self._result.state == wanted:
+            self._worker_group.state = wanted
+            return self._result
+        raise Departure
+
+    def _leave(self, why: str, death_sig: signal.Signals) -> None:
+        """Go without closing the rendezvous, and say so, so that nobody waits for a heartbeat."""
+        name, session = self._node.recorder.node, self.membership.session
+        if session and not session.decision and not session.finished:
+            session.end(Cause("node_left", f"{name} left: {why}"))
+            session.report(Report(name, "left", why))
+        try:
+            if self._workers and self._node.dismissed:
+                self._workers.let_saves_finish(collective=False)
+            self._shutdown(death_sig, self._grace(planned=True))
+        finally:
+            self.membership.depart(close=False)
+
+
+def _is_speaker(session: Session, decision: Decision) -> bool:
+    """The first surviving node tells the user what happened."""
+    return session.rank == next(
+        (rank for rank in range(len(session.seats.ids)) if rank not in decision.gone), -1
+    )

@@ -1,0 +1,95 @@
+"""Which job a node belongs to, and what the node is called."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import socket
+import sys
+import threading
+from concurrent.futures import Future
+
+from elasticboard.log import Recorder, new_job_id
+
+SHOW_AFTER = 1.0  # seconds without the store before a node shows itself under a provisional id
+
+_held: list[socket.socket] = []
+
+
+def launch_key(*parts: object) -> str:
+    """Equal on all nodes of one launch."""
+    return hashlib.sha256(repr((parts, os.environ.get("SLURM_JOB_ID"))).encode()).hexdigest()[:16]
+
+
+def node_name(launch: str) -> str:
+    """The host's name; with a number where several agents of a launch share a host.
+
+    A name is held as an abstract socket, which the kernel frees with the process, so an agent that is
+    started again gets its old name back.
+    """
+    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    if sys.platform != "linux":
+        return f"{host}-{os.getpid()}"
+    lock = socket.socket(socket.AF_UNIX)
+    _held.append(lock)
+    for number in itertools.islice(itertools.count(1), 1024):
+        with contextlib.suppress(OSError):
+            lock.bind(f"\0elasticboard/{launch}/{host[:40]}/{number}")
+            return host if number == 1 else f"{host}-{number}"
+    return f"{host}-{os.getpid()}"
+
+
+class JobIdentity:
+    """The rendezvous store has the last word on a job's id.
+
+    Nodes that cannot reach it yet agree on one through the log, so that they are visible together, and
+    the store's host adopts it when it arrives.
+    """
+
+    def __init__(self, recorder: Recorder, name: str, launch: str, given: str | None) -> None:
+        self._recorder = recorder
+        self._launch = launch
+        self._own = given or new_job_id(name)
+        self._claimed: Future[str] = Future()
+        self._settled = threading.Event()
+        self._attaching = threading.Lock()
+        if given:
+            self._claimed.set_result(given)
+            recorder.attach(given)
+        else:
+            threading.Thread(target=self._claim, name="elasticboard-identity", daemon=True).start()
+
+    def proposal(self) -> str:
+        try:
+            return self._claimed.result(timeout=1)
+        except TimeoutError:  # the log's file system is not answering
+            return self._own
+
+    def settle(self, job: str, final: bool) -> None:
+        with self._attaching:
+            self._settled.set()
+            self._recorder.attach(job, final)
+
+    def give_up(self) -> None:
+        """The node exits without having reached the store; its story is still told."""
+        if not self._settled.is_set():
+            self.settle(self.proposal(), final=True)
+            with contextlib.suppress(OSError):
+                self._recorder.log.release(self._launch)
+
+    def _renew(self, job: str) -> str:
+        try:
+            return self._recorder.log.claim(self._launch, job)
+        except OSError:  # the recorder says what is wrong with the log
+            return job
+
+    def _claim(self) -> None:
+        job = self._renew(self._own)
+        self._claimed.set_result(job)
+        while not self._settled.wait(SHOW_AFTER):
+            job = self._renew(job)
+            with self._attaching:
+                if not self._settled.is_set():
+                    self._recorder.attach(job, final=False)
+        with contextlib.suppress(OSError):
+            self._recorder.log.release(self._launch)

@@ -1,0 +1,10 @@
+"""Who is in the job: torch's rendezvous, plus liveness and one joint decision on how each round ends.
+
+All of it goes through the rendezvous store and none through the log, which may be slow or gone.
+"""
+
+from agent_plugin.membership.decision import Cause, Decision, Report
+from agent_plugin.membership.handler import JobOver, Membership
+from agent_plugin.membership.session import RoundOver, Session
+
+__all__ = ["Cause", "Decision", "JobOver", "Membership", "Report", "RoundOver", "Session"]

@@ -1,0 +1,205 @@
+"""torch's rendezvous backends behind one small interface."""
+
+import os
+import secrets
+import socket
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Protocol
+
+from torch.distributed import Store, TCPStore
+from torch.distributed.elastic.rendezvous import (
+    RendezvousClosedError,
+    RendezvousParameters,
+    RendezvousTimeoutError,
+)
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
+from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
+
+from agent_plugin.membership.records import Records
+from agent_plugin.torch_compat import DynamicSteps, RendezvousView
+from elasticboard.events import RendezvousWaiting
+
+STORE_TIMEOUT = timedelta(seconds=60)
+
+
+@dataclass(frozen=True)
+class Seats:
+    """A completed rendezvous."""
+
+    epoch: int
+    ids: list[str]  # by group rank
+
+
+@dataclass(frozen=True)
+class Waiting:
+    event: RendezvousWaiting
+    others: frozenset[str] = frozenset()  # nodes that could hold the round up by dying
+
+
+class Backend(Protocol):
+    store: Store
+    id: str
+
+    def leave(self) -> None: ...
+
+    def retire(self, seats: Seats, gone: Collection[str]) -> None:
+        """Put a round behind us, on behalf of the nodes that are gone as well."""
+
+    def evict(self, ids: Collection[str]) -> None: ...
+
+    def advance(self, deadline: float, expected: Collection[str] | int) -> Seats | Waiting:
+        """One step towards the next round. `expected` are the nodes known to be alive, or their number."""
+
+    def newcomers(self, seats: Seats) -> list[str]:
+        """The nodes for which a new round should be formed."""
+
+    def outsiders(self, seats: Seats) -> bool:
+        """Whether any node outside the round is waiting, also beyond the maximum."""
+
+    def close(self) -> None: ...
+
+    def abandon(self) -> None: ...
+
+
+class Dynamic:
+    """c10d, and any other backend of torch's DynamicRendezvousHandler."""
+
+    def __init__(self, params: RendezvousParameters) -> None:
+        if params.backend in ("etcd", "etcd-v2"):
+            raise ValueError(
+                f"--rdzv-backend={params.backend} speaks the v2 API that etcd has removed. Use c10d."
+            )
+        handler = get_rendezvous_handler(params)
+        if not isinstance(handler, DynamicRendezvousHandler):
+            raise ValueError(
+                f"--rdzv-backend={params.backend} is not built on torch's DynamicRendezvousHandler."
+            )
+        self._params = params
+        self._steps = DynamicSteps(handler)
+        self.store, self.id = self._steps.store, self._steps.id
+
+    def leave(self) -> None:
+        self._steps.leave()
+
+    def evict(self, ids: Collection[str]) -> None:
+        self._steps.evict(ids)
+
+    def close(self) -> None:
+        self._steps.close()
+
+    def abandon(self) -> None:
+        self._steps.abandon()
+
+    def retire(self, seats: Seats, gone: Collection[str]) -> None:
+        self._steps.evict(set(gone) - {self.id}, seats.epoch)
+        self._steps.leave()
+
+    def _announced(self) -> int | None:
+        """A launcher that knows how many nodes are running says so in this key."""
+        key = self._params.get("live_nodes_key")
+        return int(self.store.get(key)) if key and self.store.check([key]) else None
+
+    def advance(self, deadline: float, expected: Collection[str] | int) -> Seats | Waiting:
+        expected = self._announced() or expected
+
+        def all_here(view: RendezvousView) -> bool:
+            if not expected or view.waiting or view.standing_by:
+                return False
+            if isinstance(expected, int):
+                return len(view.participants) >= expected
+            return set(view.participants).issuperset(expected)
+
+        view = self._steps.advance(deadline, all_here)
+        if view.complete and self.id in view.participants:
+            return Seats(view.round, view.participants)
+        present = len(view.waiting if view.complete else view.participants)
+        event = RendezvousWaiting(
+            "vacancy" if self.id in view.standing_by else "nodes",
+            self._params.endpoint,
+            present + (len(view.participants) if view.complete else 0),
+            self._params.min_nodes,
+        )
+        return Waiting(event, view.everyone)
+
+    def newcomers(self, seats: Seats) -> list[str]:
+        view = self._steps.view()
+        waiting = view.waiting if view.round == seats.epoch else view.everyone
+        return sorted(waiting - set(seats.ids))
+
+    def outsiders(self, seats: Seats) -> bool:
+        return bool(self._steps.view().everyone - set(seats.ids))
+
+
+class Static:
+    """What torch's static rendezvous lacks, on its store: numbered rounds, and a barrier before each."""
+
+    def __init__(self, params: RendezvousParameters, host: str, port: int, is_host: bool) -> None:
+        self._rank, self._nodes = int(params.get("rank")), params.max_nodes
+        self._endpoint = params.endpoint
+        self.store: Store = TCPStore(
+            host, port, is_master=is_host, timeout=STORE_TIMEOUT, wait_for_workers=False, multi_tenant=True
+        )
+        self.id = f"{socket.gethostname()}_{os.getpid()}_{secrets.token_hex(2)}"
+        self._records = Records(self.store, f"elasticboard.static.{params.run_id}")
+        self._seated_in = -1
+        self._missing: tuple[int, tuple[int, ...]] = (-1, ())
+
+    def leave(self) -> None:
+        """A seat cannot be given up: the others find its holder dead, and go on to the next round."""
+
+    def retire(self, seats: Seats, gone: Collection[str]) -> None:
+        self._next_epoch(seats.epoch)
+
+    def _next_epoch(self, epoch: int) -> None:
+        self._records.store.compare_set("epoch", str(epoch), str(epoch + 1))
+
+    def evict(self, ids: Collection[str]) -> None:
+        epoch = self._records.propose("epoch", 0)
+        if self._records.get(f"{epoch}/seat/{self._rank}", str) in ids and not self._is_full(epoch):
+            self._records.put(f"{epoch}/seat/{self._rank}", self.id)  # it was this node's earlier life
+            self._seated_in = epoch
+
+    def _is_full(self, epoch: int) -> bool:
+        return self._records.add(f"{epoch}/seated", 0) >= self._nodes
+
+    def advance(self, deadline: float, expected: Collection[str] | int) -> Seats | Waiting:
+        if self._records.get("closed", bool):
+            raise RendezvousClosedError
+        epoch = self._records.propose("epoch", 0)
+        holder = self._records.propose(f"{epoch}/seat/{self._rank}", self.id)
+        if holder == self.id and self._seated_in != epoch:
+            self._seated_in = epoch
+            self._records.add(f"{epoch}/seated", 1)
+        keys = [f"{epoch}/seat/{rank}" for rank in range(self._nodes)]
+        seated = self._records.add(f"{epoch}/seated", 0)
+        if holder == self.id and seated >= self._nodes and (ids := self._records.get_all(keys, str)):
+            return Seats(epoch, ids)
+        if time.monotonic() > deadline:
+            raise RendezvousTimeoutError
+        if holder != self.id:
+            detail = f"node rank {self._rank} is held by {holder.rpartition('_')[0]}"
+            return Waiting(
+                RendezvousWaiting("seat", self._endpoint, seated, self._nodes, detail=detail),
+                frozenset([holder]),
+            )
+        if self._missing[0] != seated and (self._rank == 0 or self._nodes <= 64):  # a look at every seat
+            self._missing = (
+                seated,
+                tuple(rank for rank, key in enumerate(keys) if not self._records.store.check([key])),
+            )
+        return Waiting(RendezvousWaiting("nodes", self._endpoint, seated, self._nodes, self._missing[1]))
+
+    def newcomers(self, seats: Seats) -> list[str]:
+        return []
+
+    def outsiders(self, seats: Seats) -> bool:
+        return False
+
+    def close(self) -> None:
+        self._records.put("closed", True)
+
+    def abandon(self) -> None:
+        """Nothing runs in the background."""

@@ -1,0 +1,90 @@
+"""Reaching the rendezvous store, or becoming its host."""
+
+import copy
+import ipaddress
+import socket
+from dataclasses import dataclass
+
+from torch.distributed import TCPStore
+from torch.distributed.elastic.rendezvous import RendezvousParameters
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import DEFAULT_PORT
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
+
+from agent_plugin.membership.backends import Backend, Dynamic, Static
+from agent_plugin.membership.records import STORE_ERRORS
+from agent_plugin.torch_compat import is_this_machine
+
+
+class NotYet(Exception):
+    """The store cannot be reached now. The message says why."""
+
+
+@dataclass(frozen=True)
+class Connection:
+    backend: Backend
+    is_host: bool
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def store_address(params: RendezvousParameters) -> tuple[str, int] | None:
+    """None for a backend that does not use torch's TCP store."""
+    if params.backend == "static" or (params.backend == "c10d" and params.get("store_type", "tcp") == "tcp"):
+        return parse_rendezvous_endpoint(params.endpoint, DEFAULT_PORT)
+    return None
+
+
+def _knock(host: str, port: int) -> str | None:
+    """Why nothing answers there. torch's own client would retry for minutes, deaf to signals."""
+    try:
+        socket.create_connection((host, port), timeout=2).close()
+    except socket.gaierror:
+        return "its name does not resolve"
+    except ConnectionRefusedError:
+        return "nothing is listening there yet"
+    except OSError as error:
+        return (error.strerror or "no answer").lower()
+    return None
+
+
+def connect(params: RendezvousParameters, may_host: bool) -> Connection:
+    if not (address := store_address(params)):
+        return Connection(Dynamic(params), is_host=False)
+    host, port = address
+    silence = _knock(host, port) if port else "no port"
+    if params.backend == "static":
+        rank = int(params.get("rank"))
+        if not 0 <= rank < params.max_nodes:
+            raise ValueError(f"--node-rank={rank} is out of range for --nnodes={params.max_nodes}.")
+        told: bool | None = rank == 0
+    else:
+        told = params.get_as_bool("is_host")
+    is_host = may_host and (told if told is not None else bool(silence) and is_this_machine(host))
+    if silence and not is_host:
+        raise NotYet(silence)
+    try:
+        if params.backend == "static":
+            return Connection(Static(params, host, port, is_host), is_host)
+        attempt = copy.copy(params)
+        attempt.config = params.config | {"is_host": is_host}
+        return Connection(Dynamic(attempt), is_host)
+    except STORE_ERRORS as error:
+        if is_host and told:
+            raise ValueError(
+                f"Cannot host the rendezvous at {host}:{port}: {error.__cause__ or error}"
+            ) from None
+        raise NotYet("it does not answer as a rendezvous store") from None  # or another node won the port
+
+
+def host_worker_store(address: str) -> TCPStore:
+    """A fresh store for one round: workers would read the last round's addresses from an old one."""
+    if not is_loopback(address):
+        return TCPStore(address, 0, is_master=True, wait_for_workers=False)
+    listener = socket.create_server((address, 0), backlog=1024)  # by itself, torch binds every interface
+    port = listener.getsockname()[1]
+    return TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

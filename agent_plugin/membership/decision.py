@@ -1,0 +1,66 @@
+"""How a round ends: a pure function of what the nodes report."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from elasticboard.events import Action, Reason
+
+
+class Cause(Struct, frozen=True):
+    """The first reason to end the round that any node saw."""
+
+    reason: Reason
+    detail: str = ""
+    demand: Action = "restart"  # a restart is still subject to the budget
+
+
+class Report(Struct, frozen=True):
+    """One node's answer to the roll call, or another's word that it cannot answer."""
+
+    node: str
+    state: Literal["here", "left", "lost"] = "here"
+    detail: str = ""
+    failure: str = ""  # of one of its workers
+    primary: bool = False  # that failure is no mere effect of a peer's
+    witness: str = ""
+
+
+class Decision(Struct, frozen=True):
+    reason: Reason
+    action: Action
+    detail: str
+    spent: bool
+    restarts: int
+    gone: tuple[int, ...]  # group ranks
+
+
+class Budget(Struct, frozen=True):
+    max_restarts: int
+    spent: int
+    elastic: bool
+
+
+def decide(cause: Cause, reports: list[Report], budget: Budget | None) -> Decision:
+    """`budget` is None for a round that ended before any worker could start, which costs nothing."""
+    gone = tuple(index for index, report in enumerate(reports) if report.state != "here")
+    reason, detail, action = cause.reason, cause.detail, cause.demand
+    if reason == "worker_failed":
+        failures = [report for report in reports if report.failure]
+        detail = min(failures, key=lambda report: not report.primary).failure if failures else detail
+    if gone and action == "restart":
+        # A lost node shows first as a connection error in its peers' workers. It is still the cause.
+        lost = [reports[index] for index in gone if reports[index].state == "lost"]
+        first = (lost or [reports[gone[0]]])[0]
+        reason = "node_lost" if lost else "node_left"
+        detail = f"{first.node} {'was lost' if lost else 'left'}: {first.detail}"
+        detail += f" ({len(gone)} nodes are gone)" if len(gone) > 1 else ""
+    membership = reason in ("node_lost", "node_left")
+    costs = budget is not None and (
+        reason in ("worker_failed", "hang") or (membership and not budget.elastic)
+    )
+    spent = False
+    if action == "restart" and budget and costs:
+        spent = budget.spent < budget.max_restarts
+        action = "restart" if spent else "fail"
+    return Decision(reason, action, detail, spent, (budget.spent if budget else 0) + spent, gone)

@@ -1,0 +1,325 @@
+"""The rendezvous handler that torch's agent sees."""
+
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Collection
+from typing import cast
+
+from torch.distributed import Store, TCPStore
+from torch.distributed.elastic.rendezvous import (
+    RendezvousClosedError,
+    RendezvousGracefulExitError,
+    RendezvousHandler,
+    RendezvousInfo,
+    RendezvousParameters,
+    RendezvousStoreInfo,
+    RendezvousTimeoutError,
+)
+from torch.distributed.elastic.utils.distributed import get_free_port
+
+from agent_plugin.identity import JobIdentity
+from agent_plugin.membership import roster
+from agent_plugin.membership.backends import Seats
+from agent_plugin.membership.connect import NotYet, connect, host_worker_store, is_loopback, store_address
+from agent_plugin.membership.decision import Budget, Cause, Report, decide
+from agent_plugin.membership.link import Link
+from agent_plugin.membership.liveness import Doorbell
+from agent_plugin.membership.patience import STEP, briefly, patiently
+from agent_plugin.membership.records import STORE_ERRORS
+from agent_plugin.membership.session import RoundOver, RoundStore, Session
+from agent_plugin.membership.timing import tune
+from elasticboard.events import JobEnded, NodeLost, RendezvousWaiting
+from elasticboard.events.text import format_duration
+from elasticboard.log import Recorder
+
+TELL_AFTER = 3.0  # seconds of waiting before it is worth a line on stderr
+LINGER = 4.0  # seconds that the store's host stays, at most, for the others to learn how the job ended
+PAUSE_NOTICED = 2.0  # seconds; a longer gap between two looks means that this node was frozen
+
+
+class JobOver(Exception):
+    """The job ended while this node was outside any round."""
+
+    def __init__(self, end: JobEnded) -> None:
+        self.end = end
+
+
+class _StoreLost(Exception):
+    pass
+
+
+class Membership(RendezvousHandler):
+    def __init__(
+        self, params: RendezvousParameters, max_restarts: int, recorder: Recorder, identity: JobIdentity
+    ) -> None:
+        self._params = params
+        self._timing = tune(params)
+        self._budget = Budget(
+            max_restarts, 0, params.backend != "static" and params.min_nodes < params.max_nodes
+        )
+        self._recorder = recorder
+        self._identity = identity
+        self._store_address = store_address(params)
+        local = self._store_address and is_loopback(self._store_address[0])
+        self._bell = Doorbell(params.local_addr or ("127.0.0.1" if local else socket.getfqdn()))
+        self._link: Link | None = None
+        self._memory: roster.Memory | None = None
+        self._expected: Collection[str] | int = ()
+        self._worker_store: TCPStore | None = None
+        self._told: RendezvousWaiting | None = None
+        self._printed: RendezvousWaiting | None = None
+        self._began = self._checked = time.monotonic()
+        self._unanswered = 0.0
+        self._may_host = True
+        self._cancelled = False
+        self.session: Session | None = None
+
+    # The agent's own thread.
+
+    def join(self, rendezvous: Callable[[], None], check: Callable[[], None]) -> None:
+        """Run torch's `rendezvous`, which calls `next_rendezvous`, until it gives a round or RoundOver."""
+        self._began, self._told = time.monotonic(), None
+
+        def check_all() -> None:
+            check()
+            if reason := self._store_trouble():
+                raise _StoreLost(reason)
+            if not self._link and time.monotonic() - self._began > self._timing.join + 5:
+                raise RendezvousTimeoutError(f"The rendezvous host {self._params.endpoint} does not answer.")
+
+        while True:
+            try:
+                return patiently(rendezvous, check_all)
+            except (_StoreLost, *STORE_ERRORS):
+                # One that never trained must not start the job anew on a store of its own.
+                self._may_host &= bool(self._memory and self._memory.round)
+                self._drop_link()
+
+    def _store_trouble(self) -> str:
+        """Why the store counts as lost, if it does. Must be called several times a second."""
+        now = time.monotonic()
+        paused, self._checked = now - self._checked, now
+        if not (link := self._link):
+            return ""
+        late = now - link.heard > 2 * self._timing.idle_poll + 1
+        if late and paused > self._timing.silence:
+            self._may_host = link.is_host  # frozen so long that the job may have ended without us
+        self._unanswered = self._unanswered + min(paused, PAUSE_NOTICED) if late else 0.0
+        return link.broken or (
+            f"no answer for {self._unanswered:.0f} s" if self._unanswered > self._timing.silence else ""
+        )
+
+    def _drop_link(self) -> None:
+        if link := self._link:
+            if self.session:
+                self.session.conclude(decide(Cause("node_lost"), [], None))  # ends waits in a stray thread
+            self._link, self.session, self._unanswered = None, None, 0.0
+            self._expected = self._expected if isinstance(self._expected, int) else len(self._expected)
+            link.close()
+
+    def look_after(self, session: Session) -> None:
+        """Without a store there is no roll call, so every survivor comes to the same decision alone."""
+        if session.decision or not (trouble := self._store_trouble()):
+            return
+        told = session.roster
+        reports = [Report(name) for name in (told.nodes if told else session.seats.ids)]
+        reports[session.rank] = session.own_report or Report(session.node)
+        host = told.store_host if told and told.store_host != session.rank else None
+        if session.finished and host is None:
+            cause = Cause("finished", demand="succeed")
+        elif told and host is not None:
+            cause = Cause("node_lost")
+            reports[host] = Report(told.nodes[host], "lost", f"it hosts the rendezvous, and {trouble}")
+            self._recorder.emit(
+                NodeLost(told.nodes[host], told.pids[host], reports[host].detail, self._unanswered)
+            )
+        elif session.cause or not told:
+            cause = session.cause or Cause("node_lost")
+        else:
+            return  # the store lives elsewhere, and the workers do not need it
+        session.conclude(decide(cause, reports, told.budget if told else None))
+        self.remember(session)
+        self._drop_link()
+
+    def remember(self, session: Session) -> None:
+        if (decision := session.decision) and self._memory and (self.session is session):
+            restarts = max(self._memory.restarts, decision.restarts)
+            self._memory = roster.Memory(self._memory.job, self._memory.round, restarts)
+            self._expected = {id for rank, id in enumerate(session.seats.ids) if rank not in decision.gone}
+
+    def agree_on_end(self, end: JobEnded, speaker: bool) -> JobEnded:
+        """All nodes give the speaker's account of why the job ended, if it comes in time."""
+        if not (link := self._link):
+            return end
+
+        def agree() -> JobEnded:
+            deadline = time.monotonic() + (0 if speaker else LINGER - 1)
+            while time.monotonic() < deadline and not link.records.get("end", JobEnded):
+                time.sleep(self._timing.poll)
+            return link.records.propose("end", end)
+
+        return briefly(agree, LINGER) or end
+
+    def depart(self, close: bool) -> None:
+        """The last word with the store. Only the end of the job closes the rendezvous."""
+        self._cancelled = True
+        if not (link := self._link) or link.broken:
+            return
+        session = self.session
+
+        def say_goodbye() -> None:
+            while session and not session.decision:  # the others may still be at the roll call
+                time.sleep(self._timing.poll)
+            waiting = close and link.is_host and session and link.backend.outsiders(session.seats)
+            link.backend.close() if close else link.backend.leave()
+            if session and (decision := session.decision):
+                session.records.add("departed", 1)
+                # On the host, the store ends with this process.
+                counter, others = (
+                    ("departed" if close else "informed"),
+                    len(session.seats.ids) - len(decision.gone),
+                )
+                while link.is_host and session.records.add(counter, 0) < others + (0 if close else 1):
+                    time.sleep(self._timing.poll)
+            if waiting:
+                time.sleep(0.5 + 2 * self._timing.idle_poll)
+
+        briefly(say_goodbye, LINGER)
+        link.close()
+
+    # The thread that `join` starts.
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        link = self._link or self._connect()
+        previous, self.session = self.session, None
+        if previous:
+            gone = previous.decision.gone if previous.decision else ()
+            link.backend.retire(previous.seats, [previous.seats.ids[rank] for rank in gone])
+        self.session = session = link.open_session(self._take_seat(link))
+        store = RoundStore(session, self._timing.poll)
+        memory = self._memory or roster.Memory(self._identity.proposal())
+        me = roster.Member(self._recorder.node, os.getpid(), link.is_host, memory)
+        told = session.roster = roster.exchange(
+            session, store, link.records, me, self._budget, self._open_master
+        )
+        if link is not self._link:
+            raise RoundOver
+        self._memory = roster.Memory(told.job, told.round, told.budget.spent)
+        self._identity.settle(told.job, final=True)
+        master = RendezvousStoreInfo(told.master_addr, told.master_port)
+        return RendezvousInfo(cast(Store, store), session.rank, len(told.nodes), master)
+
+    def _connect(self) -> Link:
+        patience = self._timing.join if self._may_host or not self._memory else self._timing.silence
+        since, delay = time.monotonic(), STEP
+        if self._memory:
+            self._tell(RendezvousWaiting("store", self._params.endpoint, detail="it was lost"))
+        while True:
+            try:
+                connection = connect(self._params, self._may_host)
+                break
+            except NotYet as reason:
+                if self._cancelled or time.monotonic() - since > patience:
+                    waited = format_duration(time.monotonic() - since)
+                    raise RendezvousTimeoutError(
+                        f"Gave up after {waited} on the rendezvous host {self._params.endpoint}: {reason}."
+                    ) from None
+                self._tell(RendezvousWaiting("store", self._params.endpoint, detail=str(reason)))
+                time.sleep(delay := min(2 * delay, max(0.5, self._timing.poll)))
+        one_host = is_loopback(self._params.local_addr)
+        link = Link(connection, self._params.run_id, self._timing, self._bell, one_host, self._recorder)
+        if link.records.get("end", JobEnded) and not self._memory:
+            link.close()
+            raise RendezvousClosedError(
+                f"The job with --rdzv-id={self._params.run_id} has ended. Use a new id."
+            )
+        own = self._memory or roster.Memory(self._identity.proposal())
+        known = link.records.propose("memory", own)
+        self._memory = own if own.round else roster.Memory(known.job)
+        self._identity.settle(self._memory.job, final=False)
+        self._link = link
+        return link
+
+    def _take_seat(self, link: Link) -> Seats:
+        deadline = time.monotonic() + self._timing.join
+        while not self._cancelled and link is self._link:
+            if dead := set(link.dead):
+                link.backend.evict(dead)
+                link.dead -= dead
+                if not isinstance(self._expected, int):
+                    self._expected = set(self._expected) - dead
+            try:
+                step = link.backend.advance(deadline, self._expected)
+            except (RendezvousClosedError, RendezvousGracefulExitError):
+                if end := link.records.get("end", JobEnded):
+                    raise JobOver(end) from None
+                raise
+            except RendezvousTimeoutError:
+                state = self._told.describe() if self._told else "No round formed"
+                raise RendezvousTimeoutError(
+                    f"Gave up after {format_duration(self._timing.join)}. {state}."
+                ) from None
+            if isinstance(step, Seats):
+                return step
+            link.others = step.others
+            self._tell(step.event)
+            if step.event.awaiting == "vacancy":
+                deadline = time.monotonic() + self._timing.join
+            long_wait = time.monotonic() - self._began > TELL_AFTER
+            time.sleep(2 * self._timing.idle_poll if long_wait else self._timing.poll)
+        raise RoundOver
+
+    def _tell(self, waiting: RendezvousWaiting) -> None:
+        enough = waiting.awaiting == "nodes" and waiting.present >= waiting.needed
+        told = self._told
+        # In a large job the count changes with every look; a tenth more is news.
+        similar = (
+            told
+            and told.awaiting == waiting.awaiting == "nodes"
+            and abs(told.present - waiting.present) * 10 < waiting.needed
+        )
+        if waiting != told and not similar:
+            self._told = waiting
+            self._recorder.emit(waiting)
+        if self._told != self._printed and not enough and time.monotonic() - self._began > TELL_AFTER:
+            self._printed = self._told
+            print(f"[elasticboard] {self._recorder.node}: {waiting.describe()}.", file=sys.stderr)
+
+    def _open_master(self, round: int) -> tuple[str, int]:
+        address = self._params.local_addr or socket.getfqdn()
+        self._worker_store = None
+        if self._params.backend == "static" and self._store_address:
+            if round == 1:  # scripts may rely on --master-port, and nothing stale is there yet
+                return self._store_address
+            address = self._store_address[0]
+        if not self.use_agent_store:
+            return address, get_free_port()
+        self._worker_store = host_worker_store(address)
+        return address, self._worker_store.port
+
+    # The rest of torch's interface.
+
+    @property
+    def use_agent_store(self) -> bool:
+        return self._params.backend == "static" or os.getenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1"
+
+    def get_backend(self) -> str:
+        return self._params.backend
+
+    def get_run_id(self) -> str:
+        return self._params.run_id
+
+    def is_closed(self) -> bool:
+        return self._cancelled
+
+    def set_closed(self) -> None:
+        self.depart(close=True)
+
+    def num_nodes_waiting(self) -> int:
+        return len(self._link.backend.newcomers(self.session.seats)) if self._link and self.session else 0
+
+    def shutdown(self) -> bool:
+        """torch's launcher would close the rendezvous for everyone here. The agent has said its goodbye."""
+        return True

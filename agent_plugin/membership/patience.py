@@ -1,0 +1,43 @@
+"""Waiting for a call that may never return, in a way that signals and doubts can end."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+from torch.distributed.elastic.rendezvous import RendezvousError
+
+T = TypeVar("T")
+
+STEP = 0.1  # seconds
+
+
+def patiently(call: Callable[[], T], check: Callable[[], object]) -> T:
+    """Runs `call` in a thread. `check` runs here meanwhile, and gives up by raising."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="elasticboard-rendezvous", daemon=True).start()
+    while not wait([result], STEP).done:
+        check()
+    return result.result()
+
+
+def briefly(call: Callable[[], T], seconds: float) -> T | None:
+    """A courtesy: None if it fails or takes longer."""
+    deadline = time.monotonic() + seconds
+
+    def check() -> None:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+
+    try:
+        return patiently(call, check)
+    except (OSError, RuntimeError, RendezvousError):
+        return None

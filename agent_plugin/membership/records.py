@@ -1,0 +1,39 @@
+"""Typed values in the rendezvous store. No call here waits for a key."""
+
+from typing import TypeVar
+
+import msgspec
+from torch.distributed import DistError, PrefixStore, Store
+from torch.distributed.elastic.rendezvous import RendezvousConnectionError
+
+from elasticboard.events.codec import encode
+
+T = TypeVar("T")
+
+STORE_ERRORS = (DistError, RendezvousConnectionError, ConnectionError)
+
+
+class Records:
+    def __init__(self, store: Store, prefix: str) -> None:
+        self.store = PrefixStore(prefix, store)
+
+    def under(self, prefix: str) -> "Records":
+        return Records(self.store, prefix)
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        return msgspec.json.decode(self.store.get(key), type=kind) if self.store.check([key]) else None
+
+    def get_all(self, keys: list[str], kind: type[T]) -> list[T] | None:
+        if not self.store.check(keys):
+            return None
+        return [msgspec.json.decode(value, type=kind) for value in self.store.multi_get(keys)]
+
+    def put(self, key: str, value: object) -> None:
+        self.store.set(key, encode(value).decode())
+
+    def propose(self, key: str, value: T) -> T:
+        """The first value proposed for the key stands."""
+        return msgspec.json.decode(self.store.compare_set(key, "", encode(value).decode()), type=type(value))
+
+    def add(self, key: str, amount: int) -> int:
+        return self.store.add(key, amount)

@@ -1,0 +1,167 @@
+"""One node's part in one round: from its seat to the joint decision on how the round ends.
+
+The first node with a reason posts it. Every node then answers a roll call, or is reported lost by a
+watcher, and whoever completes the roll call decides for all. The agent only leaves notes here and reads
+attributes; the link's thread does the talking, since a call to a frozen store never returns.
+"""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from agent_plugin.membership.backends import Seats
+from agent_plugin.membership.decision import Budget, Cause, Decision, Report, decide
+from agent_plugin.membership.liveness import Loss
+from agent_plugin.membership.records import Records
+
+REPORT_DEADLINE = 15.0  # seconds; then the link answers for an agent that is held up
+RECOUNT_EVERY = 2.0  # seconds; covers a node that died between its answer and counting it
+
+
+class RoundOver(Exception):
+    """The round ended before this node's workers could start."""
+
+
+class Roster(Struct, frozen=True):
+    """What group rank 0 tells all members."""
+
+    job: str
+    round: int
+    budget: Budget
+    nodes: list[str]
+    pids: list[int]
+    store_host: int | None  # its group rank, if a member hosts the rendezvous
+    master_addr: str
+    master_port: int
+
+
+class Session:
+    def __init__(self, records: Records, seats: Seats, id: str, node: str, wake: threading.Event) -> None:
+        self.records = records.under(f"epoch/{seats.epoch}")
+        self.seats = seats
+        self.rank = seats.ids.index(id)
+        self.node = node
+        self.roster: Roster | None = None
+        self.cause: Cause | None = None
+        self.decision: Decision | None = None
+        self.own_report: Report | None = None
+        self.noticed = 0.0
+        self.finished = False
+        self.changed = threading.Event()
+        self._wake = wake
+        self._notes: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._recounted = 0.0
+
+    # For the agent, from any thread.
+
+    def end(self, cause: Cause) -> None:
+        self._note(lambda: self.records.propose("cause", cause))
+        self._learn(cause)
+
+    def report(self, report: Report) -> None:
+        if not self.own_report:
+            self.own_report = report
+            self._note(lambda: self._answer(self.rank, report))
+
+    def finish(self) -> None:
+        """This node's workers have all succeeded."""
+        self.finished = True
+        self._note(self._count_finished)
+
+    def _note(self, task: Callable[[], object]) -> None:
+        self._notes.put(task)
+        self._wake.set()
+
+    def _learn(self, cause: Cause) -> None:
+        if not self.cause:
+            self.noticed, self.cause = time.monotonic(), cause
+            self.changed.set()
+
+    def conclude(self, decision: Decision) -> None:
+        self._learn(Cause(decision.reason, decision.detail))
+        self.decision = self.decision or decision
+        self.changed.set()
+
+    # For the link's thread.
+
+    def poll(self) -> None:
+        while not self._notes.empty():
+            self._notes.get()()
+        if self.decision:
+            return
+        if not self.cause and (cause := self.records.get("cause", Cause)):
+            self._learn(cause)
+        if not self.cause:
+            return
+        now = time.monotonic()
+        if now - self.noticed > REPORT_DEADLINE:
+            self.report(Report(self.node))
+        if now - max(self._recounted, self.noticed) > max(RECOUNT_EVERY, len(self.seats.ids) / 100):
+            self._recounted = now
+            self._decide()
+        if decision := self.records.get("decision", Decision):
+            self.records.add("informed", 1)
+            self.conclude(decision)
+
+    @property
+    def anyone_finished(self) -> bool:
+        return self.records.add("finished", 0) > 0
+
+    def lose(self, loss: Loss) -> bool:
+        """True for the one watcher whose word it is. A node whose work is done is not missed."""
+        rank = self.seats.ids.index(loss.id)
+        if not self.cause and self.records.get(f"finished/{rank}", bool):
+            return False
+        name = loss.card.node if loss.card else loss.id
+        self._learn(self.records.propose("cause", Cause("node_lost", f"{name} was lost: {loss.detail}")))
+        return self._answer(rank, Report(name, "lost", loss.detail, witness=self.node))
+
+    def _count_finished(self) -> None:
+        self.records.put(f"finished/{self.rank}", True)
+        if self.records.add("finished", 1) == len(self.seats.ids):
+            cause = self.records.propose("cause", Cause("finished", demand="succeed"))
+            if cause.reason == "finished":  # nobody needs asking
+                self.records.propose(
+                    "decision", decide(cause, [], self.roster.budget if self.roster else None)
+                )
+
+    def _answer(self, rank: int, report: Report) -> bool:
+        key = f"report/{rank}"
+        if self.records.get(key, Report) or self.records.propose(key, report) != report:
+            return False
+        if self.records.add("answered", 1) == len(self.seats.ids):
+            self._decide()
+        return True
+
+    def _decide(self) -> None:
+        reports = self.records.get_all([f"report/{rank}" for rank in range(len(self.seats.ids))], Report)
+        if reports and (cause := self.records.get("cause", Cause)):
+            roster = self.roster or self.records.get("roster", Roster)
+            self.records.propose("decision", decide(cause, reports, roster.budget if roster else None))
+
+
+class RoundStore:
+    """The round's store as torch's agent uses it, but no wait outlasts the round."""
+
+    def __init__(self, session: Session, poll: float) -> None:
+        self._session = session
+        self._store = session.records.store
+        self._poll = poll
+        self.set, self.multi_set = self._store.set, self._store.multi_set
+
+    def wait(self, keys: list[str]) -> None:
+        while not self._store.check(keys):
+            if self._session.cause:
+                raise RoundOver
+            time.sleep(self._poll / 2)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._store.get(key)
+
+    def multi_get(self, keys: list[str]) -> list[bytes]:
+        self.wait(keys)
+        return self._store.multi_get(keys)

@@ -1,0 +1,46 @@
+"""The rendezvous's pace. It slows with the job's size, so that the store's load stays about level."""
+
+from dataclasses import dataclass
+
+from torch.distributed.elastic.rendezvous import RendezvousParameters
+
+SILENCE = 10.0  # seconds without a heartbeat before a node is lost; outlasts a swap storm or a long GC
+LOOKS_PER_SECOND = 1_000  # at the store, by all nodes together
+
+
+@dataclass(frozen=True)
+class Timing:
+    poll: float  # seconds between looks while something is expected
+    silence: float
+    join: float
+
+    @property
+    def idle_poll(self) -> float:
+        return max(self.poll, 0.1)
+
+    @property
+    def beat(self) -> float:
+        return self.silence / 12
+
+
+def tune(params: RendezvousParameters) -> Timing:
+    """Fills in what --rdzv-conf leaves open. What it sets stands."""
+    nodes, config = params.max_nodes, params.config
+    chosen = "keep_alive_interval" in config or "keep_alive_max_attempt" in config
+    # torch's keep-alive rewrites the whole rendezvous state, so many nodes must send it rarely.
+    config.setdefault("keep_alive_interval", max(5, nodes // 10))
+    config.setdefault("last_call_timeout", min(30, 3 + nodes // 4))
+    expiry = _seconds(params, "keep_alive_interval", 5) * _seconds(params, "keep_alive_max_attempt", 3)
+    fallback = _seconds(params, "timeout", 900) if params.backend == "static" else 600
+    return Timing(
+        poll=min(2.0, max(0.025, nodes / LOOKS_PER_SECOND)),
+        silence=expiry if chosen else max(SILENCE, nodes / 50),
+        join=_seconds(params, "join_timeout", fallback),
+    )
+
+
+def _seconds(params: RendezvousParameters, key: str, default: int) -> int:
+    value = params.get_as_int(key, default) or 0
+    if value <= 0:
+        raise ValueError(f"--rdzv-conf {key} must be positive, not {value}.")
+    return value

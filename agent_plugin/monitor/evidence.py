@@ -1,0 +1,172 @@
+"""Turns what probes say, and what is seen from outside, into events."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import psutil
+from msgspec.structs import replace
+
+from agent_plugin.monitor import outside
+from agent_plugin.monitor.messages import Report
+from agent_plugin.monitor.sources import complete
+from agent_plugin.monitor.worker import Taken, Worker
+from agent_plugin.probe.contract import crash_file, stack_file
+from agent_plugin.probe.frames import Place
+from elasticboard import events as ev
+
+Reason = Literal["stall", "request", "crash", "exit", "stop"]
+ProbeEvent = ev.CheckpointBegan | ev.CheckpointEnded | ev.CheckpointMoved | ev.WorkerRaised
+
+MAX_CHILDREN = 8  # whose stacks are taken
+MEMORY_POINTS = 12
+_STATES = {
+    psutil.STATUS_RUNNING: "running",
+    psutil.STATUS_STOPPED: "stopped",
+    psutil.STATUS_TRACING_STOP: "stopped",
+    psutil.STATUS_DISK_SLEEP: "disk-sleep",
+}
+
+
+def _frames(worker: Worker, places: list[Place]) -> tuple[ev.Frame, ...]:
+    return msgspec.convert(
+        complete({"frames": worker.ownership.frames(places)})["frames"], tuple[ev.Frame, ...]
+    )
+
+
+def reported(worker: Worker, report: Report) -> ev.Event:
+    fields = complete(report.event) | {"rank": worker.rank, "round": worker.round}
+    event: ev.Event = msgspec.convert(fields, ProbeEvent)
+    match event:
+        case ev.CheckpointBegan():
+            worker.saving[event.id] = event
+        case ev.CheckpointEnded():
+            worker.saving.pop(event.id, None)
+        case ev.WorkerRaised():
+            worker.error = worker.error or event.error
+    return event
+
+
+def _from_outside(worker: Worker, folder: str, state: str) -> dict[str, Any]:
+    pid = worker.process.pid if worker.process else worker.pid
+    via, places = "signal", []
+    # A stopped process would answer only when it wakes, and one that is exiting is about to drop its handler.
+    if worker.connection and state not in ("stopped", "disk-sleep"):
+        places = outside.stack_by_signal(pid, stack_file(folder, worker.token))
+    if not places:
+        via, places = "py-spy", outside.stack_by_spy(pid)
+    if not places:
+        via, places = "sample", [worker.pace.tick.where] if worker.pace.tick.where else []
+    return {"via": via, "stacks": [{"frames": worker.ownership.frames(places)}]}
+
+
+def _children(worker: Worker, folder: str) -> tuple[ev.Stack, ...]:
+    stacks = []
+    for child in outside.children(worker.process)[:MAX_CHILDREN] if worker.process else ():
+        places = outside.stack_by_signal(child.pid, stack_file(folder, worker.token))
+        if places and not places[0][0].endswith("resource_tracker.py"):
+            stacks.append(ev.Stack(_frames(worker, places), pid=child.pid))
+    return tuple(stacks)
+
+
+def snapshot(worker: Worker, reason: Reason, answer: dict[str, Any] | None, folder: str) -> ev.Snapshot:
+    """`answer` is the probe's, or None where it gave none."""
+    now, tick, cpu_time = time.monotonic(), worker.pace.tick, worker.cpu_time()
+    state = _STATES.get(worker.status(), "sleeping")
+    fields = complete(answer or _from_outside(worker, folder, state)) | {
+        "rank": worker.rank,
+        "round": worker.round,
+        "reason": reason,
+        "step": tick.step,
+        "issued": tick.issued,
+        "completed": tick.completed,
+        "idle": round(now - worker.pace.moved, 1),
+        "silent": 0.0 if answer else round(now - worker.pace.heard, 1),
+        "process": state,
+    }
+    taken = msgspec.convert(fields, ev.Snapshot)
+    if reason == "request" or (reason == "stall" and not tick.waiting):
+        taken = replace(taken, children=_children(worker, folder))
+    if taken.init and not taken.init.done and taken.init.address and reason == "stall":
+        taken = replace(taken, init=replace(taken.init, served=outside.is_served(taken.init.address)))
+    if (before := worker.stalled_on()) and now > before.when:
+        repeats = before.snapshot.repeats + 1 if before.snapshot.frames == taken.frames else 0
+        taken = replace(
+            taken, repeats=repeats, cpu=round((cpu_time - before.cpu_time) / (now - before.when), 2)
+        )
+    if reason == "stall":
+        worker.taken = Taken(taken, now, tick.stack, cpu_time)
+    return taken
+
+
+def crash_report(worker: Worker, folder: str) -> str:
+    try:
+        return Path(crash_file(folder, worker.token)).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _unfinished_checkpoints(worker: Worker) -> list[ev.Event]:
+    ended: list[ev.Event] = []
+    for began in worker.saving.values():
+        size = None
+        with contextlib.suppress(OSError, ValueError):
+            size = os.path.getsize(began.path) if os.path.isfile(began.path) else None
+        # A buffer that the script wrote out may have been whole a moment before the probe looked.
+        whole = began.op == "save" and began.size is not None and (size or 0) >= began.size
+        outcome: Literal["ok", "interrupted"] = "ok" if whole else "interrupted"
+        ended.append(
+            ev.CheckpointEnded(
+                worker.rank, began.id, began.op, began.path, outcome, size=size, round=worker.round
+            )
+        )
+    return ended
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def exit_events(worker: Worker, returncode: int, stopped: bool, folder: str) -> list[ev.Event]:
+    """The last is the WorkerExited."""
+    now, ending = time.monotonic(), worker.ending
+    if crash := crash_report(worker, folder):
+        print(f"[rank {worker.rank}] {crash.rstrip()}", file=sys.stderr)
+    own_signal = ending is not None and ending.signal != 0 and ending.signal == -returncode
+    frames, exact = _frames(worker, outside.parse_dump(crash)), True
+    if not frames and ending and (own_signal or (returncode >= 0 and not ending.signal)):
+        frames = msgspec.convert(complete({"frames": ending.frames})["frames"], tuple[ev.Frame, ...])
+    if not frames and worker.error:
+        frames = worker.error.frames
+    if not frames and worker.pace.tick.where:
+        frames, exact = _frames(worker, [worker.pace.tick.where]), False
+    killed = returncode == -signal.SIGKILL and not stopped
+    samples = [sample for sample in worker.memory if sample[0] >= worker.pace.first_step] if killed else []
+    thinned = samples[:: len(samples) // MEMORY_POINTS + 1][:-1] + samples[-1:]
+    oom_kills = outside.oom_kills() if killed else None
+    exited = ev.WorkerExited(
+        rank=worker.rank,
+        pid=worker.pid,
+        code=returncode if returncode >= 0 else None,
+        signal=signal_name(-returncode) if returncode < 0 else "",
+        stopped=stopped and not crash and not own_signal,
+        own_signal=own_signal,
+        step=worker.pace.tick.step,
+        frames=frames,
+        exact=exact,
+        memory=tuple((round(now - when, 1), size) for when, size in thinned),
+        oom_kills=None if oom_kills is None or worker.oom_kills is None else oom_kills - worker.oom_kills,
+        output=worker.output(),
+        round=worker.round,
+    )
+    for path in (crash_file(folder, worker.token), stack_file(folder, worker.token)):
+        Path(path).unlink(missing_ok=True)
+    return [*_unfinished_checkpoints(worker), exited]

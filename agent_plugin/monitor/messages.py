@@ -1,0 +1,58 @@
+"""What a probe sends."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from agent_plugin.probe.frames import Place
+
+
+class Message(msgspec.Struct, tag_field="type", tag=str.lower):
+    pass
+
+
+class Hello(Message):
+    worker: str
+    pid: int
+    stdlib: str
+
+
+class Script(Message):
+    folder: str
+
+
+class Tick(Message):
+    step: int = 0
+    enqueued: int = 0
+    completed: int = 0
+    calls: int = 0
+    stack: int = 0  # a hash of the training thread's stack
+    where: Place | None = None
+    waiting: bool = False
+    importing: bool = True
+    dropped: int = 0
+
+    @property
+    def issued(self) -> int:
+        return self.step + self.enqueued + self.calls
+
+
+class Evidence(Message, tag="snapshot"):
+    request: int  # 0 where nobody asked
+    reason: Literal["request", "crash", "exit"]
+    snapshot: dict[str, Any]
+
+
+class Report(Message, tag="event"):
+    event: dict[str, Any]
+
+
+class Ending(Message):
+    frames: list[dict[str, Any]]
+    signal: int = 0
+    fallback: bool = False  # from atexit, which knows less than the call that ended the script
+
+
+decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(
+    Hello | Script | Tick | Evidence | Report | Ending
+)

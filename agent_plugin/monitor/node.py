@@ -1,0 +1,226 @@
+"""Watches this node's workers from threads of its own, also while the agent blocks."""
+
+import contextlib
+import os
+import queue
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from agent_plugin.monitor import evidence, messages, sources
+from agent_plugin.monitor.pace import Pace
+from agent_plugin.monitor.safety import harmless
+from agent_plugin.monitor.switchboard import Switchboard
+from agent_plugin.monitor.worker import Worker
+from agent_plugin.probe import contract
+from elasticboard import events as ev
+from elasticboard.log import Recorder
+
+LOOK_EVERY = 0.1  # seconds between looks for stalls and aborts
+MEMORY_EVERY = 0.25  # seconds; fine enough to show a trend before a kill
+PULSE_EVERY = 1.0  # seconds
+HISTORY_MOST = 30.0  # seconds between kept pulses, reached half an hour after the last change
+ANSWER_PATIENCE = 1.5  # seconds for a probe's snapshot; a full recorder takes 50 ms on an idle core
+MAX_TASKS = 2_000
+_BOOT = str(Path(contract.__file__).with_name("boot"))
+
+
+def _scratch() -> str:
+    # A Unix socket's path has room for about 100 bytes.
+    parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) < 70 else "/tmp"
+    return os.path.realpath(tempfile.mkdtemp(prefix="elasticboard-", dir=parent))
+
+
+class NodeMonitor:
+    """Three threads: the switchboard hears probes, the desk makes events, and the pulse keeps time."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.folder = _scratch()
+        self._recorder = recorder
+        self._workers: dict[str, Worker] = {}
+        self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._closed = threading.Event()
+        self._pulsing = threading.Lock()
+        self._changed = self._kept = self._sampled = time.monotonic()
+        self._stalled = self._trained = False
+        self._switchboard = Switchboard(
+            f"{self.folder}/{contract.SOCKET}", recorder, self._find, self._deliver
+        )
+        for name, loop in (("desk", self._run_desk), ("pulse", self._run_pulse)):
+            threading.Thread(target=loop, name=f"elasticboard-{name}", daemon=True).start()
+
+    def environment(self) -> dict[str, str]:
+        """What brings the probe into every Python that is started with it."""
+        path = os.pathsep.join(filter(None, (_BOOT, os.environ.get("PYTHONPATH"))))
+        return {"PYTHONPATH": path, contract.FOLDER_VARIABLE: self.folder}
+
+    def expect(self, round: int, ranks: list[int]) -> list[dict[str, str]]:
+        """Begin a round. Gives each worker's own environment."""
+        now = time.monotonic()
+        workers = [Worker(f"{round}-{rank}", round, rank, Pace(now)) for rank in ranks]
+        self._workers = {worker.token: worker for worker in workers}
+        self._changed, self._trained = now, False
+        sources.forget()
+        return [{contract.WORKER_VARIABLE: worker.token} for worker in workers]
+
+    def started(self, rank: int, pid: int, outputs: tuple[str, ...]) -> None:
+        worker = self._worker(rank)
+        worker.pid, worker.outputs = pid, outputs
+        if not worker.process:
+            worker.attach(pid)
+
+    def exited(
+        self, rank: int, returncode: int, stopped: bool, deadline: float = 2.0
+    ) -> ev.WorkerExited | None:
+        """Logs the exit. Gives its event unless that takes past the deadline."""
+        worker = self._worker(rank)
+        if worker.probed:
+            worker.hung_up.wait(0.3)  # its last messages may still be in the socket
+        worker.exited = True
+        events: list[ev.Event] = []
+
+        def record() -> None:
+            events.extend(evidence.exit_events(worker, returncode, stopped, self.folder))
+            self._pulse(keep=True)
+            worker.recorded = True
+            for event in events:
+                self._recorder.emit(event)
+
+        self._do(record, deadline)
+        return next((event for event in events if isinstance(event, ev.WorkerExited)), None)
+
+    def take_evidence(self, reason: evidence.Reason, deadline: float) -> None:
+        """Snapshots of all live workers. Returns by the deadline, whatever happens."""
+        self._do(lambda: self._take(self._live(), reason), deadline)
+
+    def errors(self) -> dict[int, ev.Error]:
+        """Uncaught exceptions of this round, also of workers that have not exited yet."""
+        return {worker.rank: worker.error for worker in self._workers.values() if worker.error}
+
+    def saving(self, collective: bool) -> bool:
+        """Whether a save is under way. `collective` includes those that all ranks make together."""
+        saves = [
+            began for worker in self._live() for began in list(worker.saving.values()) if began.op == "save"
+        ]
+        return any(collective or not began.api.startswith("dcp.") for began in saves)
+
+    @property
+    def training(self) -> bool:
+        return self._trained
+
+    @property
+    def troubled(self) -> bool:
+        """Whether a rank here has stopped making progress."""
+        return self._stalled
+
+    def close(self) -> None:
+        self._closed.set()
+        self._switchboard.close()
+
+    def _find(self, token: str) -> Worker | None:
+        return self._workers.get(token)
+
+    def _worker(self, rank: int) -> Worker:
+        return next(worker for worker in self._workers.values() if worker.rank == rank)
+
+    def _live(self) -> list[Worker]:
+        return [worker for worker in self._workers.values() if worker.pid and not worker.exited]
+
+    def _do(self, task: Callable[[], object], deadline: float) -> None:
+        done = threading.Event()
+        self._tasks.put(task)
+        self._tasks.put(done.set)
+        done.wait(deadline)
+
+    def _deliver(self, worker: Worker, message: messages.Message) -> None:
+        if self._tasks.qsize() > MAX_TASKS:
+            self._recorder.dropped += 1
+        else:
+            self._tasks.put(partial(self._record, worker, message))
+
+    def _record(self, worker: Worker, message: messages.Message) -> None:
+        if isinstance(message, messages.Report):
+            self._recorder.emit(evidence.reported(worker, message))
+        elif isinstance(message, messages.Evidence):
+            self._recorder.emit(evidence.snapshot(worker, message.reason, message.snapshot, self.folder))
+
+    def _take(self, workers: list[Worker], reason: evidence.Reason) -> None:
+        workers = [
+            worker for worker in workers if worker.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+        ]
+        if reason != "stall":  # one that is on its way out has sent better evidence than can be had now
+            workers = [worker for worker in workers if worker.connection or not worker.probed]
+        if not workers:
+            return
+        began = time.monotonic()
+        answers = self._switchboard.ask(workers, ANSWER_PATIENCE)
+        for worker, answer in zip(workers, answers, strict=True):
+            if not (reason == "stall" and worker.pace.moved > began):
+                self._recorder.emit(evidence.snapshot(worker, reason, answer, self.folder))
+
+    def _look(self) -> None:
+        for worker in self._live():
+            with contextlib.suppress(OSError):
+                if not worker.aborting and os.path.getsize(contract.crash_file(self.folder, worker.token)):
+                    self._see_abort_through(worker)
+        now = time.monotonic()
+        due = [worker for worker in self._live() if not worker.aborting and worker.needs_evidence(now)]
+        self._take(due, "stall")
+        if not self._trained and any(worker.pace.tick.step for worker in self._live()):
+            self._trained = True
+            self._recorder.emit(ev.TrainingBegan())
+        stalled = any(worker.stalled_on() for worker in self._live())
+        if stalled != self._stalled:
+            self._stalled, self._changed = stalled, now
+            self._pulse(keep=True)
+
+    def _see_abort_through(self, worker: Worker) -> None:
+        """The worker holds its abort back for this; see `probe.signals.CrashReport`."""
+        report = evidence.crash_report(worker, self.folder)
+        if "\n" not in report:
+            return
+        worker.aborting = True
+        if "Aborted" in report.partition("\n")[0] and worker.process:
+            try:
+                if answer := self._switchboard.ask([worker], ANSWER_PATIENCE)[0]:
+                    self._recorder.emit(evidence.snapshot(worker, "crash", answer, self.folder))
+            finally:
+                with contextlib.suppress(psutil.Error):
+                    worker.process.send_signal(signal.SIGABRT)
+
+    def _run_desk(self) -> None:
+        looked = 0.0
+        while not self._closed.is_set():
+            with harmless(self._recorder, "take evidence"):
+                with contextlib.suppress(queue.Empty):
+                    self._tasks.get(timeout=LOOK_EVERY)()
+                if time.monotonic() - looked >= LOOK_EVERY:
+                    looked = time.monotonic()
+                    self._look()
+
+    def _run_pulse(self) -> None:
+        while not self._closed.wait(MEMORY_EVERY):
+            with harmless(self._recorder, "take the pulse"):
+                now = time.monotonic()
+                for worker in self._live():
+                    worker.sample_memory(now)
+                if now - self._sampled >= PULSE_EVERY - MEMORY_EVERY / 2:
+                    self._pulse()
+
+    def _pulse(self, keep: bool = False) -> None:
+        with self._pulsing:
+            now = self._sampled = time.monotonic()
+            keep = keep or now - self._kept >= min(HISTORY_MOST, (now - self._changed) / 60)
+            if keep:
+                self._kept = now
+            workers = [worker for worker in self._workers.values() if worker.pid]
+            if all(worker.recorded for worker in workers):
+                workers = []
+            ranks = tuple(worker.pulse(now) for worker in workers)
+            self._recorder.pulse(ev.Pulse(ranks, kept=keep, round=workers[0].round if workers else 0))

@@ -1,0 +1,132 @@
+"""What can be learned about a process without its help, and without ptrace where that is denied."""
+
+import codecs
+import contextlib
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from agent_plugin.probe.contract import STACK_SIGNAL
+from agent_plugin.probe.frames import Place
+
+SIGNAL_PATIENCE = 0.3  # seconds; the handler needs no GIL, only a turn on a core
+SPY_PATIENCE = 1.5  # seconds; py-spy takes 50-140 ms
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
+
+
+def parse_dump(text: str) -> list[Place]:
+    """The frames in faulthandler's output: of the current thread, else of the main one, which is last."""
+    threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", text, flags=re.M)
+    threads = [part for part in threads if _FRAME.search(part)]
+    if not threads:
+        return []
+    chosen = next((part for part in threads if part.startswith("Current thread")), threads[-1])
+    return [(_unescape(file), int(line), _unescape(name)) for file, line, name in _FRAME.findall(chosen)]
+
+
+def _unescape(text: str) -> str:
+    escapes = r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}"
+    return re.sub(escapes, lambda match: codecs.decode(match[0], "unicode_escape"), text)
+
+
+def _handles_stack_signal(pid: int) -> bool:
+    """The signal would kill a process that has no handler for it."""
+    caught = re.search(r"^SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text(), re.M)
+    return bool(caught and int(caught[1], 16) >> (STACK_SIGNAL - 1) & 1)
+
+
+def stack_by_signal(pid: int, file: str) -> list[Place]:
+    """The main thread's stack, even while it holds the GIL."""
+    with contextlib.suppress(OSError):
+        descriptors = Path(f"/proc/{pid}/fd")
+        # Only a process that has our file open is sure to have our handler and not one of its own.
+        if not _handles_stack_signal(pid) or not any(_links_to(link, file) for link in descriptors.iterdir()):
+            return []
+        os.truncate(file, 0)
+        os.kill(pid, STACK_SIGNAL)
+        deadline, seen = time.monotonic() + SIGNAL_PATIENCE, ""
+        while time.monotonic() < deadline:
+            time.sleep(0.015)
+            text = Path(file).read_text(errors="replace")
+            if text.endswith("\n") and text == seen:
+                break
+            seen = text
+        return parse_dump(seen)
+    return []
+
+
+def _links_to(link: Path, file: str) -> bool:
+    try:
+        return os.readlink(link) == file
+    except OSError:
+        return False
+
+
+def stack_by_spy(pid: int) -> list[Place]:
+    """The main thread's stack, also of a process that is stopped or in the kernel. Needs ptrace."""
+    program = shutil.which("py-spy") or shutil.which("py-spy", path=os.path.dirname(sys.executable))
+    if not program:
+        return []
+    try:
+        command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
+        dump = subprocess.run(
+            command, capture_output=True, stdin=subprocess.DEVNULL, timeout=SPY_PATIENCE, check=True
+        )
+        threads = json.loads(dump.stdout)
+        main = next((thread for thread in threads if thread.get("thread_name") == "MainThread"), threads[-1])
+        return [(frame["filename"], frame["line"], frame["name"]) for frame in main["frames"]]
+    except (OSError, subprocess.SubprocessError, ValueError, LookupError):
+        return []
+
+
+def is_served(address: str) -> bool | None:
+    """Whether the address that the script itself is dialling accepts connections."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=0.3).close()
+    except (ConnectionRefusedError, socket.gaierror):
+        return False
+    except (OSError, ValueError, OverflowError):
+        return None
+    return True
+
+
+def oom_kills() -> int | None:
+    """How often the kernel has killed for memory in this cgroup, which the workers share."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers:
+                files = [f"/sys/fs/cgroup{folder}/memory.events" for folder in (path, "")]
+            elif "memory" in controllers:
+                files = [f"/sys/fs/cgroup/memory{folder}/memory.oom_control" for folder in (path, "")]
+            else:
+                continue
+            for file in filter(os.path.exists, files):
+                if count := re.search(r"^oom_kill (\d+)", Path(file).read_text(), re.M):
+                    return int(count[1])
+    return None
+
+
+def children(process: psutil.Process) -> list[psutil.Process]:
+    try:
+        return process.children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def io_bytes(processes: list[psutil.Process]) -> int:
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error, AttributeError, ValueError):  # macOS has no such counters
+            counters = process.io_counters()
+            total += counters.read_chars + counters.write_chars
+    return total

@@ -1,0 +1,79 @@
+"""How one rank gets on: its step time, its pauses, and how much it waits for others.
+
+All times are this node's monotonic clock.
+"""
+
+from collections import Counter, deque
+from itertools import pairwise
+
+from agent_plugin.monitor.messages import Tick
+from agent_plugin.probe.frames import Place
+
+STALL_AFTER = 1.0  # seconds without progress before evidence is taken, for a job with quick steps
+STALL_AFTER_MOST = 6.0  # recurring pauses raise that, but no further unless the steps themselves are slow
+IMPORT_PATIENCE = 10.0  # seconds; importing torch is no stall
+PAUSE_MEMORY = 600.0  # seconds for which a pause counts towards "recurring"
+WINDOW = 5.0  # seconds of samples behind `share_waiting`, and at least WINDOW_STEPS steps
+WINDOW_STEPS = 6
+
+
+class Pace:
+    def __init__(self, now: float) -> None:
+        self.tick = Tick()
+        self.heard = self.moved = self.stack_changed = now
+        self.first_step = 0.0
+        self._synced_step = 0
+        self._steps: deque[tuple[float, int]] = deque(maxlen=16)  # when each new count was first seen
+        self._pauses: deque[tuple[float, float]] = deque(maxlen=16)
+        self._samples: deque[tuple[float, int, bool, Place | None]] = deque(maxlen=4_000)
+
+    def add(self, tick: Tick, now: float) -> None:
+        last, self.tick, self.heard = self.tick, tick, now
+        if tick.stack != last.stack:
+            self.stack_changed = now
+        imported = last.importing and not tick.importing and not tick.step
+        if (tick.issued, tick.completed) != (last.issued, last.completed) or imported:
+            if last.step and now - self.moved > STALL_AFTER / 2:
+                self._pauses.append((now, now - self.moved))
+            self.moved = now
+        if (tick.enqueued, tick.calls) != (last.enqueued, last.calls):
+            self._synced_step = tick.step
+        if tick.step != last.step:
+            self._steps.append((now, tick.step))
+            self.first_step = self.first_step or now
+        if tick.step:
+            self._samples.append((now, tick.step, tick.waiting, tick.where))
+
+    @property
+    def unsynced(self) -> int:
+        return self.tick.step - self._synced_step
+
+    @property
+    def step_time(self) -> float:
+        """The recent mean, without the longest gap, which may be a save or a stall."""
+        gaps = sorted(
+            (later[0] - sooner[0], later[1] - sooner[1]) for sooner, later in pairwise(list(self._steps))
+        )
+        gaps = gaps[:-1] or gaps
+        steps = sum(count for _, count in gaps)
+        return sum(seconds for seconds, _ in gaps) / steps if steps > 0 else 0.0
+
+    def stall_after(self, now: float) -> float:
+        if self.tick.importing:
+            return IMPORT_PATIENCE
+        pauses = sorted(length for when, length in list(self._pauses) if now - when < PAUSE_MEMORY)
+        usual = 1.5 * pauses[-3] if len(pauses) >= 3 else 0.0
+        return max(STALL_AFTER, min(usual, max(STALL_AFTER_MOST, 3 * self.step_time)))
+
+    def share_waiting(self, now: float) -> tuple[float, Place | None] | None:
+        """The share of samples spent waiting, and the commonest other place. None unless steps are regular."""
+        span = max(WINDOW, WINDOW_STEPS * self.step_time)
+        samples = list(self._samples)
+        if not samples or now - samples[0][0] < span:
+            return None
+        samples = [sample for sample in samples if now - sample[0] <= span]
+        longest_step = max(Counter(step for _, step, _, _ in samples).values(), default=0)
+        if len(samples) < 16 or longest_step > len(samples) / 3:
+            return None
+        busy = Counter(where for _, _, waiting, where in samples if not waiting)
+        return 1 - busy.total() / len(samples), next((where for where, _ in busy.most_common(1)), None)

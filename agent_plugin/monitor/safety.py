@@ -1,0 +1,26 @@
+"""Watching must not harm training: a failure in it is counted, and told once."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Iterator
+
+from elasticboard.log import Recorder
+
+_told: set[str] = set()
+
+
+@contextlib.contextmanager
+def harmless(recorder: Recorder, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        recorder.dropped += 1
+        if what not in _told:
+            _told.add(what)
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            print(
+                f"[elasticboard] Cannot {what}: {type(error).__name__}: {error} "
+                f"({place.filename}:{place.lineno}). Training goes on.",
+                file=sys.stderr,
+            )

@@ -1,0 +1,83 @@
+"""Adds source text to frames on the node, where the files are, so that a log explains itself anywhere."""
+
+import ast
+import functools
+import os
+import re
+import tokenize
+import warnings
+from typing import Any
+
+from elasticboard.events.text import pack_ranks
+
+MAX_FILE = 2 << 20  # bytes; anything larger is generated
+MAX_SOURCE = 200  # characters of a line
+_RANK_TEST = re.compile(
+    r"rank|is_(main|master|primary|leader|chief|root)|global_zero|process_(index|zero)", re.I
+)
+
+
+@functools.lru_cache(maxsize=64)
+def _lines(file: str) -> list[str]:
+    try:
+        if os.path.isfile(file) and os.path.getsize(file) <= MAX_FILE:
+            with tokenize.open(file) as text:  # honours a BOM and a coding line
+                return text.read().split("\n")
+    except (OSError, SyntaxError, ValueError):
+        pass
+    return []
+
+
+@functools.lru_cache(maxsize=64)
+def _rank_branches(file: str) -> list[tuple[int, int, str]]:
+    """(first line, last line, condition) of the branches that only some ranks take, outermost first."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse("\n".join(_lines(file)))
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+    branches = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If) and _RANK_TEST.search(test := ast.unparse(node.test)):
+            for body, condition in ((node.body, test), (node.orelse, f"not ({test})")):
+                if body:
+                    branches.append((body[0].lineno, body[-1].end_lineno or 0, condition[:MAX_SOURCE]))
+    return branches
+
+
+def forget() -> None:
+    """The script may have been edited between rounds."""
+    _lines.cache_clear()
+    _rank_branches.cache_clear()
+
+
+def annotate(frame: dict[str, Any]) -> dict[str, Any]:
+    lines, line = _lines(frame["file"]), frame["line"]
+    if 0 < line <= len(lines):
+        frame["source"] = lines[line - 1].strip()[:MAX_SOURCE]
+    for first, last, condition in _rank_branches(frame["file"]) if frame.get("user") else ():
+        if first <= line <= last:
+            frame["guard"] = condition
+    return frame
+
+
+def complete(data: Any) -> Any:
+    """Turns a probe's plain data into the log's: source text on the frames that matter, packed rank lists."""
+    if isinstance(data, list):
+        return [complete(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    for key, value in data.items():
+        if key == "frames":
+            data[key] = [
+                annotate(frame) if frame["user"] or not index else frame for index, frame in enumerate(value)
+            ]
+        elif key == "where":
+            data[key] = annotate(value) if value else None
+        elif key == "members":
+            data[key] = pack_ranks(value)
+        elif key == "groups":
+            data[key] = {name: pack_ranks(members) for name, members in value.items()}
+        else:
+            data[key] = complete(value)
+    return data

@@ -1,0 +1,155 @@
+"""The monitor's record of one worker."""
+
+import contextlib
+import os
+import socket
+import threading
+from collections import deque
+from dataclasses import dataclass, field
+
+import psutil
+from msgspec import convert
+
+from agent_plugin.monitor import outside
+from agent_plugin.monitor.messages import Ending, Hello
+from agent_plugin.monitor.pace import Pace
+from agent_plugin.monitor.sources import annotate
+from agent_plugin.probe.frames import Ownership
+from elasticboard.events import CheckpointBegan, Error, Frame, RankPulse, Snapshot
+
+CONFIRM_AFTER = 0.6  # seconds between the two snapshots that a proof needs
+SILENT_AFTER = 1.0  # seconds without a tick before the probe counts as unable to run
+EXIT_PATIENCE = 10.0  # seconds; unloading torch is no stall
+RESNAP_MOST = 600.0  # seconds between snapshots of a rank that stays as it is
+OUTPUT_TAIL = 2_000  # bytes of each captured stream
+HARDLY_WAITS = 0.3  # only a rank that waits less can be a straggler, so only its place is logged
+IO_NOISE = 4_096  # bytes; a stack dump or a progress bar is not work
+
+
+@dataclass
+class Taken:
+    """The latest snapshot of a stall."""
+
+    snapshot: Snapshot
+    when: float
+    stack: int
+    cpu_time: float
+
+
+@dataclass
+class Worker:
+    token: str
+    round: int
+    rank: int
+    pace: Pace
+    ownership: Ownership = field(default_factory=lambda: Ownership(os.path.dirname(os.__file__), ""))
+    process: psutil.Process | None = None  # the rank's; a child of the worker if that is a wrapper script
+    pid: int = 0
+    outputs: tuple[str, ...] = ()
+    connection: socket.socket | None = None
+    hung_up: threading.Event = field(default_factory=threading.Event)
+    probed: bool = False
+    exited: bool = False
+    recorded: bool = False  # its exit is in the log
+    aborting: bool = False
+    taken: Taken | None = None
+    error: Error | None = None
+    ending: Ending | None = None
+    saving: dict[int, CheckpointBegan] = field(default_factory=dict)  # and loading
+    oom_kills: int | None = field(default_factory=outside.oom_kills)
+    memory: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=240))
+    _cpu: tuple[float, float] = (0.0, 0.0)
+    _io: tuple[float, int] = (0.0, 0)
+
+    def attach(self, pid: int) -> None:
+        with contextlib.suppress(psutil.Error):
+            self.process = psutil.Process(pid)
+
+    def greet(self, connection: socket.socket, hello: Hello) -> None:
+        self.attach(hello.pid)
+        self.connection, self.probed, self.ending = connection, True, None
+        self.ownership.stdlib = hello.stdlib
+        self.hung_up.clear()
+
+    def note_ending(self, ending: Ending) -> None:
+        if not (ending.fallback and self.ending and not self.ending.signal):
+            self.ending = ending
+
+    def sample_memory(self, now: float) -> None:
+        with contextlib.suppress(psutil.Error):
+            if self.process and (resident := self.process.memory_info().rss):
+                self.memory.append((now, resident))
+
+    def cpu_time(self) -> float:
+        with contextlib.suppress(psutil.Error):
+            if self.process:
+                return sum(self.process.cpu_times()[:2])
+        return 0.0
+
+    def status(self) -> str:
+        with contextlib.suppress(psutil.Error):
+            if self.process:
+                return self.process.status()
+        return psutil.STATUS_DEAD
+
+    def silent(self, now: float) -> float:
+        return now - self.pace.heard if now - self.pace.heard > SILENT_AFTER else 0.0
+
+    def stalled_on(self) -> Taken | None:
+        """The snapshot of the pause that is going on now."""
+        return self.taken if self.taken and self.taken.when >= self.pace.moved else None
+
+    def needs_evidence(self, now: float) -> bool:
+        idle = now - self.pace.moved
+        if self.exited or not self.probed:
+            return False
+        if not (taken := self.stalled_on()):
+            return idle >= (self.pace.stall_after(now) if self.connection else EXIT_PATIENCE)
+        since = now - taken.when
+        if self.pace.tick.stack == taken.stack:
+            changed = bool(self.silent(now)) != bool(taken.snapshot.silent)
+            if not taken.snapshot.repeats or changed:
+                return since >= max(CONFIRM_AFTER, idle / 10)
+        elif now - self.pace.stack_changed >= 1.0:  # it has settled somewhere else
+            return since >= max(1.0, idle / 10)
+        return since >= min(max(2.0, idle / 2), RESNAP_MOST)
+
+    def output(self) -> str:
+        tails = []
+        for path in self.outputs:
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                start = file.seek(max(0, os.fstat(file.fileno()).st_size - OUTPUT_TAIL))
+                text = file.read(OUTPUT_TAIL).decode(errors="replace")
+                tails.append(text.partition("\n")[2] or text if start else text)
+        return "".join(tails)
+
+    def _still(self, now: float) -> float:
+        if now - self.pace.moved > 1 and self.process:
+            moved = outside.io_bytes([self.process, *outside.children(self.process)])
+            if abs(moved - self._io[1]) > IO_NOISE:
+                self._io = now, moved
+        return now - max(self.pace.moved, self.pace.stack_changed, self._io[0])
+
+    def pulse(self, now: float) -> RankPulse:
+        tick, cpu_time = self.pace.tick, self.cpu_time()
+        then, spent = self._cpu
+        self._cpu = now, cpu_time
+        waiting, busy_at = self.pace.share_waiting(now) or (None, None)
+        if waiting is None or waiting > HARDLY_WAITS:
+            busy_at = None
+        return RankPulse(
+            rank=self.rank,
+            step=tick.step,
+            collectives=tick.enqueued,
+            completed=tick.completed,
+            issued=tick.issued,
+            step_time=round(self.pace.step_time, 4),
+            unsynced=self.pace.unsynced,
+            idle=round(now - self.pace.moved, 1),
+            still=round(self._still(now), 1),
+            waiting=None if waiting is None else round(waiting, 2),
+            busy_at=convert(annotate(self.ownership.frame(busy_at)), Frame) if busy_at else None,
+            cpu=round(max(0.0, cpu_time - spent) / (now - then), 2) if then and now > then else 0.0,
+            memory=self.memory[-1][1] if self.memory else 0,
+            output=self.output(),
+        )

@@ -1,0 +1,213 @@
+"""Puts the probe's parts together and runs its thread."""
+
+import atexit
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import Any
+
+from . import contract, snapshot, torch_compat
+from .channel import Channel, Message
+from .checkpoints import Checkpoints
+from .frames import Ownership, in_torch, is_ours, walk
+from .imports import AfterImport
+from .progress import Progress, master_address
+from .signals import CrashReport, answer_stack_requests
+
+TICK = 0.16  # seconds, on average; uneven, so that samples do not fall into step with the training loop
+_GOLDEN = 0.6180339887
+_AUDITED = frozenset(("open", "os.rename", "os.kill", "os.killpg", "sys.excepthook"))
+_WAITING_NAMES = frozenset(("wait", "item", "cpu", "tolist", "synchronize"))
+
+current: "Probe | None" = None
+
+
+class Probe:
+    """Lives in every Python process below a worker, but only a rank connects and starts the thread."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._channel = Channel()
+        self._ownership = Ownership(os.path.dirname(os.__file__), "")
+        self._progress = Progress(self._channel, self._ownership, self.claim)
+        self._checkpoints = Checkpoints(self._channel, self._ownership, self._progress)
+        self._thread: threading.Thread | None = None
+        self._crash_report: CrashReport | None = None
+        self._main_frame: FrameType | None = None
+        self._launched_world = ""
+        self._exit_told = False
+        self._audited = False
+
+    def install(self) -> None:
+        global current
+        current = self
+        hooks: dict[str, Callable[[ModuleType], None]] = {
+            "torch.serialization": self._checkpoints.watch_serialization,
+            "torch.distributed.checkpoint.state_dict_saver": self._checkpoints.watch_dcp_saver,
+            "torch.distributed.checkpoint.state_dict_loader": self._checkpoints.watch_dcp_loader,
+            "safetensors.torch": self._checkpoints.watch_safetensors,
+            "torch.optim.optimizer": self._progress.watch_optimizers,
+            torch_compat.C10D: self._progress.watch_groups,
+            torch_compat.DYNAMO: torch_compat.hide_from_dynamo,
+        }
+        AfterImport({name: self._channel.harmless(name)(hook) for name, hook in hooks.items()}).install()
+        atexit.register(self._at_exit)  # registered first, so it runs last
+        os.register_at_fork(after_in_child=self._after_fork)
+        if worker := os.environ.get(contract.WORKER_VARIABLE):
+            if os.environ.get(contract.CLAIMED_VARIABLE) != worker:
+                self.claim()
+            else:
+                answer_stack_requests(contract.stack_file(self._folder, worker))
+
+    def claim(self) -> None:
+        """This process is the rank: the worker itself, or the child that calls init_process_group."""
+        worker = os.environ.get(contract.WORKER_VARIABLE)
+        if self._channel.open or not worker or not self._channel.connect(f"{self._folder}/{contract.SOCKET}"):
+            return
+        os.environ[contract.CLAIMED_VARIABLE] = worker
+        self._progress.launcher_address = master_address()
+        self._launched_world = os.environ.get("WORLD_SIZE", "")
+        answer_stack_requests(contract.stack_file(self._folder, worker))
+        self._crash_report = CrashReport(contract.crash_file(self._folder, worker))
+        self._channel.send(
+            {"type": "hello", "worker": worker, "pid": os.getpid(), "stdlib": self._ownership.stdlib}
+        )
+        if not self._audited:
+            self._audited = True
+            sys.addaudithook(self._audit)
+            sys.exit = self._telling(sys.exit, last_words=False)  # type: ignore[assignment]
+            os._exit = self._telling(os._exit, last_words=True)  # type: ignore[assignment]
+        self._thread = threading.Thread(target=self._run, name="elasticboard-probe", daemon=True)
+        self._thread.start()
+
+    def _after_fork(self) -> None:
+        self._channel.close()
+        self._thread = None
+        self._progress.thread = threading.get_ident()
+        if self._crash_report:
+            self._crash_report.disarm()
+
+    def _run(self) -> None:
+        phase, told_world = 0.0, False
+        while self._channel.open:
+            with self._channel.harmless("this rank's progress"):
+                phase = (phase + _GOLDEN) % 1
+                for request in self._channel.requests(TICK * (0.5 + phase)):
+                    self._send_snapshot("request", request)
+                if self._channel.open:
+                    self._channel.send(self._tick())
+                    self._checkpoints.poll()
+                init = self._progress.init
+                if init and init["done"] and not told_world:
+                    told_world = True
+                    if str(init["world_size"]) != self._launched_world:
+                        self._send_snapshot("request")
+                continue
+            time.sleep(TICK)
+
+    def _find_script(self) -> None:
+        main = sys.modules.get("__main__")
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        while frame and not (
+            frame.f_globals is getattr(main, "__dict__", None) and frame.f_code.co_name == "<module>"
+        ):
+            frame = frame.f_back
+        if frame and not is_ours(file := frame.f_code.co_filename):
+            self._main_frame = frame  # it keeps only globals alive, and tells the line of an early exit
+            self._ownership.main = "" if file.startswith("<") else os.path.dirname(os.path.abspath(file))
+            self._channel.send({"type": "script", "folder": self._ownership.main})
+
+    def _tick(self) -> Message:
+        if self._main_frame is None:
+            self._find_script()
+        progress = self._progress
+        frame = sys._current_frames().get(progress.thread or 0)
+        places = [place for place in walk(frame) if not is_ours(place[0])]
+        may_wait = frame is not None and not _WAITING_NAMES.isdisjoint(frame.f_code.co_names)
+        del frame
+        counters = torch_compat.counters().values()
+        enqueued, completed = sum(pair[0] for pair in counters), sum(pair[1] for pair in counters)
+        top, _, function = places[0] if places else ("", 0, "")
+        return {
+            "type": "tick",
+            "step": progress.steps,
+            "enqueued": enqueued,
+            "completed": completed,
+            "calls": progress.calls,
+            "stack": hash(tuple(places)),
+            "where": next((place for place in places if self._ownership.is_user(place[0])), None),
+            "waiting": top.endswith("distributed_c10d.py")
+            or function == "_wait_batch_p2p"
+            or (enqueued > completed and (may_wait or in_torch(top)) and "/utils/data/" not in top),
+            "importing": any(place[0].startswith("<frozen importlib") for place in places),
+            "dropped": self._channel.dropped,
+        }
+
+    def _send_snapshot(self, reason: str, request: int = 0) -> None:
+        self._channel.send(self._tick())
+        evidence = snapshot.take(self._progress, self._ownership)
+        self._channel.send({"type": "snapshot", "request": request, "reason": reason, "snapshot": evidence})
+        self._channel.flush(patience=0.5)
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event not in _AUDITED or not self._channel.open:
+            return
+        with self._channel.harmless(event):
+            if event == "open":
+                self._checkpoints.opened(args[0], args[2])
+            elif event == "os.rename":
+                self._checkpoints.renamed(args[0], args[1])
+            elif event == "sys.excepthook":  # fires whichever hook the script has installed
+                self._tell_error(args[2])
+            elif args[1] and args[0] in (0, os.getpid()):
+                self._tell_ending(signal=int(args[1]))
+
+    def _tell_error(self, error: BaseException) -> None:
+        self._exit_told = True
+        self._channel.send(
+            {"type": "event", "event": {"kind": "worker_raised", "error": self._ownership.error(error)}}
+        )
+        self._send_snapshot("crash")
+
+    def _tell_ending(self, signal: int = 0) -> None:
+        self._channel.send(self._tick())
+        frames = self._ownership.frames(walk(sys._getframe()))
+        self._channel.send({"type": "ending", "frames": frames, "signal": signal})
+
+    def _telling(self, leave: Callable[..., object], last_words: bool) -> Callable[..., object]:
+        def wrapper(*args: object, **kwargs: object) -> object:
+            if self._channel.open and (last_words or threading.current_thread() is threading.main_thread()):
+                with self._channel.harmless("an exit"):
+                    handled = sys.exception()
+                    if isinstance(handled, Exception) and args and args[0]:  # printed, then sys.exit(1)
+                        self._tell_error(handled)
+                    self._tell_ending()
+                    if last_words and not self._exit_told:
+                        self._send_snapshot("exit")
+            return leave(*args, **kwargs)
+
+        return functools.update_wrapper(functools.partial(wrapper), leave)  # like a builtin, it binds no self
+
+    def _at_exit(self) -> None:
+        if not self._channel.open:
+            return
+        with self._channel.harmless("the exit"):
+            self._checkpoints.poll(final=True)
+            if not self._exit_told:
+                last = (
+                    [self._progress.left_at]
+                    if self._progress.left_at
+                    else self._ownership.frames(walk(self._main_frame))
+                )
+                self._channel.send({"type": "ending", "frames": last, "fallback": True})
+                self._send_snapshot("exit")
+        # A daemon thread that is inside torch when the interpreter ends can abort the process.
+        self._channel.wake()
+        if self._thread:
+            self._thread.join(2)
+        if self._crash_report:
+            self._crash_report.disarm()

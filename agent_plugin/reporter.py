@@ -1,0 +1,183 @@
+"""One node follows the whole job's log, logs its stalls, and tells the user what diagnosis finds."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from agent_plugin.membership import Cause
+from agent_plugin.monitor import NodeMonitor
+from agent_plugin.monitor.safety import harmless
+from elasticboard import events as ev
+from elasticboard.diagnosis import current_stall
+from elasticboard.feed import Feed, Moment
+from elasticboard.log import LogError, Recorder
+
+ALERT_EVERY = 0.15  # seconds between looks while a rank here stands still
+CALM_EVERY = 1.0
+DUTY = 0.05  # the share of a core that following a large job may take while all is calm
+LAST_LOOK = 2.5  # seconds that the end of a job waits for its verdict
+
+
+def _say(text: str) -> None:
+    sys.stderr.write(f"[elasticboard] {text}\n")
+    sys.stderr.flush()
+
+
+class Reporter:
+    def __init__(self, recorder: Recorder, monitor: NodeMonitor, on_hang: ev.OnHang) -> None:
+        self._recorder = recorder
+        self._monitor = monitor
+        self._on_hang = on_hang
+        self._feed: Feed | None = None
+        self._round = 0
+        self._end_round: Callable[[Cause], None] | None = None  # set while this node leads a round
+        self._ended: list[int] = []  # rounds whose end is ours to tell
+        self._raised: dict[str, tuple[ev.Finding, float]] = {}
+        self._stall: tuple[ev.StallBegan, float] | None = None
+        self._wake = threading.Event()
+        self._lock = threading.RLock()
+        self.verdict: ev.Finding | None = None  # what ended the job, if it has not been printed
+        threading.Thread(target=self._run, name="elasticboard-reporter", daemon=True).start()
+
+    @property
+    def leads(self) -> bool:
+        return self._end_round is not None
+
+    def moment(self) -> Moment | None:
+        """The job as the log has it. Blocks if the log does, so not for the agent's own thread."""
+        if not (job := self._recorder.job):
+            return None
+        with self._lock:
+            try:
+                if not self._feed or self._feed.job_id != job:
+                    self._feed = Feed(self._recorder.log, job)
+                return self._feed.refresh()
+            except LogError:  # the recorder has said so
+                return None
+
+    def begin_round(self, round: int, end_round: Callable[[Cause], None] | None) -> None:
+        self._round, self._end_round = round, end_round
+
+    def end_round(self, speak: bool) -> None:
+        self._end_round = None
+        if speak:
+            self._ended.append(self._round)
+        self._wake.set()
+
+    def end_job(self, speak: bool, failed: bool) -> str:
+        """The summary of what ended a failed job, from the node that speaks."""
+        self._end_round = None
+        found: list[ev.Finding] = []
+        thread = threading.Thread(target=self._last_look, args=(speak, failed, found), daemon=True)
+        thread.start()
+        thread.join(LAST_LOOK if speak else 0.2)
+        return found[0].summary if found else ""
+
+    def _last_look(self, speak: bool, failed: bool, found: list[ev.Finding]) -> None:
+        with harmless(self._recorder, "diagnose the job"), self._lock:
+            self._track_stall(None, resumed=not failed)
+            if speak and self._recorder.flush(0.5) and (moment := self.moment()):
+                findings = [item for item in moment.findings if item.round == self._round]
+                found += [item for item in findings if failed and item.active and item.severity == "error"][
+                    :1
+                ]
+                if found and self._is_news(found[0], moment):
+                    self.verdict = found[0]
+                    self._recorder.emit(ev.FindingRaised(found[0]))
+                elif not failed:
+                    self._announce([item for item in findings if item.active], moment)
+
+    def _run(self) -> None:
+        pause = CALM_EVERY
+        while True:
+            looked = time.monotonic()
+            while not self._wake.wait(ALERT_EVERY):
+                if self._monitor.troubled or self._raised or time.monotonic() - looked > pause:
+                    break
+            self._wake.clear()
+            began = time.thread_time()
+            with harmless(self._recorder, "diagnose the job"), self._lock:
+                self._look()
+            cost = time.thread_time() - began
+            pause = max(CALM_EVERY, cost / DUTY)
+            self._wake.wait(3 * cost)
+
+    def _look(self) -> None:
+        while self._ended:
+            round = self._ended.pop(0)
+            self._recorder.flush(0.5)
+            if moment := self.moment():
+                self._tell_restart(round, moment)
+        end_round, round = self._end_round, self._round
+        if self._stall and (not end_round or self._stall[0].round != round):
+            self._track_stall(None, resumed=False)
+        self._raised = {
+            key: item for key, item in self._raised.items() if end_round and item[0].round == round
+        }
+        if not end_round or not (moment := self.moment()) or not (current := moment.job.round):
+            return
+        if (
+            current.number != round
+            or current.ending
+            or current.raised
+            or any(end.failed for end in current.exits.values())
+        ):
+            if not any(item.blocking for item in moment.findings if item.round == round and item.active):
+                return  # a crash is told once, when every node's evidence is in
+        self._track_stall(current_stall(moment.job), resumed=True)
+        active = [item for item in moment.findings if item.active and item.round == round]
+        self._announce(active, moment)
+        for key in self._raised.keys() - {item.key for item in active}:
+            finding, since = self._raised.pop(key)
+            if not (finding.blocking and any(item.blocking and item.severity != "info" for item in active)):
+                self._recorder.emit(ev.FindingCleared(key, round_seconds(time.monotonic() - since)))
+        hang = next((item for item in active if item.blocking and item.severity == "error"), None)
+        if hang and self._on_hang != "report":
+            end_round(Cause("hang", hang.summary, self._on_hang))
+
+    def _announce(self, findings: list[ev.Finding], moment: Moment) -> None:
+        for finding in findings:
+            if finding.severity != "info" and finding.key not in self._raised:
+                self._raised[finding.key] = finding, time.monotonic() - max(0.0, moment.now - finding.time)
+                if self._is_news(finding, moment):
+                    _say(f"{finding.severity.upper()} {finding}")
+                self._recorder.emit(ev.FindingRaised(finding, round=finding.round))
+
+    def _is_news(self, finding: ev.Finding, moment: Moment) -> bool:
+        """An error is told once a round. A warning that comes again is told once in all."""
+        told = [event.finding for event in moment.job.all(ev.FindingRaised)]
+        return not any(
+            other.key == finding.key and (finding.severity != "error" or other.round == finding.round)
+            for other in told
+        )
+
+    def _tell_restart(self, number: int, moment: Moment) -> None:
+        round = next((item for item in moment.job.rounds if item.number == number), None)
+        finding = next(
+            (item for item in moment.findings if item.round == number and item.severity == "error"), None
+        )
+        if finding and self._is_news(finding, moment):
+            _say(f"ERROR {finding}")
+            self._recorder.emit(ev.FindingRaised(finding, round=number))
+        if round and (ending := round.ending):
+            budget = moment.job.config.max_restarts if moment.job.config else 0
+            cost = f"restart {ending.restarts} of {budget}" if ending.spent else "no restart is spent"
+            _say(f"Restarting the workers ({cost})" + ("." if finding else f": {ending.detail}."))
+
+    def _track_stall(self, stall: ev.StallBegan | None, resumed: bool) -> None:
+        if self._stall:
+            known, since = self._stall
+            if stall and (stall.group, stall.op, stall.position) == (known.group, known.op, known.position):
+                return
+            lasted = round_seconds(time.monotonic() - since)
+            self._recorder.emit(
+                ev.StallEnded(known.group, known.op, known.position, lasted, resumed, round=known.round)
+            )
+        self._stall = (stall, time.monotonic() - stall.waited) if stall else None
+        if stall:
+            self._recorder.emit(stall)
+
+
+def round_seconds(seconds: float) -> float:
+    return round(seconds, 1)

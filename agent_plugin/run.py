@@ -1,0 +1,212 @@
+"""`elasticboard run`: one node, with torchrun's flags and exit codes."""
+
+import argparse
+import atexit
+import contextlib
+import math
+import os
+import signal
+import socket
+import sys
+import traceback
+from functools import partial
+from typing import NoReturn, get_args
+
+import torch
+from torch.distributed import run as torchrun
+from torch.distributed.argparse_util import check_env, env
+from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
+from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters
+
+from agent_plugin import torch_compat
+from agent_plugin.agent import BoardAgent, Departure, Node
+from agent_plugin.commands import Commands
+from agent_plugin.identity import JobIdentity, launch_key, node_name
+from agent_plugin.membership import Membership
+from agent_plugin.monitor import NodeMonitor
+from agent_plugin.reporter import Reporter
+from agent_plugin.spares import Spares
+from elasticboard.events import DEFAULT_HANG_TIMEOUT, NodeExited, NodeStarted, OnHang
+from elasticboard.events.text import printable
+from elasticboard.log import Log, Recorder, open_log, safe_name
+from elasticboard.reaper import Reaper
+
+RECORDED_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "GLOO_SOCKET_IFNAME",
+    "NCCL_SOCKET_IFNAME",
+    "OMP_NUM_THREADS",
+    "SLURM_JOB_ID",
+    "SLURM_NODEID",
+    "TORCH_FR_BUFFER_SIZE",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+    "TORCH_NCCL_BLOCKING_WAIT",
+)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+def _job_id(text: str) -> str:
+    if not text.isascii() or text != safe_name(text[:60]) + text[60:] or "/" in text or len(text) > 120:
+        raise argparse.ArgumentTypeError(f"{text!r} may have letters, digits, '.', '-' and '_' only")
+    return text
+
+
+def parser() -> argparse.ArgumentParser:
+    flags = torchrun.get_args_parser()
+    flags.prog, flags.description = "elasticboard run", "One node of a job. A drop-in for torchrun."
+    ours = flags.add_argument_group("elasticboard")
+    add = partial(ours.add_argument, action=env)
+    add(
+        "--board-log", metavar="SOURCE", help="the log (default: $ELASTICBOARD_LOG, else ./elasticboard-logs)"
+    )
+    add(
+        "--on-hang",
+        choices=get_args(OnHang),
+        default="report",
+        help="what to do on a proven hang (default: report)",
+    )
+    add(
+        "--hang-timeout",
+        type=_seconds,
+        default=DEFAULT_HANG_TIMEOUT,
+        metavar="S",
+        help="seconds after which a stall with no sign of life counts as a hang (default: %(default)g)",
+    )
+    add("--warm-spares", action=check_env, help="keep the next workers waiting with torch imported")
+    add("--board-name", metavar="NAME", help="the job's name (default: the script's)")
+    add("--board-node", metavar="NAME", help="this node's name (default: the host's)")
+    add("--board-job", metavar="ID", type=_job_id, help="the job's id (default: agreed by its nodes)")
+    return flags
+
+
+class _Launch:
+    """Sets the node up at the moment when torch, having checked the flags, asks for a rendezvous handler."""
+
+    def __init__(self, args: argparse.Namespace, log: Log) -> None:
+        self._args = args
+        self._log = log
+        self.node: Node | None = None
+        self.identity: JobIdentity | None = None
+
+    def handler(self, params: RendezvousParameters) -> Membership:
+        args = self._args
+        script = args.training_script
+        name = args.board_name or (script if args.module else os.path.splitext(os.path.basename(script))[0])
+        launch = launch_key(
+            params.backend, params.run_id, params.endpoint.rpartition(":")[2], params.max_nodes, name
+        )
+        recorder = Recorder(self._log, args.board_node or node_name(launch))
+        monitor = NodeMonitor(recorder)
+        os.environ.update(monitor.environment())
+        nproc = torchrun.determine_local_world_size(args.nproc_per_node)
+        spares = Spares(os.getenv("PYTHON_EXEC", sys.executable), nproc) if args.warm_spares else None
+        if spares:
+            torch_compat.start_workers_with(spares.take)
+        chosen_grace = (
+            getattr(args, "shutdown_timeout", None) is not None
+            or "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" in os.environ
+        )
+        reporter = Reporter(recorder, monitor, args.on_hang)
+        self.node = Node(recorder, monitor, reporter, Reaper(monitor.folder), spares, chosen_grace)
+        self.identity = JobIdentity(recorder, name, launch, args.board_job)
+        recorder.emit(
+            NodeStarted(
+                name=name,
+                host=socket.gethostname(),
+                pid=os.getpid(),
+                script=script,
+                backend=params.backend,
+                endpoint=params.endpoint.rpartition("@")[2],
+                min_nodes=params.max_nodes if params.backend == "static" else params.min_nodes,
+                max_nodes=params.max_nodes,
+                nproc=nproc,
+                max_restarts=args.max_restarts,
+                on_hang=args.on_hang,
+                hang_timeout=args.hang_timeout,
+                torch=str(torch.__version__),
+                env={key: os.environ[key] for key in RECORDED_VARIABLES if key in os.environ},
+            )
+        )
+        Commands(self.node)
+        # torch installs these with the first workers; a node that is still waiting needs them too.
+        for word in getattr(args, "signals_to_handle", "SIGTERM,SIGINT,SIGHUP,SIGQUIT").split(","):
+            with contextlib.suppress(KeyError, OSError):
+                signal.signal(signal.Signals[word.strip()], torch_compat.raise_on_signal)
+        return Membership(params, args.max_restarts, recorder, self.identity)
+
+    def agent(self, **options: object) -> BoardAgent:
+        assert self.node
+        return BoardAgent(self.node, **options)  # type: ignore[arg-type]
+
+
+def _say(text: str) -> None:
+    print(f"[elasticboard] {printable(text)}", file=sys.stderr)
+
+
+def _run(args: argparse.Namespace, launch: _Launch) -> NodeExited:
+    @record  # writes $TORCHELASTIC_ERROR_FILE, as torchrun does
+    def run() -> None:
+        try:
+            torchrun.run(args)
+        except Departure:
+            if launch.node and launch.node.end and launch.node.end.outcome == "failed":
+                raise Departure(launch.node.end.cause) from None
+
+    try:
+        run()
+    except ChildFailedError as error:
+        print(f"{type(error).__module__}.ChildFailedError: {error}", file=sys.stderr)
+    except Departure:
+        pass
+    except SignalException as error:
+        _say(f"Stopped by {error.sigval.name}.")
+        return NodeExited("left", error.sigval.name)
+    except (RendezvousError, ValueError, OSError, AssertionError) as error:
+        _say(f"{type(error).__name__}: {error}")
+        return NodeExited("error", str(error))
+    except Exception as error:
+        traceback.print_exc()
+        return NodeExited("error", f"{type(error).__name__}: {error}")
+    if launch.node and launch.node.end:
+        return NodeExited(launch.node.end.outcome)
+    return NodeExited("left", launch.node.dismissed if launch.node else "")
+
+
+def _last_words(node: Node, exited: NodeExited) -> None:
+    if node.end:
+        node.recorder.emit(node.end)
+    node.recorder.emit(exited)
+    if node.reporter.verdict:
+        _say(f"ERROR {node.reporter.verdict}")
+    elif node.end and node.end.outcome == "failed":
+        _say(f"The job failed. {node.end.cause}")
+    if node.spares:
+        node.spares.close()
+    node.recorder.close()
+    node.reaper.close()
+
+
+def main(argv: list[str]) -> NoReturn:
+    args = parser().parse_args(argv)
+    launch = _Launch(args, open_log(args.board_log))
+    torch_compat.launch_with(launch.agent, launch.handler)
+    exited = _run(args, launch)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_IGN)  # what is left is bounded, and worth finishing
+    if launch.node and launch.identity:
+        launch.identity.give_up()
+        _last_words(launch.node, exited)
+    drained = launch.node and launch.node.dismissed and exited.reason == "left"
+    atexit._run_exitfuncs()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    # Threads may be stuck in a store or a mount that never answers; a normal exit would abort on them.
+    os._exit(0 if exited.reason == "succeeded" or drained else 1)

@@ -1,0 +1,165 @@
+"""Every private name of torch that the agent's side uses, apart from the methods that the agent overrides."""
+
+import functools
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from torch.distributed import Store
+from torch.distributed.elastic.multiprocessing import api as processes
+from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
+from torch.distributed.elastic.rendezvous import (
+    RendezvousHandler,
+    RendezvousParameters,
+    dynamic_rendezvous,
+    utils,
+)
+from torch.distributed.launcher import api as launcher
+
+_Action = dynamic_rendezvous._Action
+_LONG_AGO = datetime.fromtimestamp(0, UTC)
+
+raise_on_signal = processes._terminate_process_handler
+is_this_machine = utils._matches_machine_hostname
+parse_rendezvous_config = utils._parse_rendezvous_config
+
+
+def launch_with(
+    agent: Callable[..., object], handler: Callable[[RendezvousParameters], RendezvousHandler]
+) -> None:
+    """torch's launcher names its agent class and handler registry outright, so they are replaced there."""
+    launcher.LocalElasticAgent = agent  # type: ignore[misc, assignment]
+    launcher.rdzv_registry = type("Registry", (), {"get_rendezvous_handler": staticmethod(handler)})  # type: ignore[assignment]
+
+
+Popen = Callable[[tuple[str, ...], dict[str, str], int | None, int | None], subprocess.Popen[bytes] | None]
+
+
+def start_workers_with(popen: Popen) -> None:
+    """`popen` gets (argv, environment, stdout, stderr), and gives None to let torch start the process."""
+
+    def start(self: Any, args: tuple[str, ...], env: dict[str, str]) -> Any:
+        stdout, stderr = (file.fileno() if file else None for file in (self._stdout, self._stderr))
+        return popen(args, env, stdout, stderr) or stock(self, args, env)
+
+    stock = SubprocessHandler._popen
+    SubprocessHandler._popen = start  # type: ignore[method-assign]
+
+
+def exit_codes(context: processes.PContext) -> dict[int, int | None]:
+    """By local rank. Unlike `context.wait`, this does not stop the siblings of a failed worker."""
+    if isinstance(context, processes.SubprocessContext):
+        return {rank: handler.proc.poll() for rank, handler in context.subprocess_handlers.items()}
+    started = context._pc.processes if context._pc else []  # type: ignore[attr-defined]
+    return {rank: process.exitcode for rank, process in enumerate(started)}
+
+
+@dataclass(frozen=True)
+class RendezvousView:
+    round: int
+    complete: bool
+    participants: list[str]  # by rank, once the round is complete
+    waiting: frozenset[str]  # for the next round
+    standing_by: frozenset[str]  # beyond the maximum
+
+    @property
+    def everyone(self) -> frozenset[str]:
+        return self.waiting | self.standing_by | frozenset(self.participants)
+
+
+class DynamicSteps:
+    """torch's dynamic rendezvous, a step at a time.
+
+    `next_rendezvous` sleeps a second between looks, cannot be interrupted, and ends by blocking on a
+    rank 0 that may be dead. These are the same state machine and executor without that.
+    """
+
+    def __init__(self, handler: dynamic_rendezvous.DynamicRendezvousHandler) -> None:
+        self._handler = handler
+        self._holder: Any = handler._state_holder
+        self._holder._cache_duration = 0
+        self._lock: threading.Lock = handler._heartbeat_lock
+        self.store: Store = handler._store
+        self.id = repr(handler._this_node)
+        self.join_timeout = handler.settings.timeout.join.total_seconds()
+        # It only labels telemetry, and reads the source of every frame on each call.
+        dynamic_rendezvous.get_method_name = functools.partial(str, "rendezvous")
+
+    def view(self) -> RendezvousView:
+        with self._lock:
+            self._holder.sync()
+            return self._view(self._holder.state)
+
+    @staticmethod
+    def _view(state: Any) -> RendezvousView:
+        return RendezvousView(
+            state.round,
+            state.complete,
+            [repr(node) for node in sorted(state.participants, key=state.participants.get)],
+            frozenset(map(repr, state.wait_list)),
+            frozenset(map(repr, state.redundancy_list)),
+        )
+
+    def _run(self, decide: Callable[[Any, float], Any], deadline: float) -> None:
+        with self._lock:
+            self._handler._op_executor.run(decide, deadline)
+
+    def leave(self) -> None:
+        """Withdraw from the round or the queue. The rendezvous stays open."""
+
+        def decide(context: Any, _: float) -> Any:
+            for members, action in (
+                (context.state.participants, _Action.REMOVE_FROM_PARTICIPANTS),
+                (context.state.wait_list, _Action.REMOVE_FROM_WAIT_LIST),
+                (context.state.redundancy_list, _Action.REMOVE_FROM_REDUNDANCY_LIST),
+            ):
+                if context.node in members:
+                    return action
+            return _Action.FINISH
+
+        self._handler._stop_heartbeats()
+        self._run(decide, 0.0)
+
+    def evict(self, nodes: Collection[str], round: int | None = None) -> None:
+        """Expire these nodes' keep-alives now, so that torch removes them. `round` limits it to that one."""
+
+        def decide(context: Any, _: float) -> Any:
+            state = context.state
+            doomed = [node for node in state.last_heartbeats if repr(node) in nodes]
+            if round is not None:
+                doomed = [node for node in doomed if state.round == round and node in state.participants]
+            state.last_heartbeats.update(dict.fromkeys(doomed, _LONG_AGO))
+            return _Action.KEEP_ALIVE if doomed else _Action.FINISH
+
+        self._run(decide, 0.0)
+
+    def advance(self, deadline: float, all_here: Callable[[RendezvousView], bool]) -> RendezvousView:
+        """Join as far as is possible without waiting. `all_here` may cut the last call short."""
+        join = dynamic_rendezvous._RendezvousJoinOp()
+
+        def decide(context: Any, deadline: float) -> Any:
+            action, state = join(context, deadline), context.state
+            if action != _Action.SYNC:
+                return action
+            ready = not state.complete and context.settings.min_nodes <= len(state.participants)
+            if ready and context.node in state.participants and all_here(self._view(state)):
+                return _Action.MARK_RENDEZVOUS_COMPLETE
+            return _Action.FINISH
+
+        self._run(decide, deadline)
+        view = self._view(self._holder.state)
+        if view.complete and self.id in view.participants:
+            self._handler._start_heartbeats()
+        return view
+
+    def close(self) -> None:
+        self._handler._stop_heartbeats()
+        self._run(dynamic_rendezvous._RendezvousCloseOp(), time.monotonic() + 5)
+
+    def abandon(self) -> None:
+        """Stop the keep-alives without waiting for a store that may never answer."""
+        threading.Thread(target=self._handler._stop_heartbeats, daemon=True).start()

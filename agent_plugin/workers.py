@@ -1,0 +1,95 @@
+"""One round's worker processes on this node: noting their exits, and stopping them with evidence."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from collections.abc import Iterator
+
+import psutil
+from torch.distributed.elastic.multiprocessing import PContext
+
+from agent_plugin.membership import Report
+from agent_plugin.monitor import NodeMonitor
+from agent_plugin.torch_compat import exit_codes
+from elasticboard.diagnosis import is_effect
+from elasticboard.events import WorkerExited, WorkerStarted
+from elasticboard.log import Recorder
+
+EVIDENCE_DEADLINE = 2.5  # seconds; recovery waits no longer for snapshots
+FLUSH_DEADLINE = 0.5  # seconds for them to reach the log
+SAVE_GRACE = 10.0  # seconds for a save to finish before a restart; cutting it could cost the checkpoint
+
+
+class Workers:
+    def __init__(
+        self, context: PContext, ranks: list[int], warm: set[int], monitor: NodeMonitor, recorder: Recorder
+    ) -> None:
+        self._context = context
+        self._ranks = ranks
+        self._monitor = monitor
+        self._recorder = recorder
+        self._exits: dict[int, WorkerExited] = {}
+        self._evidence_taken = False
+        self.grace: int | None = None  # seconds, in place of torch's 30 where torch itself stops them
+        self.pids = dict(context.pids())
+        for local, pid in self.pids.items():
+            outputs = (context.stdouts[local], context.stderrs[local])
+            monitor.started(ranks[local], pid, tuple(path for path in outputs if path and path != os.devnull))
+            recorder.emit(WorkerStarted(ranks[local], local, pid, socket.gethostname(), pid in warm))
+        # torch stops the siblings of a failed worker before it tells the agent, so this is the one way out.
+        self._close = context.close
+        context.close = self._close_with_evidence  # type: ignore[method-assign]
+
+    def note_exits(self, stopped: bool = False) -> None:
+        for local, code in exit_codes(self._context).items():
+            if code is not None and local not in self._exits:
+                rank = self._ranks[local]
+                plain = WorkerExited(rank, self.pids[local], code, stopped=stopped)
+                self._exits[local] = self._monitor.exited(rank, code, stopped) or plain
+
+    @property
+    def failed(self) -> bool:
+        return any(end.failed for end in self._exits.values())
+
+    def _failures(self) -> Iterator[tuple[bool, str]]:
+        errors = self._monitor.errors()
+        for rank, error in errors.items():
+            yield not is_effect(error), f"rank {rank} on {self._recorder.node} raised {error.headline}"
+        for end in self._exits.values():
+            if end.failed and end.rank not in errors:
+                yield True, f"rank {end.rank} on {self._recorder.node} {end.how}"
+
+    def report(self) -> Report:
+        primary, failure = max(self._failures(), key=lambda pair: pair[0], default=(False, ""))
+        return Report(self._recorder.node, failure=failure, primary=primary)
+
+    def take_evidence(self) -> None:
+        if not self._evidence_taken:
+            self._evidence_taken = True
+            self._monitor.take_evidence("stop", EVIDENCE_DEADLINE)
+            self.note_exits()
+            self._recorder.flush(FLUSH_DEADLINE)
+
+    def let_saves_finish(self, collective: bool) -> None:
+        """A `collective` save can only finish while every rank is still there."""
+        deadline = time.monotonic() + SAVE_GRACE
+        while self._monitor.saving(collective) and time.monotonic() < deadline:
+            time.sleep(0.02)
+            self.note_exits()
+
+    def _close_with_evidence(self, death_sig: signal.Signals | None = None, timeout: int = 30) -> None:
+        self.note_exits()
+        if len(self._exits) < len(self.pids) and (self.failed or self._monitor.troubled):
+            self.take_evidence()
+        for local, pid in self.pids.items():
+            with contextlib.suppress(psutil.Error):
+                if local not in self._exits and psutil.Process(pid).status() == psutil.STATUS_STOPPED:
+                    os.kill(pid, signal.SIGKILL)  # it would sit on any other signal for the whole time-out
+        self._close(death_sig, timeout if self.grace is None else min(timeout, self.grace))
+        self.note_exits(stopped=True)
+        for pid in self.pids.values():
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)  # what a dead worker left behind, such as DataLoader children
+        self.pids = {}

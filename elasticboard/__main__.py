@@ -1,0 +1,5 @@
+import sys
+
+from elasticboard.cli import main
+
+sys.exit(main())

@@ -1,0 +1,45 @@
+"""The command line: argument parsing and printing. Whatever is heavy is imported by the command that needs it."""
+
+import argparse
+import os
+import sys
+
+from elasticboard.events.text import printable
+from elasticboard.feed import CommandError
+from elasticboard.log import LogError
+
+
+def _parser() -> argparse.ArgumentParser:
+    from elasticboard.cli import board, control, launch, reading
+
+    parser = argparse.ArgumentParser(
+        prog="elasticboard",
+        description="See why a distributed PyTorch job hangs or crashes, and get it training again.",
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands.add_parser("run", help="run one node; a drop-in for torchrun")
+    for module in (launch, board, reading, control):
+        module.add_commands(commands)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        if argv[:1] == ["run"]:
+            from agent_plugin.run import main as run
+
+            run(argv[1:])
+        args = _parser().parse_args(argv or ["--help"])
+        return int(args.run(args))
+    except CommandError as error:
+        print(f"elasticboard: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except LogError as error:
+        print(f"elasticboard: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        return 130

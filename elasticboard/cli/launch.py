@@ -1,0 +1,88 @@
+"""The commands that start an embedded cluster: launch and demo."""
+
+import argparse
+import contextlib
+import signal
+import sys
+import threading
+from typing import get_args
+
+from elasticboard.cli.printing import say, say_table
+from elasticboard.events import DEFAULT_HANG_TIMEOUT, OnHang
+from elasticboard.events.text import printable
+
+
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    demo_parser = commands.add_parser("demo", help="train a bundled scenario, with the dashboard")
+    demo_parser.set_defaults(run=demo)
+    demo_parser.add_argument("scenario", nargs="?", metavar="SCENARIO", default="train")
+    demo_parser.add_argument("--list", action="store_true", help="list the scenarios")
+
+    parser = commands.add_parser(
+        "launch", help="run your script on several nodes of this machine, with the dashboard"
+    )
+    parser.set_defaults(run=launch)
+    parser.add_argument("--nodes", type=int, default=2, metavar="N", help="default: 2")
+    parser.add_argument("--min-nodes", type=int, metavar="A", help="default: 1")
+    parser.add_argument("--max-nodes", type=int, metavar="B", help="default: 8, or as many as have GPUs")
+    parser.add_argument("--nproc-per-node", "--nproc_per_node", type=int, default=1, metavar="P")
+    parser.add_argument(
+        "--max-restarts", "--max_restarts", type=int, default=3, metavar="R", help="default: 3"
+    )
+    parser.add_argument("--on-hang", choices=get_args(OnHang), default="report")
+    parser.add_argument("--hang-timeout", type=float, default=DEFAULT_HANG_TIMEOUT, metavar="S")
+    parser.add_argument("--warm-spares", action="store_true")
+    parser.add_argument("--rdzv-conf", "--rdzv_conf", default="", metavar="KEY=VALUE,…")
+    parser.add_argument("--name", default="", help="the job's name (default: the script's)")
+    for each in (demo_parser, parser):
+        each.add_argument(
+            "--board-log", metavar="SOURCE", help="default: $ELASTICBOARD_LOG, else ./elasticboard-logs"
+        )
+        each.add_argument("--no-dashboard", action="store_true")
+        each.add_argument("--port", type=int, metavar="P", help="the dashboard's")
+        each.add_argument("--address", metavar="A", help="the dashboard's (default: loopback)")
+    parser.add_argument("script")
+    parser.add_argument("args", nargs=argparse.REMAINDER)
+
+
+def demo(args: argparse.Namespace) -> int:
+    from elasticboard.scenarios import SCENARIOS
+
+    if args.list:
+        say_table(
+            ["SCENARIO", "NODES", "RANKS", "WHAT HAPPENS"],
+            [[name, item.nodes, item.nodes * item.nproc, item.title] for name, item in SCENARIOS.items()],
+        )
+        return 0
+    return _run(args, scenario=args.scenario)
+
+
+def launch(args: argparse.Namespace) -> int:
+    return _run(args, scenario=None)
+
+
+def _run(args: argparse.Namespace, scenario: str | None) -> int:
+    from elasticboard.launcher import Cluster, LaunchError, Plan, scenario_plan
+    from elasticboard.server.process import Dashboard
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.ExitStack() as stack:
+        try:
+            options = {name: getattr(args, name) for name in Plan.__struct_fields__ if hasattr(args, name)}
+            plan = scenario_plan(scenario) if scenario else Plan(**options | {"args": tuple(args.args)})
+            cluster = stack.enter_context(Cluster(plan, args.board_log))
+            feed = cluster.feed
+            say(f"Job {feed.job_id} is logged in {feed.log.source}")
+            if not args.no_dashboard:
+                board = stack.enter_context(
+                    Dashboard(feed.log.source, job=feed.job_id, port=args.port, address=args.address)
+                )
+                say(f"Dashboard: {board.url}")
+        except (LaunchError, ValueError, OSError) as error:
+            print(f"elasticboard: {printable(str(error))}", file=sys.stderr)
+            return 2
+        code = cluster.wait()
+        if scenario and not args.no_dashboard:
+            say("The job has ended. The dashboard stays until Ctrl-C.")
+            threading.Event().wait()
+        return code or 0

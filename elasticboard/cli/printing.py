@@ -1,0 +1,33 @@
+"""Tables, times and JSON on a terminal."""
+
+import sys
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from elasticboard.events.codec import encode
+from elasticboard.events.text import printable
+
+
+def say(text: str = "") -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, errors="replace").decode(encoding), flush=True)
+
+
+def say_json(value: object, indent: int = 2) -> None:
+    sys.stdout.flush()
+    sys.stdout.buffer.write(
+        (msgspec.json.format(encode(value), indent=indent) if indent else encode(value)) + b"\n"
+    )
+    sys.stdout.buffer.flush()
+
+
+def say_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    cells = [list(header), *([str(cell).replace("\n", " ") for cell in row] for row in rows)]
+    widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
+    say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def clock(moment: float, date: bool = False) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S" if date else "%H:%M:%S", time.localtime(moment))

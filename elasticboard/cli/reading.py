@@ -1,0 +1,265 @@
+"""The commands that read a log: status, jobs, events, diagnose, stacks."""
+
+import argparse
+import sys
+import time
+
+import msgspec
+
+from elasticboard import state
+from elasticboard.cli.printing import clock, say, say_json, say_table
+from elasticboard.diagnosis import group_stacks
+from elasticboard.events import Frame
+from elasticboard.events.text import format_bytes, format_duration, format_ranks, plural
+from elasticboard.feed import CommandError, Feed, Moment
+from elasticboard.log import LogError, open_log
+
+FOLLOW_EVERY = 0.25  # seconds
+STACKS_PATIENCE = 4.0  # seconds for the other nodes' stacks, once the first has answered
+TABLE_ROWS = 64
+
+
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    for run, summary in (
+        (status, "summarise a job"),
+        (jobs, "list the jobs in a log"),
+        (events, "print a job's events"),
+        (diagnose, "say what is wrong; exits 1 on an active error"),
+        (stacks, "take every rank's stack and group equal ones"),
+    ):
+        parser = commands.add_parser(run.__name__, help=summary, description=summary)
+        parser.set_defaults(run=run)
+        parser.add_argument(
+            "source", nargs="?", metavar="SOURCE", help="default: $ELASTICBOARD_LOG, else ./elasticboard-logs"
+        )
+        parser.add_argument("--json", action="store_true", help="print JSON")
+        if run is not jobs:
+            parser.add_argument("--job", metavar="ID", help="default: the newest")
+        if run is events:
+            parser.add_argument("--follow", "-f", action="store_true", help="go on until the job ends")
+
+
+def _read(args: argparse.Namespace) -> tuple[Feed, Moment]:
+    feed = Feed.open(args.source, args.job)
+    moment = feed.refresh()
+    if moment.job.damaged:
+        if not moment.job.lives:
+            raise LogError(f"No line of job {feed.job_id} can be read: all {moment.job.damaged} are damaged.")
+        print(
+            f"elasticboard: skipped {plural(moment.job.damaged, 'damaged line')} of the log.", file=sys.stderr
+        )
+    return feed, moment
+
+
+def _head(moment: Moment) -> dict[str, object]:
+    job = moment.job
+    return {"job": job.id, "state": moment.state, "round": job.round_number, "world_size": job.world_size}
+
+
+def _headline(moment: Moment) -> str:
+    job = moment.job
+    return f"{job.id}: {moment.state}, rendezvous version {job.round_number}, world size {job.world_size}"
+
+
+def _ranks(job: state.Job) -> list[dict[str, object]]:
+    if not (round := job.round):
+        return []
+    pulses = round.rank_pulses()
+    return [
+        {
+            "rank": rank,
+            "node": worker.node,
+            "host": worker.host,
+            "local_rank": worker.local_rank,
+            "pid": worker.pid,
+        }
+        | {key: getattr(pulses.get(rank), key, 0) for key in ("step", "collectives", "cpu", "memory")}
+        | {"exit": round.exits[rank].how if rank in round.exits else None}
+        for rank, worker in sorted(round.workers.items())
+    ]
+
+
+def status(args: argparse.Namespace) -> int:
+    _, moment = _read(args)
+    job = moment.job
+    nodes, ranks, incidents = job.node_states(moment.now), _ranks(job), state.incidents(job)
+    budget, goodput = job.config.max_restarts if job.config else 0, state.goodput(job)
+    step, rate, saved = state.current_step(job), state.step_rate(job), state.last_good_checkpoint(job)
+    active = [finding for finding in moment.findings if finding.active]
+    if args.json:
+        details = {
+            "name": job.name,
+            "step": step,
+            "step_rate": rate,
+            "restarts": job.restarts,
+            "max_restarts": budget,
+            "goodput": goodput,
+            "checkpoint": {"path": saved[0].path, "step": saved[1]} if saved else None,
+            "nodes": [{"node": name, "state": value} for name, value in nodes.items()],
+            "ranks": ranks,
+            "incidents": incidents,
+            "findings": active,
+            "damaged_lines": job.damaged,
+            "dropped": job.dropped,
+        }
+        say_json(_head(moment) | details)
+        return 0
+    say(_headline(moment))
+    kept = "" if goodput is None else f", goodput {goodput:.0%}"
+    say(f"Step {step:,} at {rate:.1f} a second, {job.restarts} of {budget} restarts spent{kept}")
+    if saved:
+        say(f"Last good checkpoint: {saved[0].path} (step {saved[1]:,})")
+    if odd := [
+        f"{name} {value}" for name, value in nodes.items() if value != "active" and not moment.finished
+    ]:
+        say(f"Nodes: {', '.join(odd[:TABLE_ROWS])}")
+    if job.dropped:
+        say(f"{plural(job.dropped, 'observation')} had to be dropped.")
+    if ranks:
+        say()
+        shown = [
+            row | {"memory": format_bytes(int(str(row["memory"]))), "exit": row["exit"] or ""}
+            for row in ranks[:TABLE_ROWS]
+        ]
+        say_table([key.replace("_", " ").upper() for key in ranks[0]], [list(row.values()) for row in shown])
+        if len(ranks) > TABLE_ROWS:
+            say(f"… and {len(ranks) - TABLE_ROWS:,} more; --json lists them all")
+    if incidents:
+        say()
+        say_table(
+            ["TIME", "VERSION", "DETECT", "RENDEZVOUS", "FIRST STEP", "STEPS LOST", "INCIDENT"],
+            [*map(_incident, incidents[-10:])],
+        )
+    for finding in active:
+        say(f"\n{finding.severity.upper()} {finding.summary}")
+    return 0
+
+
+def _incident(incident: state.Incident) -> list[object]:
+    phases = (incident.to_detect, incident.to_rendezvous, incident.to_first_step)
+    lost = "-" if incident.steps_lost is None else incident.steps_lost
+    times = ["-" if seconds is None else format_duration(seconds) for seconds in phases]
+    return [clock(incident.time), incident.round, *times, lost, incident.detail[:100]]
+
+
+def jobs(args: argparse.Namespace) -> int:
+    log, rows = open_log(args.source), []
+    for entry in log.jobs():
+        row: dict[str, object] = {"job": entry.id, "state": "unreadable", "round": 0, "world_size": 0}
+        try:
+            moment = Feed(log, entry.id).refresh()
+            row = _head(moment) | {"name": moment.job.name}
+        except LogError as error:
+            print(f"elasticboard: {error}", file=sys.stderr)
+        rows.append(row | {"started": entry.created})
+    if args.json:
+        say_json(rows)
+    elif rows:
+        cells = [
+            [
+                row["job"],
+                row["state"],
+                row["round"],
+                row["world_size"],
+                clock(float(str(row["started"])), date=True),
+            ]
+            for row in rows
+        ]
+        say_table(["JOB", "STATE", "VERSION", "WORLD SIZE", "STARTED"], cells)
+    else:
+        say(f"There is no job in {log.source}.")
+    return 0
+
+
+def events(args: argparse.Namespace) -> int:
+    feed, moment = _read(args)
+    printed: set[tuple[str, int]] = set()
+    last_look = not args.follow
+    while True:
+        for event in moment.job.events if len(moment.job.events) > len(printed) else ():
+            if (event.writer, event.seq) not in printed:
+                printed.add((event.writer, event.seq))
+                if args.json:
+                    say_json({"kind": event.kind} | msgspec.structs.asdict(event), indent=0)
+                else:
+                    say(
+                        f"{clock(event.time)}  v{event.round:<3} {event.node or 'launcher':<12} {event.describe()}"
+                    )
+        if last_look:
+            return 0
+        last_look = moment.finished
+        time.sleep(1.0 if last_look else FOLLOW_EVERY)
+        moment = feed.refresh()
+
+
+def diagnose(args: argparse.Namespace) -> int:
+    _, moment = _read(args)
+    if args.json:
+        say_json(_head(moment) | {"findings": moment.findings})
+    else:
+        say(_headline(moment))
+        for finding in moment.findings:
+            say(f"\n{finding.severity.upper()}{'' if finding.active else ' (resolved)'} {finding}")
+        if not moment.findings:
+            say(
+                "No node has written for a while, and none said why."
+                if moment.state == "lost"
+                else "Nothing is wrong, as far as the log shows."
+            )
+    return int(any(finding.active and finding.severity == "error" for finding in moment.findings))
+
+
+def _fresh_stacks(feed: Feed, before: Moment) -> Moment:
+    old = before.job.round.snapshots if before.job.round else {}
+    feed.run("stacks", origin="cli")
+    deadline = time.monotonic() + STACKS_PATIENCE
+    while (moment := feed.refresh()).job.round and time.monotonic() < deadline:
+        round = moment.job.round
+        assert round
+        if all(
+            round.snapshots.get(rank) is not old.get(rank)
+            for rank in round.workers.keys() - round.exits.keys()
+        ):
+            break
+        time.sleep(0.05)
+    return moment
+
+
+def _say_frames(frames: tuple[Frame, ...], indent: str) -> None:
+    for frame in reversed(frames):
+        say(f"{indent}{frame.file}:{frame.line} in {frame.function}")
+        if frame.user and frame.source:
+            say(f"{indent}    {frame.source}")
+
+
+def stacks(args: argparse.Namespace) -> int:
+    feed, moment = _read(args)
+    try:
+        moment = _fresh_stacks(feed, moment)
+    except (CommandError, LogError) as error:
+        print(f"elasticboard: {error} These are the last stacks that the log has.", file=sys.stderr)
+    groups = group_stacks(moment.job.round) if moment.job.round else []
+    if args.json:
+        listed = [
+            {
+                "ranks": group.ranks,
+                "time": group.snapshot.time,
+                "frames": group.snapshot.frames,
+                "children": group.snapshot.children,
+            }
+            for group in groups
+        ]
+        say_json(_head(moment) | {"stacks": listed})
+        return 0
+    say(_headline(moment) + ("" if groups else "\nThere are no stacks."))
+    for group in groups:
+        snapshot = group.snapshot
+        last_seen = ", last seen at" if snapshot.via == "sample" else ""
+        say(
+            f"\n{format_ranks(group.ranks).capitalize()} at {clock(snapshot.time)}{last_seen}, innermost call last:"
+        )
+        _say_frames(snapshot.frames, "  ")
+        for child in snapshot.children:
+            say(f"  Child process {child.pid} of rank {snapshot.rank}:")
+            _say_frames(child.frames, "    ")
+    return 0

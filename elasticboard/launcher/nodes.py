@@ -1,0 +1,166 @@
+"""The agent processes of an embedded cluster."""
+
+import contextlib
+import itertools
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import psutil
+
+from elasticboard.launcher.cluster import Order
+from elasticboard.reaper import Reaper
+
+LIVE_NODES_KEY = "elasticboard.live_nodes"
+LAST_CALL = 20  # seconds; only waited out if a node that is running fails to join
+
+
+class Refused(Exception):
+    """The message is the reason."""
+
+
+@dataclass
+class NodeProcess:
+    name: str
+    agent: subprocess.Popen[bytes]
+    gpus: list[str]
+    asked_to_go: bool = False
+    start_again: bool = False
+
+    def family(self) -> list[psutil.Process]:
+        """The agent first, so that it cannot see its workers go."""
+        try:
+            agent = psutil.Process(self.agent.pid)
+            return [agent, *agent.children(recursive=True)]
+        except psutil.Error:
+            return []
+
+    def send_all(self, number: signal.Signals) -> None:
+        for process in self.family():
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
+    @property
+    def frozen(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.agent.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+
+class Nodes:
+    def __init__(self, order: Order, port: int, gpus: list[str]) -> None:
+        self._order = order
+        self._port = port
+        self._gpus = gpus
+        self._reaper = Reaper(order.scratch)
+        self._starts = itertools.count()
+        self.names: list[str] = []  # every node that there has been
+        self.running: dict[str, NodeProcess] = {}
+
+    @property
+    def staying(self) -> list[NodeProcess]:
+        return [node for node in self.running.values() if not node.asked_to_go or node.start_again]
+
+    def start(self, name: str | None = None) -> str:
+        """By default under the first name that is free."""
+        order, plan = self._order, self._order.plan
+        name = name or next(free for n in itertools.count() if (free := f"node-{n}") not in self.running)
+        taken = {gpu for node in self.running.values() for gpu in node.gpus}
+        gpus = [gpu for gpu in self._gpus if gpu not in taken][: plan.nproc_per_node]
+        if self._gpus and len(gpus) < plan.nproc_per_node:
+            raise Refused(f"No GPU is free for {name}: there are {len(self._gpus)}.")
+        folder = os.path.join(order.scratch, str(next(self._starts)))
+        defaults = {
+            "OMP_NUM_THREADS": "1",  # the nodes share this machine's cores
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "[rank ${rank}] ",
+        }
+        env = (
+            defaults
+            | dict(os.environ)
+            | plan.env
+            | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
+        )
+        if plan.scenario:
+            env["TMPDIR"] = order.scratch  # the scenarios' checkpoints go with the cluster
+        agent = subprocess.Popen(self._command(name, folder), env=env, start_new_session=True)
+        self.running[name] = NodeProcess(name, agent, gpus)
+        self._reaper.watch(node.agent.pid for node in self.running.values())
+        if name not in self.names:
+            self.names.append(name)
+        return name
+
+    def _command(self, name: str, folder: str) -> list[str]:
+        order, plan = self._order, self._order.plan
+        low, high = plan.node_range(len(self._gpus))
+        conf = f"is_host=0,live_nodes_key={LIVE_NODES_KEY},last_call_timeout={LAST_CALL}"
+        flags = {
+            "nnodes": f"{low}:{high}",
+            "nproc-per-node": plan.nproc_per_node,
+            "max-restarts": plan.max_restarts,
+            "rdzv-backend": "c10d",
+            "rdzv-endpoint": f"127.0.0.1:{self._port}",
+            "rdzv-id": order.job,
+            "rdzv-conf": ",".join(filter(None, (conf, plan.rdzv_conf))),
+            "local-addr": "127.0.0.1",
+            "log-dir": folder,
+            "tee": 3,
+            "board-log": order.source,
+            "board-job": order.job,
+            "board-name": plan.job_name,
+            "board-node": name,
+            "on-hang": plan.on_hang,
+            "hang-timeout": plan.hang_timeout,
+        }
+        words = [f"--{flag}={value}" for flag, value in flags.items()] + ["--warm-spares"] * plan.warm_spares
+        return [
+            sys.executable,
+            "-P",
+            "-m",
+            "elasticboard",
+            "run",
+            *words,
+            os.path.abspath(plan.script),
+            *plan.args,
+        ]
+
+    def get(self, name: str) -> NodeProcess:
+        if name not in self.running:
+            raise Refused(f"{name} is not running.")
+        return self.running[name]
+
+    def drain(self, node: NodeProcess) -> None:
+        node.asked_to_go, node.start_again = True, False
+        frozen = node.frozen
+        node.agent.terminate()
+        if frozen:
+            node.send_all(signal.SIGCONT)
+
+    def kill(self, node: NodeProcess) -> None:
+        """As a power cut would. Its reaper stays, to clear up."""
+        node.asked_to_go, node.start_again = True, False
+        frozen = node.frozen
+        for process in node.family():
+            with contextlib.suppress(psutil.Error):
+                if "elasticboard-reaper" not in process.cmdline():
+                    process.kill()
+                elif frozen:
+                    process.resume()
+        node.agent.wait()
+
+    def collect(self) -> list[NodeProcess]:
+        """The nodes that have exited since the last call."""
+        gone = [node for node in self.running.values() if node.agent.poll() is not None]
+        for node in gone:
+            del self.running[node.name]
+        if gone:
+            self._reaper.watch(node.agent.pid for node in self.running.values())
+        return gone
+
+    def close(self) -> None:
+        for node in self.running.values():
+            self.kill(node)
+        self.collect()
+        self._reaper.close()

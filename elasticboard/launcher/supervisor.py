@@ -1,0 +1,234 @@
+"""The launcher's own process: hosts the rendezvous store, runs the nodes, carries out commands.
+
+No node hosts the store, so any of them may die. It ends when the job does, or its owner.
+"""
+
+import os
+import signal
+import socket
+import sys
+import time
+
+import msgspec
+
+from elasticboard import events as ev
+from elasticboard.feed import Feed
+from elasticboard.launcher.cluster import Order
+from elasticboard.launcher.gpus import visible_gpus
+from elasticboard.launcher.nodes import LIVE_NODES_KEY, NodeProcess, Nodes, Refused
+from elasticboard.log import LogError, Recorder, open_log
+from elasticboard.state import answered_by_launcher, refusal
+
+POLL = 0.05  # seconds
+STOP_GRACE = 8.0  # seconds for nodes to leave by themselves before they are killed
+
+
+class Supervisor:
+    def __init__(self, order: Order, gpus: list[str]) -> None:
+        self._order = order
+        self._range = order.plan.node_range(len(gpus))
+        log = open_log(order.source)
+        self._recorder = Recorder(log, node="")
+        self._recorder.attach(order.job)
+        self._feed = Feed(log, order.job)
+        self._commands = log.commands(order.job)
+        self._seen: set[str] = set()
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+        self._nodes = Nodes(order, self._listener.getsockname()[1], gpus)
+        self._stop = ""  # why
+        self._codes: list[int] = []  # of the nodes that ended by themselves
+        self._over_since: float | None = None
+        self._announced = 0
+
+    def run(self) -> bool:
+        """Whether the job succeeded."""
+        plan = self._order.plan
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: setattr(self, "_stop", "its owner closed it"))
+        low, high = self._range
+        self._recorder.emit(
+            ev.LauncherStarted(
+                plan.job_name, socket.gethostname(), os.getpid(), plan.nodes, low, high, plan.scenario
+            )
+        )
+        try:
+            for _ in range(plan.nodes):
+                self._nodes.start()
+            self._host_store()
+            self._supervise()
+            self._drain_all()
+        finally:
+            self._nodes.close()
+            outcome = self._log_end()
+            self._recorder.close()
+        return outcome == "succeeded"
+
+    def _host_store(self) -> None:
+        from torch.distributed import TCPStore  # only now, so that the nodes import theirs meanwhile
+
+        host, port = self._listener.getsockname()
+        self._store = TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=self._listener.detach()
+        )
+        self._announce()
+
+    def _announce(self) -> None:
+        """Tell the rendezvous how many nodes to expect, so that it need not wait out a last call."""
+        count = sum(not node.frozen for node in self._nodes.staying)
+        if count != self._announced:
+            self._announced = count
+            self._store.set(LIVE_NODES_KEY, str(count))
+
+    def _supervise(self) -> None:
+        pulsed = 0.0
+        while not self._stop:
+            time.sleep(POLL)
+            now = time.monotonic()
+            if os.getppid() != self._order.owner:
+                self._stop = "its owner has gone"
+            self._collect()
+            if self._codes and not self._nodes.running and self._over_since:
+                return
+            if now - pulsed >= 1:
+                pulsed = now
+                self._recorder.pulse(ev.Pulse())
+                self._follow(now)
+            self._read_commands()
+            self._announce()
+
+    def _follow(self, now: float) -> None:
+        try:
+            job = self._feed.refresh().job
+        except LogError:
+            return
+        self._recorder.round = job.round_number
+        if job.end:
+            self._over_since = self._over_since or now
+            if now - self._over_since > STOP_GRACE / 2:  # a node is frozen, or came too late
+                self._stop = "the job has ended"
+
+    def _collect(self) -> None:
+        for node in self._nodes.collect():
+            code = node.agent.returncode
+            if code < 0:
+                detail = (
+                    "it was killed by a command" if node.asked_to_go else f"its agent ended on signal {-code}"
+                )
+                self._recorder.emit(ev.NodeLost(node.name, node.agent.pid, detail))
+            elif not node.asked_to_go:
+                self._codes.append(code)
+                if not self._nodes.running:
+                    self._over_since = time.monotonic()
+            if node.start_again and not self._stop:
+                self._nodes.start(node.name)
+
+    def _read_commands(self) -> None:
+        try:
+            for command in self._commands.poll():
+                moment = self._feed.refresh()
+                self._recorder.round = moment.job.round_number
+                if command.id not in self._seen and answered_by_launcher(moment.job, command, moment.now):
+                    try:
+                        if reason := refusal(moment.job, command, moment.now, self._nodes.names):
+                            raise Refused(reason)
+                        self._recorder.emit(ev.CommandResult(command, True, self._carry_out(command)))
+                    except Refused as reason:
+                        self._recorder.emit(ev.CommandResult(command, False, str(reason)))
+                self._seen.add(command.id)
+        except (LogError, OSError):  # the log is gone for now, and the job goes on without buttons
+            return
+
+    def _carry_out(self, command: ev.Command) -> str:
+        nodes = self._nodes
+        match command.verb:
+            case "scale":
+                return self._scale(command.count)
+            case "restart" if command.node:
+                return self._restart(command.node)
+            case "stop":
+                self._stop = "a stop was asked for"
+                return "Stopping every node."
+            case "kill":
+                nodes.kill(nodes.get(command.node))
+                self._collect()
+                return f"Killed {command.node} and its workers."
+            case "drain":
+                nodes.drain(nodes.get(command.node))
+                return f"{command.node} is leaving."
+            case "freeze" | "thaw":
+                node, freeze = nodes.get(command.node), command.verb == "freeze"
+                if node.frozen == freeze:
+                    raise Refused(f"{node.name} is {'already' if freeze else 'not'} frozen.")
+                node.send_all(signal.SIGSTOP if freeze else signal.SIGCONT)
+                return f"{node.name} is {'frozen' if freeze else 'running again'}."
+        raise Refused("No workers are running.")
+
+    def _scale(self, count: int) -> str:
+        staying = sorted(self._nodes.staying, key=lambda node: (node.frozen, len(node.name), node.name))
+        for node in staying[count:]:
+            self._nodes.drain(node)
+        started = [self._nodes.start() for _ in range(count - len(staying))]
+        if started:
+            return f"Started {', '.join(started)}."
+        return (
+            f"Draining {', '.join(node.name for node in staying[count:])}."
+            if staying[count:]
+            else "Nothing to change."
+        )
+
+    def _restart(self, name: str) -> str:
+        node: NodeProcess | None = self._nodes.running.get(name)
+        if node is None:
+            if len(self._nodes.staying) >= self._range[1]:
+                raise Refused(f"The job already has its maximum of {self._range[1]} nodes.")
+            return f"Started {self._nodes.start(name)} again."
+        if node.frozen:
+            self._nodes.kill(node)
+        else:
+            self._nodes.drain(node)
+        node.start_again = True
+        return f"{name} is leaving and will start again."
+
+    def _drain_all(self) -> None:
+        for node in self._nodes.running.values():
+            self._nodes.drain(node)
+        deadline = time.monotonic() + STOP_GRACE
+        while self._nodes.running and time.monotonic() < deadline:
+            time.sleep(POLL)
+            self._nodes.collect()
+
+    def _log_end(self) -> ev.Outcome:
+        try:
+            job = self._feed.refresh().job
+        except LogError:
+            return "succeeded" if self._codes and not any(self._codes) else "failed"
+        if job.end:
+            return job.end.outcome
+        errors = [event.detail for event in job.all(ev.NodeExited) if event.reason == "error"]
+        end = (
+            ev.JobEnded("stopped", self._stop)
+            if self._stop
+            else ev.JobEnded("failed", errors[-1] if errors else "every node has exited")
+        )
+        self._recorder.emit(end)
+        return end.outcome
+
+
+def main() -> None:
+    order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
+    plan, gpus = order.plan, visible_gpus(order.plan.env)
+    with os.fdopen(int(sys.argv[1]), "w") as complaint:
+        if gpus and plan.nodes * plan.nproc_per_node > len(gpus):
+            complaint.write(
+                f"{plan.nodes} nodes of {plan.nproc_per_node} need {plan.nodes * plan.nproc_per_node} GPUs, and there "
+                f"are {len(gpus)}. To train on the CPU, set CUDA_VISIBLE_DEVICES to an empty string."
+            )
+            sys.exit(2)
+    # Workers get an input that stays open and empty, so a forgotten breakpoint() waits and is reported.
+    os.dup2(os.pipe()[0], 0)
+    succeeded = Supervisor(order, gpus).run()
+    os._exit(0 if succeeded else 1)  # unloading torch takes longer than all the rest
+
+
+if __name__ == "__main__":
+    main()
