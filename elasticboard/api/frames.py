@@ -1,0 +1,118 @@
+"""A job as pandas DataFrames. Each has the same columns and types whether it has rows or not."""
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+import pandas as pd
+
+from elasticboard import state
+from elasticboard.events import Event, Record
+from elasticboard.feed import Moment
+from elasticboard.views.rank_status import rank_statuses
+from elasticboard.views.rendezvous import cause
+from elasticboard.views.scene import Focus, Scene
+
+TIME, TEXT, COUNT, SECONDS = "time", "string", "Int64", "float64"
+
+
+def _frame(rows: Iterable[Sequence[object]], /, **types: str) -> pd.DataFrame:
+    frame = pd.DataFrame(list(rows), columns=list(types), dtype=object)
+    for name, kind in types.items():
+        if kind == TIME:
+            frame[name] = pd.to_datetime(frame[name].astype("float64"), unit="s", utc=True).dt.round("ms")
+            frame[name] = frame[name].dt.as_unit("ms")
+        else:
+            frame[name] = frame[name].astype(pd.api.types.pandas_dtype(kind))
+    return frame
+
+
+def _own_fields(event: Event) -> dict[str, object]:
+    names = (name for name in event.__struct_fields__ if name not in Record.__struct_fields__)
+    return {name: msgspec.to_builtins(getattr(event, name)) for name in names}
+
+
+def events(job: state.Job) -> pd.DataFrame:
+    rows = (
+        (
+            item.time,
+            item.round,
+            item.node,
+            getattr(item, "rank", None),
+            item.kind,
+            item.describe(),
+            _own_fields(item),
+        )
+        for item in job.events
+    )
+    return _frame(rows, time=TIME, round=COUNT, node=TEXT, rank=COUNT, kind=TEXT, text=TEXT, data="object")
+
+
+def ranks(moment: Moment, rounds: Sequence[state.Round]) -> pd.DataFrame:
+    scene, offsets = Scene(moment, moment, Focus()), state.step_offsets(moment.job)
+    rows = []
+    for round in rounds:
+        for status in rank_statuses(scene, round):
+            worker, end, pulse = round.workers.get(status.rank), round.exits.get(status.rank), status.pulse
+            place = (worker.host, worker.local_rank, worker.pid) if worker else (None,) * 3
+            step = offsets[round.number] + max(pulse.step if pulse else 0, end.step if end else 0)
+            load = (pulse.step_time or None, pulse.cpu, pulse.memory) if pulse else (None,) * 3
+            ended = (end.code, end.signal or None) if end else (None, None)
+            rows.append((round.number, status.rank, status.node, *place, status.state, step, *load, *ended))
+    return _frame(
+        rows,
+        round=COUNT, rank=COUNT, node=TEXT, host=TEXT, local_rank=COUNT, pid=COUNT, state=TEXT, step=COUNT,
+        step_time=SECONDS, cpu="float64", memory=COUNT, exit_code=COUNT, signal=TEXT,
+    )  # fmt: skip
+
+
+def rounds(job: state.Job) -> pd.DataFrame:
+    offsets, rows = state.step_offsets(job), []
+    for round, before in zip(job.rounds, [None, *job.rounds], strict=False):
+        ended = (round.ending.time, round.ending.reason) if round.ending else (None, None)
+        size = round.world_size, len(round.members), round.members
+        steps = offsets[round.number], round.steps
+        rows.append((round.number, round.started, round.duration, *size, cause(before), *steps, *ended))
+    return _frame(
+        rows,
+        round=COUNT, started=TIME, duration=SECONDS, world_size=COUNT, nodes=COUNT, members="object",
+        cause=TEXT, from_step=COUNT, steps=COUNT, ended=TIME, end_reason=TEXT,
+    )  # fmt: skip
+
+
+def checkpoints(job: state.Job) -> pd.DataFrame:
+    offsets, rows = state.step_offsets(job), []
+    for round in job.rounds:
+        for item in sorted(round.checkpoints.values(), key=lambda item: item.began.order):
+            began, ended = item.began, item.ended
+            what = began.op, item.path, offsets[round.number] + began.step, item.size
+            result = ended.duration if ended else None, item.outcome, began.api, ended.error if ended else ""
+            rows.append((began.time, round.number, item.rank, began.node, *what, *result))
+    return _frame(
+        rows,
+        time=TIME, round=COUNT, rank=COUNT, node=TEXT, op=TEXT, path=TEXT, step=COUNT, size=COUNT,
+        duration=SECONDS, outcome=TEXT, api=TEXT, error=TEXT,
+    )  # fmt: skip
+
+
+def incidents(job: state.Job) -> pd.DataFrame:
+    types = {
+        "time": TIME, "round": COUNT, "reason": TEXT, "detail": TEXT, "spent": "bool", "to_detect": SECONDS,
+        "to_rendezvous": SECONDS, "to_first_step": SECONDS, "downtime": SECONDS, "steps_lost": COUNT,
+    }  # fmt: skip
+    return _frame(([getattr(item, name) for name in types] for item in state.incidents(job)), **types)
+
+
+def pulses(job: state.Job) -> pd.DataFrame:
+    offsets, rows = state.step_offsets(job), []
+    for pulse in sorted(
+        (item for kept in job.history.values() for item in kept), key=lambda item: item.order
+    ):
+        for rank in pulse.ranks:
+            step = offsets.get(pulse.round, 0) + rank.step
+            load = rank.step_time or None, rank.collectives, rank.cpu, rank.memory
+            rows.append((pulse.time, pulse.round, pulse.node, rank.rank, step, *load))
+    return _frame(
+        rows,
+        time=TIME, round=COUNT, node=TEXT, rank=COUNT, step=COUNT, step_time=SECONDS, collectives=COUNT,
+        cpu="float64", memory=COUNT,
+    )  # fmt: skip

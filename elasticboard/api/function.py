@@ -1,0 +1,82 @@
+"""A function as a training script: pickled into a folder, beside a few lines that call it."""
+
+import linecache
+import marshal
+import os
+import pickle
+import re
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import CodeType
+
+import cloudpickle
+
+from elasticboard.api import cells
+from elasticboard.launcher import LaunchError
+from elasticboard.reaper import Reaper
+
+_RUNNER = """\
+import pathlib
+import pickle
+import sys
+
+sys.path[:0] = {path!r}
+function, args = pickle.loads(pathlib.Path(__file__).with_name("function.pickle").read_bytes())
+function(*args)
+"""
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Gives code from cells a real file, since nodes read source lines by file name."""
+
+    folder: Path
+    files: dict[str, str]
+
+    def reducer_override(self, item: object) -> object:
+        if isinstance(item, CodeType):
+            return marshal.loads, (marshal.dumps(self._moved(item)),)
+        return super().reducer_override(item)
+
+    def _moved(self, code: CodeType) -> CodeType:
+        inner = tuple(self._moved(item) if isinstance(item, CodeType) else item for item in code.co_consts)
+        return code.replace(co_filename=self._file(code.co_filename), co_consts=inner)
+
+    def _file(self, name: str) -> str:
+        if name not in self.files:
+            self.files[name] = name
+            label = cells.shell() and cells.shell().compile.format_code_name(
+                name
+            )  # such as ("Cell", "In[3]")
+            if (label or not os.path.exists(name)) and (lines := linecache.getlines(name)):
+                number = re.sub(r"\D", "", label[1]) if label else f"{len(self.files)}_"
+                path = self.folder / f"cell_{number}.py"
+                path.write_text("".join(lines), encoding="utf-8")
+                self.files[name] = str(path)
+        return self.files[name]
+
+
+class FunctionScript:
+    """Its folder goes with `close`, with this object or with this process."""
+
+    def __init__(self, function: Callable[..., object], args: Sequence[object]) -> None:
+        folder = Path(tempfile.mkdtemp(prefix="elasticboard-"))
+        self._finalizer = weakref.finalize(self, Reaper(str(folder)).close)
+        self.name = re.sub(r"\W", "", getattr(function, "__name__", "")) or "function"
+        self.path = str(folder / "call.py")
+        Path(self.path).write_text(_RUNNER.format(path=[*map(os.path.abspath, sys.path)]), encoding="utf-8")
+        try:
+            with (folder / "function.pickle").open("wb") as file:
+                pickler = _Pickler(file)
+                pickler.folder, pickler.files = folder, {}
+                pickler.dump((function, tuple(args)))
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            self.close()
+            raise LaunchError(
+                f"{self.name} cannot be sent to the workers: {error}. Make that inside the function."
+            ) from error
+
+    def close(self) -> None:
+        self._finalizer()

@@ -1,0 +1,124 @@
+"""What a `Job` and a `LocalCluster` share: commands, waiting and display."""
+
+import operator
+import time
+from collections.abc import Callable
+from typing import get_args
+
+from elasticboard.api import cells
+from elasticboard.api.page import Page
+from elasticboard.api.progress import Progress, summary
+from elasticboard.api.views import Views
+from elasticboard.diagnosis import JobState
+from elasticboard.events import Verb
+from elasticboard.feed import CommandError, Feed, Moment
+from elasticboard.server.process import Dashboard
+
+POLL = 0.2  # seconds, while waiting
+
+
+class Handle:
+    """Each command blocks until it is carried out, returns what was done, or raises `CommandError`."""
+
+    def __init__(self, feed: Feed, past: float | None = None) -> None:
+        self._feed = feed
+        self._past = past
+        self._dashboard: Dashboard | None = None
+        self.views = Views(feed, past)
+
+    def _moment(self) -> Moment:
+        present = self._feed.refresh()
+        return present if self._past is None else present.at(min(self._past, present.now))
+
+    def _run(self, verb: Verb, node: str = "", count: int = 0) -> str:
+        if self._past is not None:
+            raise CommandError(
+                "This is the job as it was at an earlier time. Send commands to the job itself."
+            )
+        if not isinstance(node, str):
+            raise TypeError(f"A node is given by its name, such as 'node-0', not as {node!r}.")
+        return self._feed.run(verb, node, count, origin="python").detail
+
+    def scale(self, nodes: int) -> str:
+        """Start or remove nodes until there are this many."""
+        if isinstance(nodes, bool) or not hasattr(nodes, "__index__"):
+            raise TypeError(f"The number of nodes is a whole number, not {nodes!r}.")
+        return self._run("scale", count=operator.index(nodes))
+
+    def kill(self, node: str) -> str:
+        """SIGKILL a node and its workers, as if the machine had died."""
+        return self._run("kill", node)
+
+    def restart(self, node: str = "") -> str:
+        """Start a node again, dead or alive. Without a node, restart all workers."""
+        return self._run("restart", node)
+
+    def drain(self, node: str) -> str:
+        """Let a node leave in good order."""
+        return self._run("drain", node)
+
+    def freeze(self, node: str) -> str:
+        """SIGSTOP a node and its workers, as if the machine had hung."""
+        return self._run("freeze", node)
+
+    def thaw(self, node: str) -> str:
+        """Undo `freeze`."""
+        return self._run("thaw", node)
+
+    def take_stacks(self) -> str:
+        """Have every rank log its stack and recent collectives."""
+        return self._run("stacks")
+
+    def stop(self) -> str:
+        """End the job on every node."""
+        return self._run("stop")
+
+    def _is_over(self, moment: Moment) -> bool:
+        return moment.finished or moment.state == "lost"
+
+    def wait(
+        self,
+        until: JobState | Callable[[], object] | None = None,
+        *,
+        timeout: float | None = None,
+        progress: bool = True,
+    ) -> JobState:
+        """Block until the job ends, or is in the state `until`, or `until()` is true. Returns its state.
+
+        Raises `TimeoutError` after `timeout` seconds. An interrupt ends the wait and leaves the job alone.
+        """
+        if until is not None and not callable(until) and until not in get_args(JobState):
+            raise ValueError(
+                f"until must be a function or one of {', '.join(get_args(JobState))}, not {until!r}."
+            )
+        started = time.monotonic()
+        with Progress(progress) as line:
+            while True:
+                reached = callable(until) and until()
+                moment = self._feed.refresh()
+                line.update(moment)
+                if reached or moment.state == until or self._is_over(moment):
+                    return moment.state
+                if timeout is not None and time.monotonic() - started >= timeout:
+                    raise TimeoutError(f"Still waiting after {timeout:g} s. {summary(moment)}")
+                time.sleep(POLL)
+
+    def dashboard(self, *, height: int = 720, proxy: bool | str | None = None) -> Page:
+        """The full page, from a server process of its own. Its buttons work while the kernel is busy.
+
+        In a cell it is reached through jupyter-server-proxy where that is installed. `proxy` overrides
+        that: False, True, or the Jupyter server's base URL.
+        """
+        if self._dashboard is None or not self._dashboard.running:
+            self._dashboard = Dashboard(self._feed.log.source, job=self._feed.job_id)
+            cells.own("dashboard", self._dashboard.close)
+        return Page(self._dashboard, proxy, height)
+
+    def _ipython_display_(self) -> None:
+        if cells.current_run() is None:
+            print(repr(self))
+        else:
+            self.views.board()._ipython_display_()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {summary(self._moment())}>"

@@ -1,0 +1,135 @@
+"""Any job in a log, live or finished."""
+
+import datetime
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from elasticboard.api.handle import Handle
+from elasticboard.diagnosis import JobState
+from elasticboard.events import Finding
+from elasticboard.feed import Feed
+from elasticboard.log import Source
+from elasticboard.state import current_step, goodput
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+class Findings(list[Finding]):
+    """The most important first."""
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self)) or "No findings."
+
+    def _repr_html_(self) -> str:
+        return "".join(finding._repr_html_() for finding in self) or "<p>No findings.</p>"
+
+
+class Job(Handle):
+    """Every property and method reads what is new in the log first."""
+
+    def __init__(self, feed: Feed, past: float | None = None, owner: object = None) -> None:
+        super().__init__(feed, past)
+        self._owner = owner  # a cluster runs for as long as somebody holds its job
+
+    @property
+    def id(self) -> str:
+        return self._feed.job_id
+
+    @property
+    def name(self) -> str:
+        return self._moment().job.name
+
+    @property
+    def state(self) -> JobState:
+        return self._moment().state
+
+    @property
+    def round(self) -> int:
+        """The rendezvous version; 0 before the first."""
+        return self._moment().job.round_number
+
+    @property
+    def world_size(self) -> int:
+        return self._moment().job.world_size
+
+    @property
+    def step(self) -> int:
+        """Optimizer steps, counted across restarts."""
+        return current_step(self._moment().job)
+
+    @property
+    def goodput(self) -> float | None:
+        """The share of the job's life that went into steps that were kept; None before the first step."""
+        return goodput(self._moment().job)
+
+    def diagnose(self) -> Findings:
+        return Findings(self._moment().findings)
+
+    def at(self, time: datetime.datetime | float) -> "Job":
+        """The job as it was at a time: a datetime, such as a DataFrame holds, or seconds since the epoch."""
+        seconds = time.timestamp() if isinstance(time, datetime.datetime) else float(time)
+        started = self._feed.refresh().job.started
+        if not started - 0.001 <= seconds < 1e11:
+            began = datetime.datetime.fromtimestamp(started, datetime.UTC)
+            raise ValueError(
+                f"{time} is not a time in this job, which began at {began:%Y-%m-%d %H:%M:%S} UTC."
+            )
+        return Job(self._feed, seconds, self._owner)
+
+    def events(self) -> "DataFrame":
+        """A row for each event; `data` holds the fields that its kind has."""
+        from elasticboard.api import frames
+
+        return frames.events(self._moment().job)
+
+    def ranks(self, round: int | None = None) -> "DataFrame":
+        """The rank map with each rank's state and load, of the latest round or of the given one."""
+        from elasticboard.api import frames
+
+        moment = self._moment()
+        rounds = moment.job.rounds
+        chosen = rounds[-1:] if round is None else [item for item in rounds if item.number == round]
+        if round is not None and not chosen:
+            raise ValueError(f"There is no round {round!r}. The job has had {len(rounds)}, counted from 1.")
+        return frames.ranks(moment, chosen)
+
+    def rounds(self) -> "DataFrame":
+        """A row for each completed rendezvous."""
+        from elasticboard.api import frames
+
+        return frames.rounds(self._moment().job)
+
+    def checkpoints(self) -> "DataFrame":
+        """A row for each save and load."""
+        from elasticboard.api import frames
+
+        return frames.checkpoints(self._moment().job)
+
+    def incidents(self) -> "DataFrame":
+        """A row for each interruption, with where its seconds went."""
+        from elasticboard.api import frames
+
+        return frames.incidents(self._moment().job)
+
+    def pulses(self) -> "DataFrame":
+        """Each rank's step and load over time, as far as the log keeps them."""
+        from elasticboard.api import frames
+
+        return frames.pulses(self._moment().job)
+
+    def report(self, path: str | os.PathLike[str]) -> Path:
+        """Write one self-contained HTML file."""
+        from elasticboard.views.report import report
+
+        Path(path).write_text(report(self._moment()), encoding="utf-8")
+        return Path(path)
+
+
+def open(source: Source | None = None, job: str | None = None) -> Job:
+    """A job of the log at `source`: the newest, or the one whose id starts with `job`.
+
+    The default log is $ELASTICBOARD_LOG, else ./elasticboard-logs. Raises `LogError`.
+    """
+    return Job(Feed.open(source, job))

@@ -1,0 +1,107 @@
+"""`job.views`: each part of the board alone."""
+
+import operator
+from dataclasses import dataclass
+from typing import SupportsIndex
+
+import msgspec
+
+from elasticboard.api import cells
+from elasticboard.feed import Feed
+from elasticboard.views.catalog import Catalog
+from elasticboard.views.scene import Colour, Focus, Topic
+from elasticboard.views.scene import View as ViewName
+
+
+@dataclass(frozen=True, repr=False)
+class View:
+    """Shows itself, live, as a cell's value or in `display`."""
+
+    feed: Feed
+    focus: Focus
+    whole: bool = False
+
+    def _ipython_display_(self) -> None:
+        if cells.current_run() is None:  # a terminal
+            print(repr(self))
+            return
+        from elasticboard.api.inline import show
+        from elasticboard.views.viewer import Viewer
+
+        home = None if self.whole else self.focus.view
+        show(Viewer(Catalog(self.feed.log, self.feed), self.focus, origin="notebook", home=home))
+
+    def __repr__(self) -> str:
+        return f"<the {self.focus.view} view of {self.feed.job_id}; it shows itself in a notebook>"
+
+
+class Views:
+    def __init__(self, feed: Feed, time: float | None = None) -> None:
+        self._feed = feed
+        self._time = time
+
+    def _view(self, name: ViewName, whole: bool = False, **options: object) -> View:
+        try:
+            focus = msgspec.convert(
+                {"job": self._feed.job_id, "view": name, "time": self._time, **options}, Focus
+            )
+        except msgspec.ValidationError as error:
+            raise ValueError(f"The {name} view cannot show that: {error}") from None
+        return View(self._feed, focus, whole)
+
+    def board(self) -> View:
+        """Everything, with tabs."""
+        return self._view("overview", whole=True)
+
+    def jobs(self) -> View:
+        """Every job in the same log."""
+        return self._view("jobs")
+
+    def header(self) -> View:
+        """State, rendezvous version, world size, restarts, step rate and goodput."""
+        return self._view("header")
+
+    def verdict(self) -> View:
+        """What is wrong, why, and what to do; past incidents below."""
+        return self._view("verdict")
+
+    def timeline(self) -> View:
+        """A lane for each node, with step rate and world size."""
+        return self._view("timeline")
+
+    def ranks(self, rank: int | None = None, *, colour: Colour = "state", round: int | None = None) -> View:
+        """The rank grid, and one rank's stack, collectives, resources and output."""
+        return self._view("ranks", rank=_plain(rank), colour=colour, round=_plain(round))
+
+    def rendezvous(self, round: int | None = None) -> View:
+        """Each version's cause, changes and rank map."""
+        return self._view("rendezvous", round=_plain(round))
+
+    def hang(self, round: int | None = None) -> View:
+        """Who waits for whom, collectives aligned across ranks, and grouped stacks."""
+        return self._view("hang", round=_plain(round))
+
+    def checkpoints(self) -> View:
+        """The last good checkpoint, the work at risk, and every save and load."""
+        return self._view("checkpoints")
+
+    def events(self, search: str = "", *, topic: Topic = "all") -> View:
+        """The events, to filter, search and export."""
+        return self._view("events", search=search, topic=topic)
+
+    def output(self, round: int | None = None) -> View:
+        """The last lines that each rank printed."""
+        return self._view("output", round=_plain(round))
+
+    def replay(self) -> View:
+        """Verdict and timeline under a slider for time."""
+        return self._view("replay")
+
+    def controls(self) -> View:
+        """The buttons."""
+        return self._view("controls")
+
+
+def _plain(number: object) -> object:
+    """A number out of a DataFrame is NumPy's, not Python's."""
+    return operator.index(number) if isinstance(number, SupportsIndex) else number

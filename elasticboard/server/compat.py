@@ -1,0 +1,62 @@
+"""Every name of Bokeh's and Panel's that the server needs and that they do not promise to keep.
+
+`panel serve` offers no hook for the address, for extra routes or for a check on every request.
+"""
+
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import bokeh.server.server
+import bokeh.server.urls
+from bokeh.server.tornado import BokehTornado
+from bokeh.settings import settings
+from panel.io.server import DocHandler, RootHandler
+from tornado.httputil import HTTPServerRequest
+from tornado.web import RequestHandler
+
+PAGE_HANDLERS = (DocHandler, RootHandler)  # these send a visitor who is not logged in to the login page
+
+
+def allowed_origins(application: BokehTornado) -> set[str]:
+    """What --allow-websocket-origin or $BOKEH_ALLOW_WS_ORIGIN names."""
+    return set(settings.allowed_ws_origin() or application.websocket_origins)
+
+
+def add_route(path: str, handler: type[RequestHandler]) -> None:
+    """For servers that are made from now on, under their prefix."""
+    bokeh.server.urls.toplevel_patterns.insert(0, (path, handler))
+
+
+def bind_by_default(address: str, bound: Callable[[list[socket.socket]], None]) -> None:
+    """Bokeh listens on every interface unless told otherwise, while it logs "localhost"."""
+    bind = bokeh.server.server.bind_sockets
+
+    def bind_sockets(given: str | None, port: int) -> tuple[list[socket.socket], int]:
+        sockets, port = bind(given or address, port)
+        bound(sockets)
+        return sockets, port
+
+    bokeh.server.server.bind_sockets = bind_sockets  # type: ignore[assignment]
+
+
+def wrap_application(
+    guard: Callable[[type[RequestHandler]], type[RequestHandler]], started: Callable[[BokehTornado], None]
+) -> None:
+    """Servers that are made from now on pass each request's handler through `guard`."""
+
+    class GuardedTornado(BokehTornado):
+        def get_handler_delegate(
+            self, request: HTTPServerRequest, target_class: type[RequestHandler], *args: Any, **kwargs: Any
+        ) -> Any:
+            return super().get_handler_delegate(request, guard(target_class), *args, **kwargs)
+
+        def start(self) -> None:
+            super().start()
+            started(self)
+
+    bokeh.server.server.BokehTornado = GuardedTornado  # type: ignore[misc]
+
+
+def scheme(application: BokehTornado) -> str:
+    return "https" if str(application._absolute_url).startswith("https") else "http"

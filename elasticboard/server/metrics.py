@@ -1,0 +1,95 @@
+"""The newest jobs of a log, for Prometheus."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import get_args
+
+from prometheus_client import generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from elasticboard.diagnosis import JobState
+from elasticboard.events import Severity
+from elasticboard.feed import Moment
+from elasticboard.state import NodeState, current_step, goodput, last_good_checkpoint, step_rate
+from elasticboard.views.catalog import Catalog
+
+JOBS = 20  # older ones would only be series that never change
+FRESH = 1.0  # seconds
+_LABELS = ("job_id", "name")  # Prometheus keeps `job` for itself
+
+
+def _checkpoint_time(moment: Moment) -> float | None:
+    good = last_good_checkpoint(moment.job)
+    return good[0].ended.time if good and good[0].ended else None
+
+
+def _steps_at_risk(moment: Moment) -> int:
+    good = last_good_checkpoint(moment.job)
+    return max(0, current_step(moment.job) - (good[1] if good else 0))
+
+
+def _rate(moment: Moment) -> float:
+    return 0.0 if moment.finished or moment.state == "lost" else step_rate(moment.job)
+
+
+_GAUGES: tuple[tuple[str, str, Callable[[Moment], float | None]], ...] = (
+    ("rendezvous_version", "The latest completed rendezvous.", lambda at: at.job.round_number),
+    ("world_size", "Ranks in the latest rendezvous.", lambda at: at.job.world_size),
+    ("restarts", "Restarts used of the budget.", lambda at: at.job.restarts),
+    ("restart_budget", "--max-restarts.", lambda at: at.job.config.max_restarts if at.job.config else None),
+    ("step", "Optimizer steps, counted across restarts.", lambda at: current_step(at.job)),
+    ("steps_per_second", "The present step rate.", _rate),
+    (
+        "goodput_ratio",
+        "The share of the job's life spent on steps that were kept.",
+        lambda at: goodput(at.job),
+    ),
+    ("steps_at_risk", "Steps since the last good checkpoint.", _steps_at_risk),
+    ("last_checkpoint_timestamp_seconds", "When the last good checkpoint was complete.", _checkpoint_time),
+    ("last_heard_timestamp_seconds", "The time of the log's newest record.", lambda at: at.job.heard),
+    ("damaged_lines", "Lines of the log that were skipped.", lambda at: at.job.damaged),
+)
+_TALLIES: tuple[tuple[str, str, str, tuple[str, ...], Callable[[Moment], Counter[str]]], ...] = (
+    ("job_state", "1 for the job's state.", "state", get_args(JobState), lambda at: Counter([at.state])),
+    (
+        "nodes",
+        "Nodes by state.",
+        "state",
+        get_args(NodeState),
+        lambda at: Counter(at.job.node_states(at.now).values()),
+    ),
+    (
+        "active_findings",
+        "Active findings by severity.",
+        "severity",
+        get_args(Severity),
+        lambda at: Counter(finding.severity for finding in at.findings if finding.active),
+    ),
+)
+
+
+class _Jobs(Collector):
+    def __init__(self, moments: list[Moment]) -> None:
+        self._moments = moments
+
+    def collect(self) -> Iterator[Metric]:
+        for name, text, read in _GAUGES:
+            gauge = GaugeMetricFamily(f"elasticboard_{name}", text, labels=_LABELS)
+            for moment in self._moments:
+                if (value := read(moment)) is not None:
+                    gauge.add_metric((moment.job.id, moment.job.name), value)
+            yield gauge
+        for name, text, label, keys, count in _TALLIES:
+            gauge = GaugeMetricFamily(f"elasticboard_{name}", text, labels=(*_LABELS, label))
+            for moment in self._moments:
+                counts = count(moment)
+                for key in keys:
+                    gauge.add_metric((moment.job.id, moment.job.name, key), counts[key])
+            yield gauge
+
+
+def metrics(catalog: Catalog) -> bytes:
+    """In the text format. Reads the log, and raises LogError if it cannot."""
+    listed = catalog.listed(catalog.entries()[:JOBS], FRESH)
+    return generate_latest(_Jobs([item.moment for item in listed if item.moment]))

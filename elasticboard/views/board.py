@@ -1,0 +1,110 @@
+"""How the views are put together: the whole board, or one view alone."""
+
+from collections.abc import Callable
+
+from elasticboard.views.checkpoints import checkpoints, last_good
+from elasticboard.views.controls import controls, results
+from elasticboard.views.events import events
+from elasticboard.views.hang import hang
+from elasticboard.views.header import header, notices
+from elasticboard.views.markup import Content, Html, join, tag
+from elasticboard.views.output import output
+from elasticboard.views.parts import goes_to, link
+from elasticboard.views.rank_detail import rank_detail
+from elasticboard.views.rank_grid import rank_grid
+from elasticboard.views.rendezvous import rendezvous
+from elasticboard.views.replay import replay
+from elasticboard.views.scene import Scene, View
+from elasticboard.views.timeline import timeline
+from elasticboard.views.verdict import alarm, past_incidents, verdict
+
+TABS: tuple[View, ...] = (
+    "overview",
+    "hang",
+    "ranks",
+    "rendezvous",
+    "checkpoints",
+    "events",
+    "output",
+    "jobs",
+)
+RESULT_SHOWN = 30.0  # seconds for which a view without the controls shows what became of a click
+
+
+def logo() -> Html:
+    bars = ((3, 18, "good"), (9.5, 11, "fault"), (16, 18, "good"))
+    shapes = (tag(f"rect.{tone}", x=3, y=y, width=width, height=5, rx=1.5) for y, width, tone in bars)
+    return tag("svg.logo", shapes, viewBox="0 0 24 24", role="img", aria_label="elasticboard")
+
+
+def _overview(scene: Scene) -> Html:
+    return tag(
+        "div.columns",
+        tag("div.column", verdict(scene), timeline(scene), past_incidents(scene)),
+        tag("div.column", rank_grid(scene), controls(scene), last_good(scene)),
+    )
+
+
+def _ranks(scene: Scene) -> Html:
+    return tag("div.columns.even", tag("div.column", rank_grid(scene)), tag("div.column", rank_detail(scene)))
+
+
+VIEWS: dict[View, Callable[[Scene], Html]] = {
+    "overview": _overview,
+    "hang": hang,
+    "ranks": _ranks,
+    "rendezvous": rendezvous,
+    "checkpoints": checkpoints,
+    "events": events,
+    "output": output,
+    "header": lambda scene: tag("div.card", header(scene)),
+    "verdict": lambda scene: join(verdict(scene), past_incidents(scene)),
+    "timeline": timeline,
+    "controls": controls,
+    "replay": lambda scene: join(tag("div.card", replay(scene)), verdict(scene), timeline(scene)),
+}
+
+
+def _latest_result(scene: Scene) -> Html:
+    recent = scene.attempts and scene.present.now - scene.attempts[-1].time < RESULT_SHOWN
+    if not recent or scene.focus.view in ("overview", "controls"):
+        return Html()
+    return tag("div.card.toast", results(scene, most=1), data_key="toast")
+
+
+def top_bar(*content: Content) -> Html:
+    theme = tag("button.small.theme", "◐", data_theme_switch=True, aria_label="Switch between light and dark")
+    return tag("div.top", logo(), *content, theme, data_key="top")
+
+
+def board(scene: Scene, content: Html, warnings: Html) -> Html:
+    """`content` under the header and the tabs."""
+    view = scene.focus.view
+    tabs = (
+        tag(
+            "button",
+            name.capitalize(),
+            role="tab",
+            aria_selected=str(name == view).lower(),
+            **goes_to(scene, view=name, round=None),
+        )
+        for name in TABS
+    )
+    locked = scene.locked and tag("span.lock", "view only", data_tip=scene.locked)
+    return join(
+        top_bar(header(scene)),
+        tag("nav", tag("div.tabs", tabs, role="tablist"), locked, replay(scene), data_key="nav"),
+        tag("div.notices", warnings, notices(scene), view != "overview" and alarm(scene), data_key="notices"),
+        tag("main", content, data_key=f"{scene.job.id} {view}"),
+        _latest_result(scene),
+    )
+
+
+def alone(scene: Scene, content: Html, warnings: Html, home: View) -> Html:
+    """One view with no frame. A link in it may lead to another, and then there is a way back."""
+    back = scene.focus.view != home and tag("div", link(scene, f"← Back to the {home}", view=home))
+    return join(
+        tag("div.notices", warnings, notices(scene), data_key="notices"),
+        tag("main", back, content, data_key=f"{scene.job.id} {scene.focus.view}"),
+        _latest_result(scene),
+    )

@@ -1,0 +1,176 @@
+"""The buttons, and what became of the commands that they sent."""
+
+from elasticboard.events import Command, CommandResult, Verb
+from elasticboard.events.text import plural
+from elasticboard.feed import RESULT_GRACE
+from elasticboard.scenarios import SCENARIOS
+from elasticboard.state import result_of, unavailable
+from elasticboard.views.markup import Html, tag
+from elasticboard.views.parts import Tone, capital, card, pill, when
+from elasticboard.views.scene import Attempt, Scene
+
+LISTED_NODES = 64  # with more, a name is typed and not picked
+RESULTS = 3
+
+# The browser fills in {node} and {count} from the fields, as they are at the click.
+_QUESTIONS: dict[Verb, str] = {
+    "scale": "Scale to {count} nodes? All workers restart, and steps since the last checkpoint are lost.",
+    "kill": "Kill {node}? Its processes get SIGKILL, and steps since the last checkpoint are lost.",
+    "restart": "Restart {node}? All workers restart, and steps since the last checkpoint are lost.",
+    "drain": "Drain {node}? It leaves the job, and the others restart from the last checkpoint.",
+    "freeze": "Freeze {node}? Its processes get SIGSTOP, as if the machine had hung.",
+    "stop": "Stop the job? Every node exits. This cannot be undone.",
+}
+_RESTART_ALL = "Restart all workers? They go on from the last checkpoint; steps since then are lost."
+
+
+def why_not(scene: Scene, verb: Verb, node: str = "") -> str | None:
+    """Why the button is disabled."""
+    if scene.locked:
+        return scene.locked
+    if scene.replaying:
+        return "This is a replay. Go back to the present to use the controls."
+    job = scene.job
+    if reason := unavailable(job, verb, node, scene.now):
+        return reason
+    if verb == "scale" and job.launcher and job.launcher.min_nodes == job.launcher.max_nodes:
+        return f"This job runs on exactly {plural(job.launcher.min_nodes, 'node')}."
+    if verb in ("stacks", "restart") and not node and not job.round:
+        return "No worker has started yet."
+    if node and node not in job.nodes:
+        return f"There is no node {node}."
+    if node and verb in ("kill", "drain", "freeze", "thaw"):
+        state = job.node_states(scene.now)[node]
+        # A frozen node counts as dead to its peers, but its processes are still there.
+        if state == "exited" or (state == "dead" and (verb == "drain" or not is_frozen(scene, node))):
+            return f"{node} is not running."
+    return None
+
+
+def is_frozen(scene: Scene, node: str) -> bool:
+    for result in reversed(scene.job.all(CommandResult)):
+        if result.done and result.command.node == node and result.command.verb != "stacks":
+            return result.command.verb == "freeze"
+    return False
+
+
+def button(
+    scene: Scene, label: str, verb: Verb, node: str = "", *, style: str = "", picked: bool = False
+) -> Html:
+    """With `picked`, the node is the one that the field shows at the click."""
+    reason = why_not(scene, verb, node)
+    return tag(
+        f"button.{style}",
+        label,
+        data_verb=verb,
+        data_node=None if picked else node,
+        data_confirm=_RESTART_ALL if verb == "restart" and not node else _QUESTIONS.get(verb),
+        # Not `disabled`: such a button gets neither focus nor hover, and could not tell its reason.
+        aria_disabled="true" if reason else None,
+        data_tip=reason,
+    )
+
+
+def _outcome(scene: Scene, attempt: Attempt, command: Command) -> tuple[Tone, str, str]:
+    if result := result_of(scene.present.job, command):
+        return ("good", "done", result.detail) if result.done else ("fault", "refused", result.detail)
+    if scene.present.finished:
+        return "idle", "not done", "The job has ended."
+    if scene.present.now > max(command.expires, attempt.time) + RESULT_GRACE:
+        return "idle", "not done", "No node answered."
+    return "start", "pending", ""
+
+
+def results(scene: Scene, most: int = RESULTS) -> Html:
+    """This person's latest commands, and the latest of anybody's, newest first."""
+    own = {attempt.command.id for attempt in scene.attempts if attempt.command}
+    rows: list[tuple[float, str, Tone, str, str]] = [
+        (item.time, item.command.describe(), "good", "done", item.detail)
+        if item.done
+        else (item.time, item.command.describe(), "fault", "refused", item.detail)
+        for item in scene.job.all(CommandResult)[-most:]
+        if item.command.id not in own
+    ]
+    for attempt in scene.attempts:
+        if attempt.time > scene.now and scene.replaying:
+            continue
+        if attempt.command:
+            rows.append((attempt.time, attempt.label, *_outcome(scene, attempt, attempt.command)))
+        else:
+            rows.append((attempt.time, attempt.label, "fault", "refused", attempt.refused))
+    items = (
+        tag(
+            "li",
+            tag("div", pill(tone, word), tag("b", capital(label)), when(time, scene.now)),
+            detail and tag("p", detail),
+        )
+        for time, label, tone, word, detail in sorted(rows, reverse=True)[:most]
+    )
+    return tag("ul.results", items, aria_live="polite", data_key="results")
+
+
+def scenario_picker(locked: str, current: str = "") -> Html:
+    options = (
+        tag("option", f"{name}: {scenario.title}", value=name, selected=name == current)
+        for name, scenario in SCENARIOS.items()
+    )
+    start = tag(
+        "button" if current else "button.primary",
+        "Start" if current else "Start the demo",
+        data_scenario=True,
+        data_confirm="Start {scenario}? The demo that runs now is stopped." if current else None,
+        aria_disabled="true" if locked else None,
+        data_tip=locked or None,
+    )
+    return tag("div.row", tag("select", options, name="scenario", aria_label="Scenario"), start)
+
+
+def _node_rows(scene: Scene, demo: bool) -> list[Html]:
+    names = list(scene.job.nodes)
+    if not names:
+        return []
+    node = scene.focus.node or names[0]
+    if len(names) > LISTED_NODES:
+        field = tag("input", name="node", value=node, data_field="node", aria_label="Node")
+    else:
+        options = (tag("option", name, value=name, selected=name == node) for name in names)
+        field = tag("select", options, name="node", data_field="node", aria_label="Node")
+    verbs: list[Verb] = ["kill", "restart", "drain"]
+    if demo:
+        verbs.append("thaw" if is_frozen(scene, node) else "freeze")
+    buttons = (button(scene, capital(verb), verb, node, picked=True) for verb in verbs)
+    return [tag("div.row", field, buttons, data_key="node")]
+
+
+def controls(scene: Scene) -> Html:
+    job, launcher = scene.job, scene.job.launcher
+    demo = bool(launcher and launcher.scenario)
+    size = tag(
+        "input",
+        type="number",
+        name="count",
+        aria_label="Number of nodes",
+        value=len(job.round.members) if job.round else launcher.nodes if launcher else 1,
+        min=launcher.min_nodes if launcher else 1,
+        max=launcher.max_nodes if launcher else None,
+    )
+    limits = f"{launcher.min_nodes} to {plural(launcher.max_nodes, 'node')}" if launcher else ""
+    reason = why_not(scene, "stop")
+    if not reason and not launcher:
+        reason = "Scaling and restarting a node need the embedded launcher; this job has another."
+    return card(
+        "controls",
+        "Controls",
+        reason and tag("p.reason", reason),
+        tag(
+            "div.row",
+            button(scene, "Take stacks", "stacks"),
+            button(scene, "Restart workers", "restart"),
+            button(scene, "Stop job", "stop", style="danger"),
+            data_key="job",
+        ),
+        tag("div.row", size, button(scene, "Scale", "scale"), tag("span.muted", limits), data_key="scale"),
+        _node_rows(scene, demo),
+        scenario_picker(scene.locked, launcher.scenario) if launcher and demo and scene.scenarios else None,
+        results(scene),
+    )

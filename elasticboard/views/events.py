@@ -1,0 +1,122 @@
+"""The log's events: filtered, searched, paged and exported."""
+
+import csv
+import datetime
+import io
+
+from elasticboard import events as ev
+from elasticboard.events.text import plural, printable
+from elasticboard.state import Job
+from elasticboard.views.markup import Html, tag
+from elasticboard.views.parts import card, choice, empty, goes_to, sign, table, when
+from elasticboard.views.scene import Focus, Scene, Topic
+
+ROWS = 100
+REPORTED = 2_000  # rows in a report, which cannot page
+_TOPICS: dict[Topic, tuple[type[ev.Event], ...]] = {
+    "rendezvous": (
+        ev.LauncherStarted, ev.NodeStarted, ev.NodeExited, ev.NodeLost, ev.RendezvousWaiting,
+        ev.RoundStarted, ev.RoundEnded, ev.JobEnded,
+    ),
+    "workers": (ev.WorkerStarted, ev.TrainingBegan, ev.WorkerRaised, ev.WorkerExited),
+    "stalls": (ev.StallBegan, ev.StallEnded, ev.Snapshot, ev.FindingRaised, ev.FindingCleared),
+    "checkpoints": (ev.CheckpointBegan, ev.CheckpointEnded, ev.CheckpointMoved),
+    "commands": (ev.CommandResult,),
+}  # fmt: skip
+
+
+def is_fault(event: ev.Event) -> bool:
+    match event:
+        case ev.WorkerRaised() | ev.NodeLost():
+            return True
+        case ev.WorkerExited():
+            return event.failed
+        case ev.FindingRaised():
+            return event.finding.severity == "error"
+        case ev.CheckpointEnded():
+            return event.outcome != "ok"
+        case ev.NodeExited():
+            return event.reason in ("failed", "error")
+        case ev.JobEnded():
+            return event.outcome == "failed"
+    return False
+
+
+def matching(job: Job, focus: Focus) -> list[ev.Event]:
+    """Oldest first. Every word of the search must occur in an event's node, kind or text."""
+    found = job.events
+    if focus.topic == "faults":
+        found = [event for event in found if is_fault(event)]
+    elif kinds := _TOPICS.get(focus.topic):
+        found = [event for event in found if isinstance(event, kinds)]
+    if words := focus.search.casefold().split():
+        texts = (f"{event.node} {event.kind} {event.describe()}".casefold() for event in found)
+        found = [
+            event for event, text in zip(found, texts, strict=True) if all(word in text for word in words)
+        ]
+    return found
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + printable(text)
+
+
+def as_csv(events: list[ev.Event]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(("time", "round", "node", "kind", "text"))
+    for event in events:
+        time = datetime.datetime.fromtimestamp(event.time, datetime.UTC).isoformat(timespec="milliseconds")
+        writer.writerow((time, event.round, _inert(event.node), event.kind, _inert(event.describe())))
+    return text.getvalue()
+
+
+def _row(scene: Scene, event: ev.Event) -> Html:
+    stamp = when(event.time, scene.now)
+    jump = tag("button.link", stamp, aria_label="Replay this moment", **goes_to(scene, time=event.time))
+    return tag(
+        "tr",
+        tag("td", jump if scene.interactive else stamp),
+        tag("td", f"v{event.round}" if event.round else ""),
+        tag("td", event.node or "launcher"),
+        tag("td.muted", event.kind.replace("_", " ")),
+        tag("td.wide", is_fault(event) and sign("fault"), event.describe()[:1000]),
+        data_key=f"{event.writer} {event.seq}",
+    )
+
+
+def events(scene: Scene) -> Html:
+    found, size = matching(scene.job, scene.focus), ROWS if scene.interactive else REPORTED
+    end = min(len(found), scene.focus.before or len(found))
+    start = max(0, end - size)
+    newer = goes_to(scene, before=end + size if end + size < len(found) else None)
+    count = plural(len(found), "event") if len(found) <= size else f"{start + 1:,}–{end:,} of {len(found):,}"
+    search = tag(
+        "input",
+        type="search",
+        placeholder="Search",
+        aria_label="Search",
+        value=scene.focus.search,
+        data_field="search",
+    )
+    topics: list[Topic] = ["all", "faults", *_TOPICS]
+    tools = tag(
+        "div.row",
+        search,
+        choice(scene, "topic", ((topic, topic.capitalize()) for topic in topics)),
+        tag("span.gap"),
+        tag("button.small", "Newer", disabled=end == len(found), **newer),
+        tag("button.small", "Older", disabled=not start, **goes_to(scene, before=start)),
+        tag("button.small", "Export CSV", data_export=True),
+    )
+    rows = (_row(scene, event) for event in reversed(found[start:end]))
+    return card(
+        "events",
+        "Events",
+        scene.interactive and tools,
+        table(("Time", "Version", "Node", "Kind", "What happened"), rows)
+        if found
+        else empty("No event matches."),
+        tools=tag("span.muted", count),
+    )

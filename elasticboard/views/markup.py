@@ -1,0 +1,54 @@
+"""Building HTML so that text stays text: whatever is not `Html` is escaped."""
+
+from collections.abc import Iterable
+from html import escape
+from typing import TypeAlias
+
+from elasticboard.events.text import printable
+
+
+class Html(str):
+    """Markup that `tag` has built."""
+
+    __slots__ = ()
+
+
+Content: TypeAlias = "str | int | Iterable[Content] | None"
+Attribute: TypeAlias = str | int | float | bool | None
+
+_VOID = frozenset({"input", "img", "meta", "link", "br"})
+
+
+def _text(text: str) -> str:
+    # A lone surrogate, from a path that is not UTF-8, could not be sent at all.
+    return escape(printable(text) if text.isascii() else printable(text).encode(errors="replace").decode())
+
+
+def join(*content: Content) -> Html:
+    """None, False and empty text leave nothing, so that `condition and part` works."""
+    parts = []
+    for item in content:
+        if isinstance(item, Html):
+            parts.append(item)
+        elif isinstance(item, str):
+            parts.append(Html(_text(item)))
+        elif item is None or isinstance(item, bool):
+            continue
+        elif isinstance(item, int):
+            parts.append(Html(f"{item:,}"))
+        else:
+            parts.append(join(*item))
+    return Html("".join(parts))
+
+
+def tag(spec: str, /, *content: Content, **attributes: Attribute) -> Html:
+    """An element. `spec` is its name and classes, as in `div.card.wide`; `data_tip` gives `data-tip`."""
+    name, *classes = spec.split(".")
+    opening = [name, f'class="{_text(" ".join(filter(None, classes)))}"'] if any(classes) else [name]
+    for key, value in attributes.items():
+        if value is True:
+            opening.append(key.replace("_", "-"))
+        elif value is not None and value is not False:
+            opening.append(f'{key.replace("_", "-")}="{_text(str(value))}"')
+    start = f"<{' '.join(opening)}>"
+    return Html(start if name in _VOID else f"{start}{join(*content)}</{name}>")

@@ -1,0 +1,106 @@
+"""One rank: where it is, what it last sent, what it uses and what it printed."""
+
+from collections.abc import Iterator
+
+from elasticboard.events import Snapshot
+from elasticboard.events.text import format_bytes, format_duration
+from elasticboard.state import Round, step_offsets
+from elasticboard.views.collectives import signature
+from elasticboard.views.controls import button
+from elasticboard.views.markup import Content, Html, join, tag
+from elasticboard.views.output import rank_output
+from elasticboard.views.parts import card, empty, facts, pill, table, when
+from elasticboard.views.rank_status import RANK_TONES, RankStatus, rank_statuses
+from elasticboard.views.scene import Scene
+from elasticboard.views.stack import exception, snapshot_stacks, stack
+
+COLLECTIVES = 8
+
+
+def rank_field(scene: Scene, rank: int | None) -> Html:
+    last = max(0, (scene.round.world_size if scene.round else 0) - 1)
+    field = tag("input", type="number", min=0, max=last, value=rank, data_field="rank")
+    return tag("label.muted", "Rank ", field) if scene.interactive else Html()
+
+
+def _resources(scene: Scene, round: Round, status: RankStatus) -> Iterator[tuple[str, Content]]:
+    yield "Node", status.node or "unknown"
+    if worker := round.workers.get(status.rank):
+        yield "Host", worker.host or "unknown"
+        yield "Local rank", worker.local_rank
+        yield "Process", str(worker.pid)
+    if pulse := status.pulse:
+        yield "Step", step_offsets(scene.job)[round.number] + pulse.step
+        yield "Step time", format_duration(pulse.step_time) if pulse.step_time else "–"
+        yield "CPU", f"{pulse.cpu:.2f} cores"
+        yield "Memory", format_bytes(pulse.memory)
+        if pulse.idle >= 2:
+            yield "No progress for", format_duration(pulse.idle)
+        if pulse.waiting is not None:
+            yield "Waits for others", f"{pulse.waiting:.0%} of the time"
+
+
+def _collectives(snapshot: Snapshot) -> Html:
+    rows = (
+        tag(
+            "tr",
+            tag("td", call.group),
+            tag("td.number", call.position or "–"),
+            tag("td.wide", tag("b", call.op), " ", tag("span.muted", signature(call))),
+            tag("td", call.where.place if call.where else None),
+            tag("td", pill("wait", "pending") if call.pending else "done"),
+        )
+        for call in snapshot.collectives[-COLLECTIVES:]
+    )
+    return table(("Group", ">No.", "Operation", "Called at", "State"), rows)
+
+
+def _whereabouts(scene: Scene, round: Round, rank: int) -> Html:
+    snapshot, raised, end = round.snapshots.get(rank), round.raised.get(rank), round.exits.get(rank)
+    parts: list[Content] = []
+    if end:
+        parts.append(tag("p", tag("b", f"{end.describe()} at "), when(end.time, scene.now)))
+    if raised:
+        parts += [tag("h3", "Exception"), exception(raised.error)]
+    elif end and end.frames and (end.failed or not snapshot):
+        parts += [tag("h3", "Where it ended" if end.exact else "Where it was last seen"), stack(end.frames)]
+    elif snapshot:
+        age = f" taken {format_duration(max(1.0, scene.now - snapshot.time))} ago, "
+        parts += [
+            tag("h3", "Stack", tag("small", age, when(snapshot.time, scene.now))),
+            snapshot_stacks(snapshot),
+        ]
+    elif not end:
+        parts += [
+            tag("h3", "Stack"),
+            empty("None yet. Stacks are taken on a stall or a crash, or on request."),
+        ]
+    if snapshot and snapshot.collectives:
+        parts += [tag("h3", "Recent collectives"), _collectives(snapshot)]
+    return join(parts)
+
+
+def rank_detail(scene: Scene) -> Html:
+    """The rank in focus, else the first one at fault, else rank 0."""
+    if not (round := scene.round):
+        return Html()
+    statuses, rank = rank_statuses(scene, round), scene.focus.rank
+    if rank is None:
+        rank = next((item.rank for item in statuses if RANK_TONES[item.state] == "fault"), 0)
+    tools = (
+        rank_field(scene, rank),
+        scene.interactive and button(scene, "Take stacks", "stacks", style="small"),
+    )
+    if rank >= len(statuses):
+        missing = empty(f"Version {round.number} has no rank {rank}: its world size is {round.world_size:,}.")
+        return card("detail", f"Rank {rank}", missing, tools=tools)
+    status = statuses[rank]
+    return card(
+        "detail",
+        (f"Rank {rank} ", pill(RANK_TONES[status.state], status.state)),
+        facts(_resources(scene, round, status)),
+        tag("div", _whereabouts(scene, round, rank), data_key=f"rank {rank}"),
+        tag("h3", "Output"),
+        rank_output(round, rank),
+        tools=tools,
+    )

@@ -1,0 +1,83 @@
+"""Each rank's condition in a word and a few numbers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from elasticboard.events import RankPulse
+from elasticboard.state import Round
+from elasticboard.views.parts import Tone
+from elasticboard.views.scene import Scene
+
+RankState = Literal[
+    "culprit", "failed", "lost", "awaited", "waiting", "saving", "starting", "running", "finished", "stopped"
+]
+RANK_TONES: dict[RankState, Tone] = {
+    "culprit": "fault", "failed": "fault", "lost": "idle", "awaited": "meet", "waiting": "wait",
+    "saving": "save", "starting": "start", "running": "good", "finished": "good", "stopped": "idle",
+}  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class RankStatus:
+    rank: int
+    node: str
+    state: RankState
+    pulse: RankPulse | None
+    lag: int | None  # steps behind the foremost rank
+
+
+def _lags(round: Round) -> dict[int, int]:
+    """Nodes pulse at different times, so a moving rank is credited with the steps since its pulse."""
+    latest = max((pulse.time for pulse in round.pulses.values()), default=0.0)
+    front = round.steps
+    lags = {}
+    for pulse in round.pulses.values():
+        for rank in pulse.ranks:
+            moving = rank.step_time > 0 and rank.idle < max(1.0, 2 * rank.step_time)
+            credit = 1 + int(1.5 * min(latest - pulse.time, 2.0) / rank.step_time) if moving else 0
+            lags[rank.rank] = max(0, front - rank.step - credit)
+    return lags
+
+
+def rank_statuses(scene: Scene, round: Round) -> list[RankStatus]:
+    """By rank. A past round is shown as it ended."""
+    current = round.number == scene.job.round_number
+    findings = [
+        finding
+        for finding in scene.moment.findings
+        if finding.round == round.number and (finding.active or not current) and finding.severity != "info"
+    ]
+    culprits = {rank for finding in findings for rank in finding.culprits}
+    waiting = {rank for finding in findings if finding.blocking for rank in finding.waiting}
+    stall = round.open_stall
+    waiting.update(stall.arrived if stall else ())
+    awaited = set(stall.missing if stall else ())
+    saving = {save.rank for save in round.saves() if not save.ended}
+    nodes = {rank: seat.node for seat in round.seats.values() for rank in seat.ranks}
+    node_states, pulses, lags = scene.job.node_states(scene.now), round.rank_pulses(), _lags(round)
+    over = not current or scene.moment.finished
+
+    def state(rank: int) -> RankState:
+        end, pulse = round.exits.get(rank), pulses.get(rank)
+        if rank in culprits and not (end and end.failed):
+            return "culprit"
+        if end:
+            if end.failed:  # beside a known culprit, the others' failures are only its effects
+                return "failed" if rank in culprits or not culprits else "stopped"
+            return "stopped" if end.stopped else "finished"
+        if over or node_states.get(nodes.get(rank, "")) in ("dead", "lost", "exited"):
+            return "lost"
+        if rank in saving:
+            return "saving"
+        if rank in waiting:
+            return "waiting"
+        if rank in awaited:
+            return "awaited"
+        return "running" if pulse and (pulse.step or pulse.completed) else "starting"
+
+    # Bounded by what was logged: a damaged world size must not fill the memory.
+    size = min(round.world_size, len(nodes) + (1 << 16))
+    return [
+        RankStatus(rank, nodes.get(rank, ""), state(rank), pulses.get(rank), lags.get(rank))
+        for rank in range(size)
+    ]

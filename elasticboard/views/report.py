@@ -1,0 +1,70 @@
+"""A job in one HTML file that needs no server, no network and no script."""
+
+from dataclasses import replace
+from importlib.resources import files
+
+import msgspec
+
+from elasticboard.feed import Moment
+from elasticboard.views.board import logo
+from elasticboard.views.checkpoints import checkpoints
+from elasticboard.views.events import events
+from elasticboard.views.hang import hang
+from elasticboard.views.header import header, notices
+from elasticboard.views.markup import Html, tag
+from elasticboard.views.output import output
+from elasticboard.views.parts import date_and_clock
+from elasticboard.views.rank_detail import rank_detail
+from elasticboard.views.rank_grid import rank_grid
+from elasticboard.views.rendezvous import rank_map, rendezvous
+from elasticboard.views.scene import Focus, Scene
+from elasticboard.views.timeline import timeline
+from elasticboard.views.verdict import past_incidents, verdict
+
+CULPRITS = 4  # shown in detail
+MAPS = 10  # of earlier versions
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+def stylesheet() -> str:
+    folder = files("elasticboard.views")
+    return "".join(folder.joinpath(name).read_text(encoding="utf-8") for name in ("board.css", "views.css"))
+
+
+def report(moment: Moment) -> str:
+    scene = Scene(moment, moment, Focus(), interactive=False)
+    accused = dict.fromkeys((item.round, rank) for item in moment.findings for rank in item.culprits)
+    details = (
+        rank_detail(replace(scene, focus=msgspec.structs.replace(scene.focus, round=round, rank=rank)))
+        for round, rank in list(accused)[:CULPRITS]
+    )
+    sections = tag(
+        "main",
+        verdict(scene),
+        timeline(scene),
+        past_incidents(scene),
+        rank_grid(scene),
+        hang(scene),
+        details,
+        rendezvous(scene),
+        (rank_map(scene, round) for round in moment.job.rounds[-2::-1][:MAPS]),
+        checkpoints(scene),
+        output(scene),
+        events(scene),
+        tag("p.muted", f"Written by elasticboard at {date_and_clock(moment.now)}."),
+    )
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{moment.job.name}: {moment.state}"),
+        tag("style", Html("body { margin: 0 }\n" + stylesheet())),
+    )
+    body = tag(
+        "div.board.page.report",
+        tag("div.top", logo(), header(scene)),
+        tag("div.notices", notices(scene)),
+        sections,
+    )
+    return "<!DOCTYPE html>\n" + tag("html", head, tag("body", body), lang="en")

@@ -1,0 +1,93 @@
+"""Everything that a view may depend on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Literal
+
+import msgspec
+
+from elasticboard.events import Command, Finding
+from elasticboard.feed import Moment
+from elasticboard.state import Job, Round
+
+View = Literal[
+    "overview", "hang", "ranks", "rendezvous", "checkpoints", "events", "output", "jobs",  # the tabs
+    "header", "verdict", "timeline", "controls", "replay",  # parts of the overview, alone
+]  # fmt: skip
+Colour = Literal["state", "lag", "step_time", "memory"]
+Topic = Literal["all", "faults", "rendezvous", "workers", "stalls", "checkpoints", "commands"]
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+_Time = Annotated[float, msgspec.Meta(ge=0, lt=1e11)]
+_Text = Annotated[str, msgspec.Meta(max_length=500)]
+
+
+class Focus(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What one person is looking at. The browser may set any of it."""
+
+    job: _Text = ""  # empty: the newest
+    view: View = "overview"
+    rank: _Count | None = None
+    time: _Time | None = None  # None: live
+    round: _Count | None = None  # None: the latest
+    colour: Colour = "state"
+    zoom: tuple[_Time, _Time] | None = None
+    lanes: _Count = 0  # the timeline's first lane
+    search: _Text = ""
+    topic: Topic = "all"
+    before: _Count | None = None  # a page of events ends before this one, so new events do not move it
+    offset: _Count = 0  # the first row of any other long table
+    node: _Text = ""  # the target of the controls
+
+    def changed(self, changes: Mapping[str, object]) -> "Focus":
+        """With those of the changes that make sense; they come from a URL or a browser."""
+        focus = self
+        for name, value in changes.items():
+            try:
+                known = msgspec.structs.asdict(focus)
+                focus = msgspec.convert(known | {name: value}, Focus, strict=False)
+            except (msgspec.ValidationError, UnicodeError):
+                continue
+        return focus
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A button that this person pressed."""
+
+    label: str
+    time: float
+    command: Command | None = None  # None: it never reached the log
+    refused: str = ""
+
+
+@dataclass(frozen=True)
+class Scene:
+    moment: Moment  # in a replay, the past
+    present: Moment
+    focus: Focus
+    locked: str = ""  # why this person may not use the controls
+    attempts: tuple[Attempt, ...] = ()
+    interactive: bool = True  # False in a report: no Python is there to answer a click
+    scenarios: bool = False  # whether bundled scenarios can be started from here
+
+    @property
+    def job(self) -> Job:
+        return self.moment.job
+
+    @property
+    def now(self) -> float:
+        return self.moment.now
+
+    @property
+    def replaying(self) -> bool:
+        return self.moment is not self.present
+
+    @cached_property
+    def round(self) -> Round | None:
+        """The round in focus."""
+        return next((item for item in self.job.rounds if item.number == self.focus.round), self.job.round)
+
+    @cached_property
+    def active(self) -> list[Finding]:
+        return [finding for finding in self.moment.findings if finding.active]

@@ -1,0 +1,56 @@
+"""A stack with the user's own lines in view and the libraries' folded away."""
+
+import itertools
+from collections.abc import Sequence
+
+from elasticboard.events import Error, Frame, Snapshot, user_frame
+from elasticboard.events.text import plural
+from elasticboard.views.markup import Html, join, tag
+from elasticboard.views.parts import empty
+
+
+def _frame(frame: Frame, innermost: bool = False) -> Html:
+    return tag(
+        "div.frame.here" if innermost else "div.frame",
+        tag("div", tag("b", frame.function), tag("span.file", frame.place, data_tip=frame.file)),
+        frame.source and tag("pre.source", tag("span.line", str(frame.line)), tag("code", frame.source)),
+    )
+
+
+def stack(frames: Sequence[Frame]) -> Html:
+    """Outermost first, as in a traceback."""
+    if not frames:
+        return empty("No Python frame was seen.")
+    innermost, parts = user_frame(frames), []
+    for own, run in itertools.groupby(reversed(frames), key=lambda frame: frame.user):
+        group = list(run)
+        if own:
+            parts += [_frame(frame, frame is innermost) for frame in group]
+        else:
+            ends = " → ".join(dict.fromkeys((group[0].function, group[-1].function)))
+            summary = tag("summary", f"{plural(len(group), 'library frame')}: ", tag("code", ends))
+            parts.append(tag("details.library", summary, map(_frame, group), open=innermost is None))
+    return tag("div.stack", parts)
+
+
+def exception(error: Error) -> Html:
+    return tag(
+        "div.exception",
+        tag("p", tag("b", error.headline)),
+        bool(error.frames) and stack(error.frames),
+        error.traceback and tag("details", tag("summary", "Traceback"), tag("pre.text", error.traceback)),
+    )
+
+
+def snapshot_stacks(snapshot: Snapshot) -> Html:
+    """The training thread, then what else the process was doing."""
+    others = [(f"Thread {item.thread}", item) for item in snapshot.stacks[1:]]
+    others += [(f"Child process {item.pid}", item) for item in snapshot.children]
+    return join(
+        stack(snapshot.frames),
+        (tag("h3", "While handling"), exception(snapshot.error)) if snapshot.error else None,
+        (
+            tag("details.thread", tag("summary", name), stack(item.frames), data_key=name)
+            for name, item in others
+        ),
+    )

@@ -1,0 +1,180 @@
+// Shows Python's pictures and reports what the user does. Python decides what is allowed.
+
+const SILENT_AFTER = 8000 // ms without a picture; they come every second
+const SLOW_AFTER = 1500 // ms without an answer to a click
+const TYPING_PAUSE = 150 // ms
+const THEME = "elasticboard-theme"
+
+function followTheme(root, page) {
+  const stored = () => {
+    try {
+      return localStorage.getItem(THEME)
+    } catch {
+      return null // a sandboxed frame has no storage
+    }
+  }
+  let chosen = page ? stored() : null
+  const apply = () => {
+    const lab = { true: "light", false: "dark" }[document.body.dataset.jpThemeLight]
+    const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light"
+    root.dataset.theme = chosen ?? lab ?? system
+    if (page) document.documentElement.style.colorScheme = root.dataset.theme
+  }
+  const toggle = () => {
+    chosen = root.dataset.theme === "dark" ? "light" : "dark"
+    apply()
+    if (page) localStorage.setItem(THEME, chosen)
+  }
+  apply()
+  return { apply, toggle }
+}
+
+function confirmed(root, question, label) {
+  const dialog = make("dialog", "", root)
+  make("p", "", dialog, question)
+  const row = make("div", "row", dialog)
+  make("button", "", row, "Cancel").onclick = () => dialog.close()
+  make("button", "primary", row, label).onclick = () => dialog.close("yes")
+  dialog.showModal()
+  return new Promise((resolve) => {
+    dialog.onclose = () => {
+      dialog.remove()
+      resolve(dialog.returnValue === "yes")
+    }
+  })
+}
+
+function download({ name, text }) {
+  const link = document.createElement("a")
+  link.href = URL.createObjectURL(new Blob([text], { type: "text/csv" }))
+  link.download = name
+  link.click()
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000)
+}
+
+function valueOf(field) {
+  if (field.type === "range") return Number(field.value) >= Number(field.max) ? null : Number(field.value)
+  if (field.dataset.field === "rank" || field.dataset.field === "round") {
+    return field.value === "" ? null : Number(field.value)
+  }
+  return field.value
+}
+
+export function render({ model, el }) {
+  const root = make("div", model.page ? "board page" : "board", el)
+  const banner = make("div", "banner", root)
+  banner.setAttribute("role", "alert")
+  const stage = make("div", "stage", root)
+  const theme = followTheme(root, model.page)
+  const screen = () => stage.firstElementChild?.dataset ?? {}
+  let heard = performance.now()
+  let sent = model.handled
+  let waitingSince = null
+  let postponed = null
+
+  const send = (message) => {
+    waitingSince ??= performance.now()
+    model.send_msg({ ...message, number: ++sent })
+  }
+  const look = (changes) => send({ type: "look", changes })
+
+  const watchLink = () => {
+    const silent = performance.now() - heard > SILENT_AFTER && !("settled" in screen())
+    const slow = waitingSince !== null && performance.now() - waitingSince > SLOW_AFTER
+    const other = model.page ? "server" : "kernel"
+    const since = new Date(Date.now() - (performance.now() - heard)).toLocaleTimeString()
+    const cure = model.page ? "Reload the page once it is back." : "Run the cell again."
+    const busy = "The kernel is busy. Clicks wait for it, and a command that comes late is refused."
+    let text = slow ? (model.page ? "Waiting for the server…" : busy) : ""
+    if (silent) text = `Disconnected: no word from the ${other} since ${since}, so this picture is old. ${cure}`
+    if (banner.textContent !== text) banner.textContent = text
+    root.classList.toggle("disconnected", silent)
+    theme.apply()
+  }
+
+  const draw = () => {
+    patch(stage, model.html || '<p class="empty loading">Reading the log…</p>')
+    if (model.page && screen().query !== undefined) {
+      // This also takes the token out of the address bar; a cookie has it by now.
+      const query = screen().query && `?${screen().query}`
+      if (query !== location.search) history.replaceState(null, "", location.pathname + query)
+      document.title = screen().title
+    }
+  }
+
+  const press = async (button) => {
+    const field = (name) => button.closest(".row")?.querySelector(`[name=${name}]`)
+    if (field("count") && !(field("count").value && field("count").reportValidity())) return field("count").focus()
+    // Read before the question: the answer is about the job and the round that were on the screen.
+    const { job, round } = screen()
+    const values = {
+      node: button.dataset.node ?? field("node")?.value ?? "",
+      count: Number(field("count")?.value ?? 0),
+      scenario: field("scenario")?.value,
+    }
+    const question = button.dataset.confirm?.replace(/\{(\w+)\}/g, (_, name) => values[name])
+    if (question && !(await confirmed(root, question, button.textContent))) return
+    button.setAttribute("aria-busy", "true")
+    if ("scenario" in button.dataset) return send({ type: "start", scenario: values.scenario })
+    // Python's own time at the last picture, plus the time since: this machine's clock plays no part.
+    const issued = model.beat + (performance.now() - heard) / 1000
+    const { node, count } = values
+    send({ type: "press", verb: button.dataset.verb, job, round: Number(round), issued, node, count })
+  }
+
+  root.addEventListener("click", (event) => {
+    const rank = rankAt(event)
+    if (rank !== null) return look({ view: "ranks", rank })
+    const target = event.target.closest("button, [data-set]")
+    if (!target || target.ariaDisabled === "true" || target.ariaBusy === "true") return
+    if (target.dataset.set) look(JSON.parse(target.dataset.set))
+    else if ("verb" in target.dataset || "scenario" in target.dataset) press(target)
+    else if ("export" in target.dataset) send({ type: "export" })
+    else if ("themeSwitch" in target.dataset) theme.toggle()
+  })
+
+  // While an answer is due, only the latest value waits: a dragged slider must not queue every position.
+  let typing
+  const flush = () => {
+    if (postponed && waitingSince === null) {
+      look(postponed)
+      postponed = null
+    }
+  }
+  root.addEventListener("input", ({ target }) => {
+    if (!target.dataset.field) return
+    postponed = { ...postponed, [target.dataset.field]: valueOf(target) }
+    clearTimeout(typing)
+    typing = setTimeout(flush, target.matches("select, [type=range]") ? 0 : TYPING_PAUSE)
+  })
+  root.addEventListener("pointerdown", ({ target }) => {
+    if (target.type !== "range") return
+    target.held = true
+    for (const name of ["pointerup", "pointercancel"]) {
+      addEventListener(name, () => (target.held = false), { once: true })
+    }
+  })
+  // JupyterLab takes plain keys as commands, and cannot see that a field in here has the focus.
+  root.dataset.lmSuppressShortcuts = "true"
+  el.getRootNode().host?.setAttribute("data-lm-suppress-shortcuts", "true")
+
+  showTips(root)
+  dragToZoom(root, look)
+  model.on("html", draw)
+  model.on("beat", () => {
+    heard = performance.now()
+    watchLink()
+  })
+  model.on("handled", () => {
+    sent = Math.max(sent, model.handled)
+    if (model.handled < sent) return
+    waitingSince = null
+    for (const button of root.querySelectorAll("[aria-busy]")) button.removeAttribute("aria-busy")
+    watchLink()
+    flush()
+  })
+  model.on("msg:custom", download)
+  const timer = setInterval(watchLink, 500)
+  model.on("remove", () => clearInterval(timer))
+  draw()
+}

@@ -1,0 +1,227 @@
+"""What is wrong, how we know, and what to press; and below, what went wrong before."""
+
+from elasticboard.events import Finding, Location
+from elasticboard.events.text import format_duration, plural
+from elasticboard.state import Incident, current_step, incidents
+from elasticboard.views.controls import button, is_frozen, why_not
+from elasticboard.views.markup import Content, Html, join, tag
+from elasticboard.views.parts import (
+    SEVERITY_TONES,
+    STATE_TONES,
+    Tone,
+    capital,
+    card,
+    link,
+    pill,
+    ranks_link,
+    sign,
+    table,
+    when,
+)
+from elasticboard.views.scene import Scene
+
+PLACES = 4  # shown at once; the hang view has every stack
+PAST = 12
+_REASONS = {
+    "worker_failed": "A worker failed",
+    "hang": "Hang",
+    "node_lost": "A node was lost",
+    "node_left": "A node left",
+    "node_joined": "A node joined",
+    "command": "On request",
+    "finished": "Finished",
+}
+
+
+def reason_text(reason: str, detail: str) -> str:
+    return capital(detail) if detail and not detail.startswith("node-") else detail or _REASONS[reason]
+
+
+def _prose(text: str) -> Html:
+    """Findings quote code in backticks."""
+    pieces = text.split("`")
+    if len(pieces) % 2 == 0:
+        return join(text)
+    return join(tag("code", piece) if index % 2 else piece for index, piece in enumerate(pieces))
+
+
+def _place(scene: Scene, finding: Finding, at: Location) -> Html:
+    guilty = bool(at.ranks) and set(at.ranks) <= set(finding.culprits)
+    tone: Tone = "fault" if guilty else "wait" if finding.blocking else "idle"
+    return tag(
+        f"div.place.{tone}",
+        tag(
+            "div.who",
+            sign(tone),
+            tag("b", ranks_link(scene, at.ranks, finding.round)),
+            at.note and tag("span.note", at.note),
+            tag("span.file", f"{at.place} in {at.function}", data_tip=f"{at.file}:{at.line}"),
+        ),
+        at.source and tag("pre.source", tag("span.line", str(at.line)), tag("code", at.source)),
+    )
+
+
+def _buttons(scene: Scene, finding: Finding) -> list[Html]:
+    """The commands that fit, the most fitting first."""
+    if scene.moment.finished or not finding.active:
+        return []
+    states, launcher = scene.job.node_states(scene.now), scene.job.launcher
+    for node in finding.nodes[:1]:
+        if is_frozen(scene, node):
+            return [button(scene, f"Thaw {node}", "thaw", node, style="primary")]
+        if launcher and states.get(node) in ("dead", "exited", "lost"):
+            return [button(scene, f"Restart {node}", "restart", node, style="primary")]
+    if not scene.job.round or scene.job.round.ending:
+        return [button(scene, "Stop job", "stop", style="danger")] if finding.severity == "error" else []
+    if finding.blocking and finding.severity == "error":
+        restart = button(scene, "Restart workers", "restart", style="primary")
+        return [restart, button(scene, "Stop job", "stop", style="danger")]
+    stacks = button(scene, "Take stacks", "stacks", style="primary")
+    if finding.kind == "straggler" and len(finding.nodes) == 1:
+        return [stacks, button(scene, f"Drain {finding.nodes[0]}", "drain", finding.nodes[0])]
+    if finding.blocking and finding.severity == "warning":
+        return [stacks, button(scene, "Restart workers", "restart")]
+    return []
+
+
+def _explanation(scene: Scene, finding: Finding) -> Html:
+    more = len(finding.locations) - PLACES
+    return join(
+        bool(finding.locations)
+        and tag("div.places", (_place(scene, finding, at) for at in finding.locations[:PLACES])),
+        more > 0 and tag("p.muted", f"And {plural(more, 'more place')}: see the hang view."),
+        tag(
+            "dl.why",
+            bool(finding.evidence)
+            and (tag("dt", "Why"), tag("dd", (tag("p", _prose(fact)) for fact in finding.evidence))),
+            finding.advice and (tag("dt", "Next"), tag("dd", _prose(finding.advice))),
+        ),
+    )
+
+
+def _headline(tone: Tone, text: Content, aside: Content = None) -> Html:
+    return tag("div.headline", sign(tone), tag("h2", text), tag("span.aside", aside))
+
+
+def _finding(scene: Scene, finding: Finding) -> Html:
+    tone = SEVERITY_TONES[finding.severity]
+    aside: list[str] = [finding.severity]
+    if finding.time and not scene.moment.finished:
+        aside.append(f"for {format_duration(max(1.0, scene.now - finding.time))}")
+    if finding.count > 1:
+        aside.append(f"{finding.count} times")
+    buttons = _buttons(scene, finding) if scene.interactive else []
+    evidence = next((item for item in scene.job.rounds if item.number == finding.round), None)
+    stacks = scene.interactive and evidence is not None and bool(evidence.snapshots)
+    return tag(
+        f"section.card.verdict.{tone}",
+        _headline(tone, _prose(finding.summary), " · ".join(aside)),
+        _explanation(scene, finding),
+        (bool(buttons) or stacks)
+        and tag(
+            "div.row",
+            buttons,
+            stacks and link(scene, "Stacks and collectives →", view="hang", round=None),
+            bool(buttons) and tag("span.muted", why_not(scene, "stop")),
+        ),
+        data_key="verdict",
+    )
+
+
+def _calm(scene: Scene) -> tuple[str, str]:
+    """A headline and a sentence for a job with no active finding."""
+    job, state = scene.job, scene.moment.state
+    round, steps = job.round, plural(current_step(job), "step")
+    waiting = next((life.waiting for life in job.nodes.values() if life.waiting), None)
+    if state in ("succeeded", "failed", "stopped"):
+        lasted = f"{steps} in {format_duration(job.heard - job.started)}."
+        cause = f" {capital(job.end.cause).rstrip('.')}." if job.end and job.end.cause else ""
+        return "The job was stopped." if state == "stopped" else f"The job {state}.", lasted + cause
+    if state == "lost":
+        advice = "Its nodes may have been killed, or may no longer reach the log."
+        return (
+            "No node is writing to the log.",
+            f"It was last heard of at step {current_step(job):,}. {advice}",
+        )
+    if round and round.ending and state == "restarting":
+        why = reason_text(round.ending.reason, round.ending.detail).rstrip(".")
+        return (
+            "The nodes are meeting for a new rendezvous.",
+            f"{why}. {waiting.describe() if waiting else ''}",
+        )
+    if not round:
+        nodes = f"{plural(len(job.nodes), 'node')} up so far."
+        return "Waiting for the first rendezvous.", f"{waiting.describe()}." if waiting else nodes
+    ranks = f"{plural(round.world_size, 'rank')} on {plural(len(round.members), 'node')}"
+    if state != "running":
+        return "Workers are starting.", f"Rendezvous version {round.number} has {ranks}. No step yet."
+    past = [item for item in incidents(job) if item.downtime is not None]
+    recovered = f" It came through {plural(len(past), 'interruption')}." if past else ""
+    since = format_duration(scene.now - (round.first_step or round.started))
+    return "No trouble found.", f"{ranks}, running for {since}.{recovered}"
+
+
+def _folded(scene: Scene, finding: Finding) -> Html:
+    tone = SEVERITY_TONES[finding.severity] if finding.active else "idle"
+    label = finding.severity if finding.active else "resolved"
+    times = f" ({finding.count} times)" if finding.count > 1 else ""
+    summary = tag(
+        "summary",
+        pill(tone, label),
+        tag("span", _prose(finding.summary), times),
+        when(finding.time, scene.now) if finding.time else None,
+    )
+    key = f"{finding.key} {finding.round}"
+    return tag(
+        "details.finding", summary, _explanation(scene, finding), data_key=key, open=not scene.interactive
+    )
+
+
+def verdict(scene: Scene) -> Html:
+    if not scene.active:
+        tone, (headline, sentence) = STATE_TONES[scene.moment.state], _calm(scene)
+        body = _headline(tone, headline), tag("p.calm", sentence)
+        return tag(f"section.card.verdict.{tone}", body, data_key="verdict")
+    first, *others = scene.active
+    folded = [_folded(scene, finding) for finding in others[:PAST]]
+    return join(_finding(scene, first), bool(others) and card("others", "Also active", folded))
+
+
+def alarm(scene: Scene) -> Html:
+    """The verdict in one line, for the other tabs."""
+    if not scene.active or scene.active[0].severity == "info":
+        return Html()
+    tone = SEVERITY_TONES[scene.active[0].severity]
+    text = tag(
+        "span", tag("b", _prose(scene.active[0].summary)), " ", link(scene, "Verdict →", view="overview")
+    )
+    return tag(f"div.notice.{tone}", sign(tone), text, data_key="alarm")
+
+
+def _incident(scene: Scene, item: Incident) -> Html:
+    stages = (item.to_detect, item.to_rendezvous, item.to_first_step, item.downtime)
+    return tag(
+        "tr",
+        tag("td", when(item.time, scene.now)),
+        tag("td", link(scene, f"v{item.round}", view="rendezvous", round=item.round)),
+        tag("td.wide", reason_text(item.reason, item.detail)),
+        (tag("td.number", "–" if seconds is None else format_duration(seconds)) for seconds in stages),
+        tag("td.number", "–" if item.steps_lost is None else item.steps_lost),
+        data_key=item.round,
+    )
+
+
+def past_incidents(scene: Scene) -> Html:
+    resolved = [finding for finding in scene.moment.findings if not finding.active]
+    ended = incidents(scene.job)[::-1]
+    if not resolved and not ended:
+        return Html()
+    most = PAST if scene.interactive else 200
+    headings = ("When", "Ended", "Why", ">Detect", ">Rendezvous", ">Start-up", ">Down", ">Steps lost")
+    return card(
+        "incidents",
+        "Past incidents",
+        (_folded(scene, finding) for finding in resolved[:most]),
+        bool(ended) and table(headings, (_incident(scene, item) for item in ended[:most])),
+        tools=max(len(resolved), len(ended)) > most and tag("span.muted", f"the latest {most}"),
+    )

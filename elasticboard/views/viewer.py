@@ -1,0 +1,213 @@
+"""One person's board: keeps what they look at, draws it, and carries out what they press."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from urllib.parse import urlencode
+
+import msgspec
+
+from elasticboard.events import Command, Verb
+from elasticboard.feed import CommandError, Moment
+from elasticboard.log import JobEntry, LogError
+from elasticboard.state import Job
+from elasticboard.views.board import VIEWS, alone, board, top_bar
+from elasticboard.views.catalog import Catalog
+from elasticboard.views.events import as_csv, matching
+from elasticboard.views.header import notice
+from elasticboard.views.jobs import JOBS, jobs, welcome
+from elasticboard.views.markup import Html, join, tag
+from elasticboard.views.parts import link, page_start
+from elasticboard.views.scene import Attempt, Focus, Scene, View
+
+FRESH = 0.5  # seconds for which viewers share one reading of the log
+LISTED_FRESH = 3.0  # the same for the list of jobs
+ATTEMPTS = 10
+IN_URL = ("job", "view", "rank", "time", "round")
+
+
+class Look(msgspec.Struct, tag="look"):
+    changes: dict[str, object]
+
+
+class Press(msgspec.Struct, tag="press"):
+    """`job` and `round` are those on the screen; `issued` is the click's time by this process's clock."""
+
+    verb: Verb
+    job: str
+    round: int
+    issued: float
+    node: str = ""
+    count: int = 0
+
+
+class Start(msgspec.Struct, tag="start"):
+    scenario: str
+
+
+class Export(msgspec.Struct, tag="export"):
+    pass
+
+
+class Download(msgspec.Struct):
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Picture:
+    html: Html
+    settled: bool  # nothing will change unless somebody clicks
+
+
+# Takes a scenario's name and the job on the screen; gives the new job's id or raises CommandError.
+StartScenario = Callable[[str, str], str]
+
+
+@dataclass
+class Viewer:
+    """Its methods read the log and may block. They can be called from any thread."""
+
+    catalog: Catalog
+    focus: Focus
+    origin: str  # "page" or "notebook"
+    locked: str = ""  # why commands are refused; the browser cannot change it
+    home: View | None = None  # the one view to show; None: the whole board
+    start_scenario: StartScenario | None = None
+    _attempts: tuple[Attempt, ...] = ()
+    _complaint: str = ""
+    _last: Moment | None = None
+    _past: tuple[Job, Moment] | None = None
+    _lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def draw(self) -> Picture:
+        with self._lock:
+            present, trouble = self._read()
+            scene = self._scene(present or Moment(Job(""), time.time()))
+            warnings = join(notice("fault", text) for text in (trouble, self._complaint) if text)
+            if present is None:
+                body = self._without_job(scene, warnings)
+            elif self.home:
+                body = alone(scene, self._content(scene), warnings, self.home)
+            else:
+                body = board(scene, self._content(scene), join(warnings, self._newer(scene)))
+            recent = bool(self._attempts) and scene.present.now - self._attempts[-1].time < 60
+            # Nodes write their last words for a moment after the job's end.
+            over = scene.present.finished and scene.present.now - scene.present.job.heard > 5
+            settled = over and self.focus.view != "jobs" and not recent and self.origin != "page"
+            state = msgspec.to_builtins(self.focus)
+            root = tag(
+                "div.screen",
+                body,
+                data_job=scene.job.id,
+                data_round=scene.job.round_number,
+                data_query=urlencode({name: state[name] for name in IN_URL if name in state}),
+                data_title=f"{scene.job.name}: {scene.present.state}" if present else "elasticboard",
+                data_settled=settled,
+            )
+            return Picture(root, settled)
+
+    def _read(self) -> tuple[Moment | None, str]:
+        try:
+            if not self.focus.job:
+                if not (entries := self.catalog.entries()):
+                    return None, ""
+                self.focus = self.focus.changed({"job": entries[0].id})
+            self._last = self.catalog.feed(self.focus.job).refresh(FRESH)
+        except LogError as error:
+            stale = " This is the last picture that could be read." if self._last else ""
+            return self._last, f"{error}{stale}"
+        return self._last, ""
+
+    def _scene(self, present: Moment) -> Scene:
+        moment, past = present, self.focus.time
+        if past is not None and past < present.now and present.job.events:
+            past = max(past, present.job.started)
+            # Folding the past again is slow, and only a late event could change it.
+            known = self._past and self._past[1].now == past and self._past[0].events is present.job.events
+            if not (known and self._past):
+                self._past = present.job, present.at(past)
+            moment = self._past[1]
+        scenarios = self.start_scenario is not None
+        return Scene(moment, present, self.focus, self.locked, self._attempts, scenarios=scenarios)
+
+    def _content(self, scene: Scene) -> Html:
+        return self._jobs(scene) if scene.focus.view == "jobs" else VIEWS[scene.focus.view](scene)
+
+    def _entries(self) -> list[JobEntry]:
+        try:
+            return self.catalog.entries()
+        except LogError:  # reading the job has told of it
+            return []
+
+    def _jobs(self, scene: Scene) -> Html:
+        entries = self._entries()
+        first = page_start(scene.focus.offset, JOBS, len(entries))
+        return jobs(
+            scene, self.catalog.listed(entries[first : first + JOBS], LISTED_FRESH), first, len(entries)
+        )
+
+    def _without_job(self, scene: Scene, warnings: Html) -> Html:
+        content = self._jobs(scene) if self._entries() else welcome(scene, self.catalog.log.source)
+        name = tag("div.header", tag("h1", "elasticboard"))
+        return join(top_bar(name), tag("div.notices", warnings), tag("main", content, data_key="none"))
+
+    def _newer(self, scene: Scene) -> Html:
+        newest = next(iter(self._entries()), None)
+        over = scene.present.finished or scene.present.state == "lost"
+        if self.origin != "page" or not over or not newest or newest.id == scene.job.id:
+            return Html()
+        return notice("start", "There is a newer job: ", link(scene, newest.id, job=newest.id))
+
+    def handle(self, data: object) -> Download | None:
+        """Act on a message from the browser. One that makes no sense is told on the board."""
+        with self._lock:
+            self._complaint = ""
+            try:
+                match message := msgspec.convert(data, Look | Press | Start | Export):
+                    case Look():
+                        self._look(message.changes)
+                    case Press():
+                        self._press(message)
+                    case Start():
+                        self._start(message.scenario)
+                    case Export() if self._last:
+                        job = self._scene(self._last).job
+                        return Download(f"{job.id}-events.csv", as_csv(matching(job, self.focus)))
+            except (msgspec.ValidationError, CommandError) as error:
+                self._complaint = f"That was not done. {error}"
+            return None
+
+    def _look(self, changes: dict[str, object]) -> None:
+        focus = self.focus.changed(changes)
+        if "job" in changes:
+            if focus.job != self.focus.job:
+                self._attempts, self._last, self._past = (), None, None
+            focus = Focus(job=focus.job, colour=focus.colour)
+        elif (focus.view, focus.round) != (self.focus.view, self.focus.round):
+            focus = focus.changed({"offset": 0})
+        elif (focus.search, focus.topic) != (self.focus.search, self.focus.topic):
+            focus = focus.changed({"before": None})
+        self.focus = focus
+
+    def _press(self, press: Press) -> None:
+        now = time.time()
+        attempt = Attempt(Command("", press.verb, 0, 0, press.node, press.count).describe(), now)
+        try:
+            if self.locked:
+                raise CommandError(self.locked)
+            feed = self.catalog.feed(press.job)
+            issued = press.issued if 0 < press.issued < now else now
+            command = feed.send(
+                press.verb, press.node, press.count, origin=self.origin, round=press.round, issued=issued
+            )
+            attempt = replace(attempt, command=command)
+        except (CommandError, LogError) as error:
+            attempt = replace(attempt, refused=str(error))
+        self._attempts = (*self._attempts[1 - ATTEMPTS :], attempt)
+
+    def _start(self, scenario: str) -> None:
+        if self.locked or not self.start_scenario:
+            raise CommandError(self.locked or "Scenarios are started from the full page.")
+        self._look({"job": self.start_scenario(scenario, self.focus.job)})

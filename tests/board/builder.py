@@ -1,0 +1,144 @@
+"""Jobs made of hand-written events, for what a real job is too slow or too small to show."""
+
+import itertools
+import time
+
+from msgspec.structs import replace
+
+from elasticboard import events as ev
+from elasticboard.feed import Moment
+from elasticboard.log import open_log
+from elasticboard.state import Job
+
+START = 1_800_000_000.0
+
+
+def frame(line, source, function="main"):
+    return ev.Frame("/work/train.py", line, function, user=True, source=source)
+
+
+def library(*functions):
+    return tuple(ev.Frame("/lib/torch/distributed.py", 7, name) for name in functions)
+
+
+class Story:
+    """Times are seconds after the job's start."""
+
+    def __init__(self, nodes=3, nproc=1, name="mnist", launcher=True, start=START):
+        self.start, self.nproc, self.name = start, nproc, name
+        self.records, self.round, self.members = [], 0, []
+        self._seq, self._writers, self._pids = itertools.count(1), {}, {}
+        if launcher:
+            self.add(0, "", ev.LauncherStarted(name, "host", 1, nodes, 1, nodes + 1))
+        for index in range(nodes):
+            self.boot(0, f"node-{index}")
+
+    @classmethod
+    def recent(cls, seconds, **options):
+        """A story whose second `seconds` is now."""
+        return cls(start=time.time() - seconds, **options)
+
+    def add(self, at, node, record):
+        writer = self._writers.get(node, "launcher")
+        stamp = {"time": self.start + at, "node": node, "writer": writer, "seq": next(self._seq)}
+        self.records.append(replace(record, round=self.round, **stamp))
+        return self
+
+    def boot(self, at, node):
+        self._pids[node] = pid = 1000 + next(self._seq)
+        self._writers[node] = f"{node}.{pid}"
+        round, self.round = self.round, 0
+        self.add(at, node, ev.NodeStarted(self.name, "host", pid, nproc=self.nproc, max_restarts=3))
+        self.round = round
+        return self
+
+    def ranks_of(self, node):
+        first = self._index[node] * self.nproc
+        return tuple(range(first, first + self.nproc))
+
+    def node_of(self, rank):
+        return self.members[rank // self.nproc]
+
+    def meet(self, at, members=None, took=2.0):
+        """A rendezvous completes, workers start, and the first step comes three seconds later."""
+        self.round += 1
+        self.members = members or list(self._writers)
+        self._index = {node: index for index, node in enumerate(self.members)}
+        count = len(self.members)
+        for index, node in enumerate(self.members):
+            self.add(at, node, ev.RoundStarted(index, count, count * self.nproc, self.ranks_of(node), took))
+            for local, rank in enumerate(self.ranks_of(node)):
+                self.add(at, node, ev.WorkerStarted(rank, local, 5000 + rank, host=f"host-{index}"))
+            self.add(at + 3, node, ev.TrainingBegan())
+        return self
+
+    def pulse(self, at, step, odd=None, **fields):
+        """`odd` gives the fields in which some ranks differ."""
+        usual = {"step": step, "completed": step, "step_time": 0.1, "memory": 1 << 28} | fields
+        for node in self.members:
+            ranks = (ev.RankPulse(rank, **usual | (odd or {}).get(rank, {})) for rank in self.ranks_of(node))
+            self.add(at, node, ev.Pulse(ranks=tuple(ranks), kept=True))
+        return self
+
+    def save(self, at, step, path="/ckpt/model.pt", outcome="ok", op="save"):
+        node, id = self.members[0], next(self._seq)
+        self.add(at, node, ev.CheckpointBegan(0, id, op, "torch.save", path, step))
+        return self.add(at + 0.5, node, ev.CheckpointEnded(0, id, op, path, outcome, 0.5, 2048))
+
+    def lose(self, at, node):
+        self.add(at, "", ev.NodeLost(node, self._pids[node], "it was killed"))
+        for other in self.members:
+            if other != node:
+                end = ev.RoundEnded("node_lost", "restart", f"{node} was lost", True, 1, (node,))
+                self.add(at + 1, other, end)
+        return self
+
+    def snapshot(self, at, rank, where, calls, reason="stall"):
+        """`calls` are (position, op) pairs, and the last is pending."""
+        entries = tuple(
+            ev.Collective("gloo", "0", position, op, ((9,),), ("Float",), last, last, where=where)
+            for position, op in calls
+            for last in [position == calls[-1][0]]
+        )
+        stacks = (ev.Stack((*library("wait", "wrapper"), where)),)
+        groups = {"0": f"0-{len(self.members) * self.nproc - 1}"}
+        positions = {"gloo:0": calls[-1][0]}
+        seen = ev.Snapshot(
+            rank,
+            reason,
+            idle=5,
+            repeats=2,
+            stacks=stacks,
+            collectives=entries,
+            groups=groups,
+            positions=positions,
+        )
+        return self.add(at, self.node_of(rank), seen)
+
+    def deadlock(self, at, culprit):
+        """The culprit is in a barrier, and everybody else in an all_reduce."""
+        everybody = range(len(self.members) * self.nproc)
+        others = tuple(rank for rank in everybody if rank != culprit)
+        self.add(at, self.members[0], ev.StallBegan("0", "all_reduce", 53, others, (culprit,), waited=2))
+        for rank in everybody:
+            op, where = "all_reduce", frame(21, "loss.backward()")
+            if rank == culprit:
+                op, where = "barrier", frame(26, "dist.barrier()")
+            self.snapshot(at, rank, where, [(51, "all_reduce"), (52, "all_reduce"), (53, op)])
+        return self
+
+    def moment(self, at):
+        return Moment(Job("job-1").extended(self.records), self.start + at)
+
+    def write(self, folder, job="job-1"):
+        """Append to a log what has not been written yet."""
+        open_log(folder).writer(job, "story").append(self.records[getattr(self, "_written", 0) :])
+        self._written = len(self.records)
+        return self
+
+
+def recovered(**options):
+    """Three nodes train and save, node-0 dies, and the other two go on from the checkpoint."""
+    story = Story(**options).meet(2).pulse(10, 50).save(10, 50).pulse(13, 80).lose(13, "node-0")
+    story.meet(17, ["node-1", "node-2"], took=2).save(18, 0, op="load")
+    return story.pulse(25, 50).pulse(30, 100)
