@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from bokeh.server.util import check_allowlist
 
-VIEW_ONLY = "View only. To use the controls, open the URL with ?token=… that the server printed."
+VIEW_ONLY = "View only. The controls need the token: open the URL that the server printed."
 NEEDS_TOKEN = "This board needs its token. Open the URL with ?token=… that the server printed."
 
 

@@ -12,10 +12,12 @@ import bokeh.server.urls
 from bokeh.server.tornado import BokehTornado
 from bokeh.settings import settings
 from panel.io.server import DocHandler, RootHandler
+from panel.io.state import set_curdoc
 from tornado.httputil import HTTPServerRequest
 from tornado.web import RequestHandler
 
 PAGE_HANDLERS = (DocHandler, RootHandler)  # these send a visitor who is not logged in to the login page
+as_current = set_curdoc  # `pn.state` answers for the current document's session
 
 
 def allowed_origins(application: BokehTornado) -> set[str]:

@@ -87,6 +87,10 @@ class Site:
 
     def open_page(self, document: Document) -> None:
         """Fill a new session's document. Whether it may send commands is settled here, on the server."""
+        with compat.as_current(document):
+            self._fill(document)
+
+    def _fill(self, document: Document) -> None:
         arguments, access = pn.state.session_args, self._access
         # Behind Panel's login, nobody gets a session without having logged in.
         trusted = (

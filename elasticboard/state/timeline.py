@@ -152,6 +152,8 @@ def lanes(job: Job, now: float, nodes: Sequence[str], findings: Sequence[ev.Find
     result = []
     for node in nodes:
         changes: list[tuple[float, Phase, int]] = []
+        if job.launcher and starts[node] and job.rounds and node in job.rounds[0].seats:
+            changes.append((job.launcher.time, "startup", 0))  # an agent logs nothing until torch is loaded
         for started in starts[node]:
             changes = [change for change in changes if change[0] < started.time]
             changes += _changes(job, started, ends, last)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from elasticboard.views.checkpoints import checkpoints, last_good
-from elasticboard.views.controls import controls, results
+from elasticboard.views.controls import controls, own_result
 from elasticboard.views.events import events
 from elasticboard.views.hang import hang
 from elasticboard.views.header import header, notices
@@ -12,6 +12,7 @@ from elasticboard.views.output import output
 from elasticboard.views.parts import goes_to, link
 from elasticboard.views.rank_detail import rank_detail
 from elasticboard.views.rank_grid import rank_grid
+from elasticboard.views.rank_table import rank_table
 from elasticboard.views.rendezvous import rendezvous
 from elasticboard.views.replay import replay
 from elasticboard.views.scene import Scene, View
@@ -28,7 +29,7 @@ TABS: tuple[View, ...] = (
     "output",
     "jobs",
 )
-RESULT_SHOWN = 30.0  # seconds for which a view without the controls shows what became of a click
+RESULT_SHOWN = 15.0  # seconds for which a view without the controls shows what became of a click
 
 
 def logo() -> Html:
@@ -46,7 +47,11 @@ def _overview(scene: Scene) -> Html:
 
 
 def _ranks(scene: Scene) -> Html:
-    return tag("div.columns.even", tag("div.column", rank_grid(scene)), tag("div.column", rank_detail(scene)))
+    return tag(
+        "div.columns.even",
+        tag("div.column", rank_grid(scene), rank_table(scene)),
+        tag("div.column", rank_detail(scene)),
+    )
 
 
 VIEWS: dict[View, Callable[[Scene], Html]] = {
@@ -69,7 +74,7 @@ def _latest_result(scene: Scene) -> Html:
     recent = scene.attempts and scene.present.now - scene.attempts[-1].time < RESULT_SHOWN
     if not recent or scene.focus.view in ("overview", "controls"):
         return Html()
-    return tag("div.card.toast", results(scene, most=1), data_key="toast")
+    return tag("div.card.toast", own_result(scene), data_key="toast")
 
 
 def top_bar(*content: Content) -> Html:

@@ -3,7 +3,7 @@
 from elasticboard.events.text import format_bytes, format_duration, plural
 from elasticboard.state import Checkpoint, current_step, last_good_checkpoint, step_offsets
 from elasticboard.views.markup import Html, join, tag
-from elasticboard.views.parts import Tone, card, empty, facts, link, page_start, pager, pill, table, when
+from elasticboard.views.parts import Tone, ago, card, empty, facts, link, page_start, pager, pill, table, when
 from elasticboard.views.scene import Scene
 
 ROWS = 50
@@ -26,11 +26,7 @@ def last_good(scene: Scene) -> Html:
     save, step = good
     saved = save.ended.time if save.ended else save.began.time
     size = "" if save.size is None else f" · {format_bytes(save.size)}"
-    age = (
-        when(saved, scene.now)
-        if scene.moment.finished
-        else f"{format_duration(max(1, scene.now - saved))} ago"
-    )
+    age = when(saved, scene.now) if scene.moment.finished else ago(saved, scene.now)
     return card(
         "checkpoint",
         "Last good checkpoint",

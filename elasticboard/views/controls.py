@@ -1,6 +1,8 @@
 """The buttons, and what became of the commands that they sent."""
 
-from elasticboard.events import Command, CommandResult, Verb
+from collections.abc import Sequence
+
+from elasticboard.events import CommandResult, Verb
 from elasticboard.events.text import plural
 from elasticboard.feed import RESULT_GRACE
 from elasticboard.scenarios import SCENARIOS
@@ -71,7 +73,9 @@ def button(
     )
 
 
-def _outcome(scene: Scene, attempt: Attempt, command: Command) -> tuple[Tone, str, str]:
+def _outcome(scene: Scene, attempt: Attempt) -> tuple[Tone, str, str]:
+    if not (command := attempt.command):
+        return "fault", "refused", attempt.refused
     if result := result_of(scene.present.job, command):
         return ("good", "done", result.detail) if result.done else ("fault", "refused", result.detail)
     if scene.present.finished:
@@ -81,32 +85,27 @@ def _outcome(scene: Scene, attempt: Attempt, command: Command) -> tuple[Tone, st
     return "start", "pending", ""
 
 
-def results(scene: Scene, most: int = RESULTS) -> Html:
-    """This person's latest commands, and the latest of anybody's, newest first."""
-    own = {attempt.command.id for attempt in scene.attempts if attempt.command}
-    rows: list[tuple[float, str, Tone, str, str]] = [
-        (item.time, item.command.describe(), "good", "done", item.detail)
-        if item.done
-        else (item.time, item.command.describe(), "fault", "refused", item.detail)
-        for item in scene.job.all(CommandResult)[-most:]
-        if item.command.id not in own
-    ]
-    for attempt in scene.attempts:
-        if attempt.time > scene.now and scene.replaying:
-            continue
-        if attempt.command:
-            rows.append((attempt.time, attempt.label, *_outcome(scene, attempt, attempt.command)))
-        else:
-            rows.append((attempt.time, attempt.label, "fault", "refused", attempt.refused))
-    items = (
-        tag(
-            "li",
-            tag("div", pill(tone, word), tag("b", capital(label)), when(time, scene.now)),
-            detail and tag("p", detail),
-        )
-        for time, label, tone, word, detail in sorted(rows, reverse=True)[:most]
-    )
+def _results(scene: Scene, attempts: Sequence[Attempt]) -> Html:
+    items = []
+    for attempt in attempts:
+        tone, word, detail = _outcome(scene, attempt)
+        line = tag("div", pill(tone, word), tag("b", capital(attempt.label)), when(attempt.time, scene.now))
+        items.append(tag("li", line, detail and tag("p", detail)))
     return tag("ul.results", items, aria_live="polite", data_key="results")
+
+
+def own_result(scene: Scene) -> Html:
+    """What became of this person's latest click."""
+    return _results(scene, scene.attempts[-1:])
+
+
+def _recent_results(scene: Scene) -> Html:
+    """This person's commands and everybody else's, newest first."""
+    attempts = [item for item in scene.attempts if not scene.replaying or item.time <= scene.now]
+    own = {item.command.id for item in attempts if item.command}
+    logged = (item for item in scene.job.all(CommandResult)[-RESULTS:] if item.command.id not in own)
+    attempts += [Attempt(item.command.describe(), item.time, item.command) for item in logged]
+    return _results(scene, sorted(attempts, key=lambda item: item.time, reverse=True)[:RESULTS])
 
 
 def scenario_picker(locked: str, current: str = "") -> Html:
@@ -172,5 +171,5 @@ def controls(scene: Scene) -> Html:
         tag("div.row", size, button(scene, "Scale", "scale"), tag("span.muted", limits), data_key="scale"),
         _node_rows(scene, demo),
         scenario_picker(scene.locked, launcher.scenario) if launcher and demo and scene.scenarios else None,
-        results(scene),
+        _recent_results(scene),
     )

@@ -7,7 +7,7 @@ from typing import Literal
 
 from elasticboard.diagnosis import JobState
 from elasticboard.events import Severity
-from elasticboard.events.text import format_ranks
+from elasticboard.events.text import format_duration, format_ranks
 from elasticboard.views.markup import Attribute, Content, Html, join, tag
 from elasticboard.views.scene import Scene
 
@@ -44,6 +44,14 @@ def when(seconds: float, now: float) -> Html:
     same_day = time.localtime(seconds)[:3] == time.localtime(now)[:3]
     day = "" if same_day else time.strftime("%b %d ", time.localtime(seconds))
     return tag("time", day + clock(seconds), data_tip=date_and_clock(seconds))
+
+
+def ago(seconds: float, now: float) -> str:
+    return (
+        "just now"
+        if now - seconds < 1
+        else f"{format_duration(int(now - seconds)).replace('.0 s', ' s')} ago"
+    )
 
 
 def capital(text: str) -> str:

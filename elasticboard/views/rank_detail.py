@@ -9,8 +9,8 @@ from elasticboard.views.collectives import signature
 from elasticboard.views.controls import button
 from elasticboard.views.markup import Content, Html, join, tag
 from elasticboard.views.output import rank_output
-from elasticboard.views.parts import card, empty, facts, pill, table, when
-from elasticboard.views.rank_status import RANK_TONES, RankStatus, rank_statuses
+from elasticboard.views.parts import ago, card, empty, facts, pill, table, when
+from elasticboard.views.rank_status import RANK_TONES, RankStatus, rank_statuses, suspects
 from elasticboard.views.scene import Scene
 from elasticboard.views.stack import exception, snapshot_stacks, stack
 
@@ -65,7 +65,7 @@ def _whereabouts(scene: Scene, round: Round, rank: int) -> Html:
     elif end and end.frames and (end.failed or not snapshot):
         parts += [tag("h3", "Where it ended" if end.exact else "Where it was last seen"), stack(end.frames)]
     elif snapshot:
-        age = f" taken {format_duration(max(1.0, scene.now - snapshot.time))} ago, "
+        age = f" taken {ago(snapshot.time, scene.now)}, "
         parts += [
             tag("h3", "Stack", tag("small", age, when(snapshot.time, scene.now))),
             snapshot_stacks(snapshot),
@@ -86,7 +86,7 @@ def rank_detail(scene: Scene) -> Html:
         return Html()
     statuses, rank = rank_statuses(scene, round), scene.focus.rank
     if rank is None:
-        rank = next((item.rank for item in statuses if RANK_TONES[item.state] == "fault"), 0)
+        rank = next(iter(suspects(statuses)), 0)
     tools = (
         rank_field(scene, rank),
         scene.interactive and button(scene, "Take stacks", "stacks", style="small"),

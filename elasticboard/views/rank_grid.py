@@ -9,7 +9,7 @@ from elasticboard.events.text import format_bytes, format_duration, plural
 from elasticboard.views.bitmap import png_url
 from elasticboard.views.markup import Html, tag
 from elasticboard.views.parts import SIGNS, Tone, card, choice, empty, goes_to, link, ranks_link, sign
-from elasticboard.views.rank_status import RANK_TONES, RankState, RankStatus, rank_statuses
+from elasticboard.views.rank_status import RANK_TONES, RankState, RankStatus, rank_statuses, suspects
 from elasticboard.views.scene import Colour, Scene
 
 TILES = 12  # up to here each rank has a tile with words
@@ -116,9 +116,9 @@ def _tiles(scene: Scene, statuses: list[RankStatus], painting: _Painting) -> Ite
 
 
 def _bitmap(scene: Scene, statuses: list[RankStatus], painting: _Painting) -> Html:
-    columns = 1 << math.ceil(math.log2(math.sqrt(2 * len(statuses))))  # so that nodes line up
+    columns = 16 * math.ceil(math.sqrt(1.7 * len(statuses)) / 16)  # so that nodes line up
     rows = math.ceil(len(statuses) / columns)
-    circled = [item.rank for item in statuses if RANK_TONES[item.state] == "fault"][:RINGS]
+    circled = suspects(statuses)[:RINGS]
     chosen = scene.focus.rank if scene.focus.view == "ranks" else None
     if chosen is not None and chosen < len(statuses) and chosen not in circled:
         circled.append(chosen)

@@ -81,3 +81,9 @@ def rank_statuses(scene: Scene, round: Round) -> list[RankStatus]:
         RankStatus(rank, nodes.get(rank, ""), state(rank), pulses.get(rank), lags.get(rank))
         for rank in range(size)
     ]
+
+
+def suspects(statuses: list[RankStatus]) -> list[int]:
+    """The ranks to look at first."""
+    order = ("culprit", "failed", "awaited", "lost")
+    return [item.rank for state in order for item in statuses if item.state == state]

@@ -10,7 +10,7 @@ from elasticboard.feed import Moment
 from elasticboard.log import open_log
 from elasticboard.state import Job
 
-START = 1_800_000_000.0
+START = 1_700_000_000
 
 
 def frame(line, source, function="main"):

@@ -1,0 +1,75 @@
+import os
+import secrets
+import shutil
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import Error, expect, sync_playwright
+
+from tests.conftest import MARK, marked_processes
+from tests.waiting import wait_for
+
+PATIENCE = 60_000  # ms; it only bounds a failure
+expect.set_options(timeout=PATIENCE)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """For a module only: Playwright runs an event loop in this thread, which other tests must not meet."""
+    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    path = next(filter(None, map(shutil.which, names)), None)
+    with sync_playwright() as playwright:
+        try:
+            browser = playwright.chromium.launch(executable_path=path)
+        except Error as error:
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"no Chromium: {error.message}")
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a URL in a fresh profile. A console error or a request to another host fails the test."""
+    contexts, complaints = [], []
+
+    def visit(url, tolerated=(), **options):
+        context = browser.new_context(viewport={"width": 1366, "height": 768}, **options)
+        contexts.append(context)
+        context.set_default_timeout(PATIENCE)
+
+        def leaves(address):
+            parts = urlsplit(address)
+            return parts.scheme in ("http", "https") and parts.hostname not in ("127.0.0.1", "localhost")
+
+        def refuse(route):
+            complaints.append(f"request to {route.request.url}")
+            route.abort()
+
+        def logged(message):
+            text = f"{message.text} {message.location.get('url', '')}"
+            if message.type == "error" and not any(part in text for part in tolerated):
+                complaints.append(text)
+
+        context.route(leaves, refuse)
+        page = context.new_page()
+        page.on("console", logged)
+        page.on("pageerror", lambda error: complaints.append(f"{error} {error.stack}"))
+        page.goto(url)
+        return page
+
+    yield visit
+    found = list(complaints)
+    for context in contexts:
+        context.close()
+    assert not found
+
+
+@contextmanager
+def no_module_leaks():
+    """As the `no_leaks` fixture, around what a whole module shares."""
+    mark = secrets.token_hex(8)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(MARK, mark)
+        yield
+    wait_for(lambda: not marked_processes(mark), "the module's processes to end")

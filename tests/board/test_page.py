@@ -1,0 +1,207 @@
+"""The page in a real browser, on logs made of events."""
+
+import csv
+import re
+import subprocess
+import sys
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+from playwright.sync_api import expect
+
+from elasticboard.log import open_log
+from elasticboard.server.process import Dashboard
+from tests.board.builder import START, Story, recovered
+from tests.board.conftest import no_module_leaks
+from tests.board.driving import figure, latest_result, open_tab, press, running
+from tests.board.test_views import NASTY, nasty_story
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("log")
+    recovered().write(folder, "recovered")
+    nasty_story().write(folder, "nasty")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def url(log, browser):
+    with no_module_leaks(), Dashboard(str(log), port=0) as dashboard:
+        yield dashboard.url
+
+
+def live_story(log, job):
+    """Its launcher is heard from in the future, so the job does not fall silent however slow the test is."""
+    story = Story.recent(30).meet(2).pulse(10, 50).save(10, 50).deadlock(12, 1)
+    return story.add(3600, "", story.records[0]).write(log, job)
+
+
+def query(page):
+    return {name: values[0] for name, values in parse_qs(urlsplit(page.url).query).items()}
+
+
+def test_without_the_token_the_page_says_so_and_the_server_refuses(url, log, visit):
+    live_story(log, "locked")
+    page = visit(url.partition("?")[0] + "?job=locked&token=wrong")
+    expect(page.locator(".controls .reason")).to_contain_text("need the token")
+    stacks = page.locator(".controls").get_by_role("button", name="Take stacks")
+    expect(stacks).to_be_disabled()
+    stacks.evaluate("button => { button.removeAttribute('aria-disabled'); button.click() }")
+    expect(latest_result(page)).to_contain_text(re.compile("refused.*View only"))
+    assert open_log(log).commands("locked").poll() == []
+
+
+def test_the_token_leaves_the_address_bar_and_outlasts_a_reload(url, log, visit):
+    live_story(log, "open")
+    page = visit(f"{url}&job=open")
+    expect(page).to_have_url(re.compile(r"/\?job=open$"))
+    page.reload()
+    page.clock.set_fixed_time(0)  # a browser's clock has no say in when a command expires
+    page.locator(".controls").get_by_role("button", name="Stop job").click()
+    page.locator("dialog").get_by_role("button", name="Cancel").click()
+    page.get_by_label("Node", exact=True).select_option("node-2")
+    press(page, "Kill", "Kill node-2?")
+    expect(latest_result(page)).to_contain_text(re.compile("pending.*Kill node-2"))
+    [command] = open_log(log).commands("open").poll()
+    assert (command.verb, command.node, command.round) == ("kill", "node-2", 1)
+    assert command.expires > open_log(log).jobs()[0].created
+
+
+def test_the_url_carries_job_view_rank_and_time(url, visit):
+    page = visit(f"{url}&job=recovered&view=ranks&rank=2&time={START + 12}")
+    expect(page.locator(".detail")).to_contain_text(re.compile("Rank 2.*node-2"))
+    expect(figure(page, "Rendezvous")).to_have_text("v1")
+    page.locator(".rank[data-rank='1']").click()
+    expect(page).to_have_url(re.compile("rank=1"))
+    assert query(page) == {"job": "recovered", "view": "ranks", "rank": "1", "time": f"{START + 12}.0"}
+    page.get_by_role("button", name="Back to the present").click()
+    expect(figure(page, "Rendezvous")).to_have_text("v2")
+    assert "time" not in query(page)
+
+
+def test_dragging_the_slider_takes_every_view_back(url, visit):
+    page = visit(f"{url}&job=recovered")
+    expect(page.locator(".incidents")).to_contain_text("node-0 was lost")
+    box = page.get_by_role("slider").bounding_box()
+    page.mouse.move(box["x"] + box["width"] - 8, box["y"] + box["height"] / 2)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 0.39 * box["width"], box["y"] + box["height"] / 2, steps=10)
+    page.mouse.up()
+    expect(figure(page, "Step")).to_have_text("50")
+    expect(page.locator(".state")).to_contain_text("running")
+    expect(page.locator(".rank")).to_have_count(3)
+    expect(page.locator(".incidents")).to_have_count(0)
+    expect(page.locator(".controls .reason")).to_contain_text("replay")
+
+
+def test_updates_leave_zoom_typing_selection_folds_and_scroll_alone(url, log, visit):
+    story = live_story(log, "moving")
+    page, steps = visit(f"{url}&job=moving"), iter(range(60, 999))
+
+    def update():
+        step = next(steps)
+        story.pulse(step / 3, step).save(step / 3, step).write(log, "moving")
+        expect(figure(page, "Step")).to_have_text(str(step))
+
+    box = page.locator(".lane[data-key=node-1] .track").bounding_box()
+    page.mouse.move(box["x"] + 2, box["y"] + 5)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 100, box["y"] + 5)
+    page.mouse.up()
+    expect(page.get_by_role("button", name="Reset zoom")).to_be_visible()
+    zoomed = page.locator(".plot").get_attribute("data-end")
+    page.get_by_label("Number of nodes").fill("2")
+    page.get_by_label("Node", exact=True).select_option("node-1")
+    update()
+    expect(page.locator(".plot")).to_have_attribute("data-end", zoomed)
+    expect(page.get_by_label("Number of nodes")).to_have_value("2")
+    expect(page.get_by_label("Node", exact=True)).to_have_value("node-1")
+
+    open_tab(page, "Hang")
+    page.locator(".library summary").first.click()
+    page.locator(".frame.here code").first.select_text()
+    selected = page.evaluate("getSelection().toString()")
+    update()
+    expect(page.locator(".library").first).to_have_attribute("open", "")
+    assert page.evaluate("getSelection().toString()") == selected == "dist.barrier()"
+
+    open_tab(page, "Events")
+    page.get_by_role("searchbox").press_sequentially("no")
+    update()
+    page.keyboard.type("de")
+    expect(page.get_by_role("searchbox")).to_have_value("node")
+    page.set_viewport_size({"width": 1366, "height": 400})
+    row = page.locator("tbody tr", has_text="Agent started").first
+    row.scroll_into_view_if_needed()
+    place = row.bounding_box()["y"]
+    update()
+    assert row.bounding_box()["y"] == pytest.approx(place, abs=2)
+
+
+def test_events_are_filtered_searched_and_exported(url, visit):
+    page = visit(f"{url}&job=recovered&view=events")
+    page.get_by_role("button", name="Workers").click()
+    page.get_by_role("searchbox").fill("node-1 first")
+    expect(page.locator("tbody tr")).to_have_count(2)
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Export CSV").click()
+    assert download.value.suggested_filename == "recovered-events.csv"
+    rows = list(csv.DictReader(download.value.path().read_text().splitlines()))
+    assert [(row["round"], row["text"]) for row in rows] == [("1", "First step"), ("2", "First step")]
+
+
+def test_users_text_stays_text_in_every_view_and_tooltip(url, visit):
+    page = visit(f"{url}&job=nasty")
+    page.locator("h1").hover()
+    expect(page.get_by_role("tooltip")).to_have_text(NASTY)
+    for name in ("Hang", "Ranks", "Rendezvous", "Checkpoints", "Events", "Output", "Jobs"):
+        open_tab(page, name)
+        expect(page.locator("main")).to_contain_text(NASTY)
+        expect(page.locator(".board img, .board script")).to_have_count(0)
+    page.get_by_role("row").filter(has_text="recovered").get_by_role("button").click()
+    expect(page.locator(".title .id")).to_have_text("recovered")
+
+
+def test_one_rank_of_16384_can_be_seen_and_opened(tmp_path, visit, no_leaks):
+    story = Story(nodes=2048, nproc=8).meet(2).pulse(10, 50).deadlock(12, 9001).pulse(13, 50, idle=5)
+    story.write(tmp_path)
+    with Dashboard(str(tmp_path), port=0) as dashboard:
+        page = visit(f"{dashboard.url}&time={START + 13}")
+        expect(page.locator(".ranks .legend")).to_contain_text("16,383 waiting")
+        page.get_by_role("button", name="Rank 9001", exact=True).first.click()
+        expect(page.locator(".detail")).to_contain_text(re.compile(r"Rank 9001.*node-1125.*dist\.barrier"))
+        grid = page.locator(".bitmap img")
+        columns, box = int(grid.get_attribute("data-columns")), grid.bounding_box()
+        cell = box["width"] / columns
+        grid.click(position={"x": 20.5 * cell, "y": 10.5 * cell})
+        expect(page.locator(".detail h2")).to_contain_text(f"Rank {10 * columns + 20} ")
+
+
+def test_the_theme_follows_the_system_until_it_is_switched(url, visit):
+    page = visit(f"{url}&job=recovered", color_scheme="dark")
+    expect(page.locator(".board")).to_have_css("background-color", "rgb(15, 19, 25)")
+    page.get_by_label("Switch between light and dark").click()
+    page.reload()
+    expect(page.locator(".board")).to_have_css("background-color", "rgb(243, 245, 248)")
+
+
+def test_under_a_prefix_the_page_works_and_tells_when_its_server_is_gone(log, tmp_path, visit, no_leaks):
+    command = [sys.executable, "-m", "elasticboard", "serve", str(log), "--port", "0", "--prefix", "/a/b"]
+    with running([*command, "--job", "recov"], r"is at (\S+)\n", tmp_path / "out.txt") as url:
+        page = visit(url, tolerated=["WebSocket"])
+        expect(page.locator(".notices")).to_contain_text("Stale: nothing has reached the log")
+        expect(page).to_have_url(re.compile(r"/a/b/\?job=recovered$"))
+    expect(page.get_by_role("alert")).to_contain_text("Disconnected")
+
+
+def test_the_report_is_one_file_that_needs_nothing(log, tmp_path, visit):
+    command = [sys.executable, "-m", "elasticboard", "report", str(log), "--job", "recovered", "-o"]
+    subprocess.run([*command, "report.html"], check=True)
+    page = visit((tmp_path / "report.html").as_uri(), offline=True, java_script_enabled=False)
+    for part in ("node-0 was lost", "Rank map of version 1", "Rank map of version 2", "/ckpt/model.pt"):
+        expect(page.locator("main")).to_contain_text(part)
+    expect(page.locator(".lane[data-key=node-0] [data-phase=down]")).to_be_visible()
+    expect(page.locator("button[data-verb], script, link")).to_have_count(0)
+    failed = subprocess.run([*command, "missing/report.html"], capture_output=True, text=True)
+    assert (failed.returncode, "Cannot write missing/report.html" in failed.stderr) == (2, True)

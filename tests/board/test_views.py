@@ -1,0 +1,199 @@
+"""What the views say about jobs made of events."""
+
+import csv
+import html
+import io
+import re
+from html.parser import HTMLParser
+
+import pytest
+from msgspec.structs import replace
+
+from elasticboard import events as ev
+from elasticboard.views.board import VIEWS, board
+from elasticboard.views.collectives import alignments
+from elasticboard.views.controls import why_not
+from elasticboard.views.events import as_csv, matching
+from elasticboard.views.markup import Html, tag
+from elasticboard.views.rank_grid import TONE_COLOURS
+from elasticboard.views.rank_status import rank_statuses
+from elasticboard.views.report import report, stylesheet
+from elasticboard.views.scene import Focus, Scene
+from tests.board.builder import Story, frame, recovered
+
+NASTY = "\"'><img src=x onerror=alert(1)><script>alert(1)</script>"
+
+
+def scene_of(moment, locked="", **focus):
+    return Scene(moment, moment, Focus(**focus), locked)
+
+
+def text(moment, view, **focus):
+    markup = VIEWS[view](scene_of(moment, view=view, **focus))
+    return " ".join(html.unescape(re.sub(r"<i .*?</i>|<[^>]*>", " ", markup)).split())
+
+
+def nasty_story():
+    story = Story(nodes=0, name=NASTY).boot(0, NASTY).boot(0, "=cmd()").meet(2).pulse(6, 5, output=NASTY)
+    where = ev.Frame(NASTY, 1, NASTY, True, NASTY)
+    story.save(6, 5, path=NASTY).snapshot(7, 0, where, [(1, NASTY)]).snapshot(7, 1, where, [(1, "barrier")])
+    story.add(8, NASTY, ev.WorkerRaised(0, ev.Error(NASTY, NASTY, (where,), NASTY)))
+    story.add(8, NASTY, ev.WorkerExited(0, 1, 1, output=NASTY))
+    story.add(9, "", ev.CommandResult(ev.Command("c", "kill", 0, 1, NASTY), False, NASTY))
+    return story.add(9, NASTY, ev.RoundEnded("worker_failed", "restart", NASTY))
+
+
+def elements(markup):
+    found = []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda name, attributes: found.append((name, dict(attributes)))
+    parser.feed(markup)
+    return found
+
+
+def test_text_is_escaped_and_markup_is_not():
+    built = tag("p.a.b", "<b>", tag("i", 1234), None, False, ["x", ["y"]], title='"', hidden=True, id=None)
+    assert built == '<p class="a b" title="&quot;" hidden>&lt;b&gt;<i>1,234</i>xy</p>'
+    assert tag("p", "caf\udce9\x1b").encode() == b"<p>caf?\\x1b</p>"
+
+
+@pytest.mark.parametrize("view", [*VIEWS, "report"])
+def test_users_text_stays_text(view):
+    moment = nasty_story().moment(10)
+    scene = scene_of(moment, search=NASTY[:20], node=NASTY)
+    markup = report(moment) if view == "report" else board(scene, VIEWS[view](scene), Html())
+    assert html.escape(NASTY) in markup
+    for name, attributes in elements(markup):
+        assert name not in ("script", "img")
+        assert "onerror" not in attributes
+
+
+def test_a_spreadsheet_runs_nothing_from_the_csv():
+    job = nasty_story().moment(10).job
+    rows = list(csv.DictReader(io.StringIO(as_csv(job.events))))
+    assert len(rows) == len(job.events)
+    assert {row["node"] for row in rows} == {"", NASTY, "'=cmd()"}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_every_view_can_show_every_moment_of_a_life(view):
+    story = recovered().deadlock(31, 0).add(33, "", ev.JobEnded("stopped"))
+    present = story.moment(40)
+    for time in [story.start - 1, *sorted({record.time for record in story.records})]:
+        scene = Scene(present.at(time), present, Focus(view=view, rank=2, round=1))
+        assert VIEWS[view](scene).startswith("<")
+
+
+def test_the_header_has_the_headline_figures():
+    shown = text(recovered().moment(30), "header")
+    for part in ("mnist", "running", "v2", "2 on 2 nodes", "Restarts 1 of 3", "Step 150", "10.0/s"):
+        assert part in shown
+
+
+def test_a_silent_log_is_called_stale_and_then_lost():
+    story = recovered()
+    stale, lost = (board(scene_of(story.moment(at)), Html(), Html()) for at in (38, 90))
+    assert "nothing has reached the log for 8.0 s" in stale
+    assert "<span>running</span>" in stale
+    assert "<span>lost</span>" in lost
+
+
+def test_rendezvous_history_tells_who_left_and_who_changed_rank():
+    shown = text(recovered().moment(30), "rendezvous")
+    assert "node-0 was lost − left node-0 ⇄ changed rank node-1 (rank 1 → 0), node-2 (rank 2 → 1)" in shown
+    assert "Rank map of version 2" in shown
+    assert "rank 2 node-2 2 host-2 0 5002" in text(recovered().moment(30), "rendezvous", round=1)
+
+
+def test_work_at_risk_is_counted_from_the_last_save_that_is_whole():
+    story = Story().meet(2).save(8, 30, "/ckpt/a.pt").save(10, 50, "/ckpt/b.pt", "failed").pulse(13, 80)
+    assert "Step 30 Saved 4 s ago Work at risk 50 steps, 4.5 s a.pt" in text(story.moment(13), "checkpoints")
+
+
+def test_the_first_difference_is_where_operations_part():
+    [found] = alignments(Story().meet(2).deadlock(9, culprit=1).moment(9).job.round)
+    assert (found.difference, [side.ranks for side in found.sides]) == (53, [[1], [0, 2]])
+
+
+@pytest.mark.parametrize(("reason", "difference"), [("stall", 8), ("request", None)])
+def test_a_rank_that_is_behind_differs_only_when_the_job_stands_still(reason, difference):
+    story = Story(nodes=2).meet(2).snapshot(9, 0, frame(3, ""), [(7, "all_reduce")], reason)
+    story.snapshot(9, 1, frame(3, ""), [(7, "all_reduce"), (8, "all_reduce")], reason)
+    assert alignments(story.moment(9).job.round)[0].difference == difference
+
+
+@pytest.mark.parametrize(("op", "difference"), [("all_reduce", 1), ("all_to_all", None)])
+def test_shapes_may_differ_only_where_that_is_legal(op, difference):
+    story = Story(nodes=2).meet(2)
+    for rank in (0, 1):
+        call = ev.Collective("gloo", "0", 1, op, ((rank + 1,),), ("Float",), True)
+        story.add(9, f"node-{rank}", ev.Snapshot(rank, "stall", collectives=(call,)))
+    assert alignments(story.moment(9).job.round)[0].difference == difference
+
+
+def test_pulses_at_different_times_are_no_lag_and_a_stuck_rank_is():
+    story = Story().meet(2).pulse(10, 50, odd={2: {"step": 20, "idle": 3.0}})
+    story.add(10.9, "node-0", ev.Pulse(ranks=(ev.RankPulse(0, 59, step_time=0.1),)))
+    moment = story.moment(11)
+    assert [item.lag for item in rank_statuses(scene_of(moment), moment.job.round)] == [0, 0, 39]
+
+
+@pytest.mark.parametrize(
+    ("colour", "odd", "told"),
+    [
+        ("memory", {"memory": 1 << 32}, "Largest: rank 300 (4.0 GiB)"),
+        ("step_time", {"step_time": 2.0}, "Slowest: rank 300 (2.0 s)"),
+        ("lag", {"step": 10, "idle": 9.0}, "Furthest behind: rank 300 (40 steps behind)"),
+    ],
+)
+def test_a_large_grid_names_its_outlier(colour, odd, told):
+    moment = Story(nodes=64, nproc=8).meet(2).pulse(10, 50, odd={300: odd}).moment(10)
+    assert told in text(moment, "ranks", colour=colour)
+
+
+def test_no_view_grows_with_the_number_of_ranks():
+    moment = Story(nodes=2048, nproc=8).meet(2).pulse(10, 50, output="x").deadlock(12, 9001).moment(12)
+    for view in VIEWS:
+        assert len(VIEWS[view](scene_of(moment, view=view))) < 80_000, view
+
+
+def test_the_bitmap_has_the_colours_of_the_stylesheet():
+    assert dict(re.findall(r"^\.(\w+) \{ --tone: (#\w+)", stylesheet(), re.MULTILINE)) == TONE_COLOURS
+
+
+def test_events_are_filtered_by_topic_and_by_every_word():
+    job = recovered().moment(30).job
+    assert [event.kind for event in matching(job, Focus(topic="faults"))] == ["node_lost"]
+    found = matching(job, Focus(topic="checkpoints", search="LOAD took"))
+    assert [event.describe() for event in found] == ["Rank 0's load of /ckpt/model.pt took 500 ms, 2.0 KiB"]
+
+
+def test_a_page_of_older_events_stays_put_as_new_ones_come():
+    story = Story(nodes=60).meet(2)
+    before = text(story.moment(9), "events", before=120).partition("What happened")[2]
+    assert text(story.save(9, 1).moment(10), "events", before=120).partition("What happened")[2] == before
+
+
+def test_output_is_bounded_and_shown_as_a_terminal_would():
+    output = "x" * 50_000 + "\n\x1b[32m 10%\r100%\x1b[0m\n"
+    shown = text(Story(nodes=1).meet(2).pulse(9, 1, output=output).moment(9), "output")
+    assert shown.endswith("x 100%")
+    assert len(shown) < 9_000
+
+
+def test_a_button_that_cannot_work_has_a_reason():
+    live, foreign = recovered().moment(30), recovered(launcher=False).moment(30)
+    ended = recovered().add(30, "", ev.JobEnded("failed")).moment(30)
+    assert why_not(scene_of(live), "kill", "node-1") is None
+    assert why_not(scene_of(live), "restart", "node-0") is None
+    assert why_not(scene_of(live), "kill", "node-0") == "node-0 is not running."
+    assert why_not(scene_of(live), "kill", "node-9") == "There is no node node-9."
+    assert why_not(scene_of(live, locked="View only."), "stacks") == "View only."
+    assert "embedded launcher" in why_not(scene_of(foreign), "scale")
+    assert "has ended" in why_not(scene_of(ended), "stop")
+    assert "replay" in why_not(Scene(live.at(live.now - 5), live, Focus()), "stop")
+
+
+def test_a_focus_takes_what_makes_sense_of_a_url():
+    asked = {"view": "hang", "rank": "7", "time": "nan", "round": "-1", "colour": "pink", "other": "1"}
+    assert Focus(job="a").changed(asked) == replace(Focus(job="a"), view="hang", rank=7)
