@@ -142,7 +142,7 @@ def exit_events(worker: Worker, returncode: int, stopped: bool, folder: str) -> 
         print(f"[rank {worker.rank}] {crash.rstrip()}", file=sys.stderr)
     own_signal = ending is not None and ending.signal != 0 and ending.signal == -returncode
     frames, exact = _frames(worker, outside.parse_dump(crash)), True
-    if not frames and ending and (own_signal or (returncode >= 0 and not ending.signal)):
+    if not frames and ending and (own_signal or not ending.signal):
         frames = msgspec.convert(complete({"frames": ending.frames})["frames"], tuple[ev.Frame, ...])
     if not frames and worker.error:
         frames = worker.error.frames

@@ -72,7 +72,7 @@ def complete(data: Any) -> Any:
             data[key] = [
                 annotate(frame) if frame["user"] or not index else frame for index, frame in enumerate(value)
             ]
-        elif key == "where":
+        elif key in ("where", "left_at"):
             data[key] = annotate(value) if value else None
         elif key == "members":
             data[key] = pack_ranks(value)

@@ -134,8 +134,8 @@ class Worker:
         tick, cpu_time = self.pace.tick, self.cpu_time()
         then, spent = self._cpu
         self._cpu = now, cpu_time
-        waiting, busy_at = self.pace.share_waiting(now) or (None, None)
-        if waiting is None or waiting > HARDLY_WAITS:
+        waiting, busy_at = self.pace.share_waiting(now) or (None, tick.where)
+        if waiting is not None and waiting > HARDLY_WAITS:
             busy_at = None
         return RankPulse(
             rank=self.rank,

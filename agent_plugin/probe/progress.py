@@ -78,10 +78,10 @@ class Progress:
             call = None
             with self._channel.harmless(function.__name__):
                 call = note(signature.bind_partial(*args, **kwargs).arguments)
-            self.calls += 1
+            self.calls += call is not None
             result = function(*args, **kwargs)
-            self.calls += 1
             if call is not None:
+                self.calls += 1
                 call["done"] = True
             return result
 

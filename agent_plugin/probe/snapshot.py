@@ -107,5 +107,6 @@ def take(progress: Progress, owner: Ownership) -> Message:
         "group_calls": list(progress.group_calls),
         "group_call_count": progress.group_call_count,
         "init": progress.init,
+        "left_at": progress.left_at or None,
         **_operations(progress, stack, owner),
     }

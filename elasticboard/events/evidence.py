@@ -90,6 +90,7 @@ class Snapshot(Event):
     group_calls: tuple[GroupCall, ...] = ()  # the latest ones, oldest first
     group_call_count: int = 0
     init: InitCall | None = None
+    left_at: Frame | None = None  # the call of destroy_process_group
 
     @property
     def frames(self) -> tuple[Frame, ...]:

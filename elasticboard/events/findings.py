@@ -43,7 +43,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     @property
     def key(self) -> str:
         """Equal for the same trouble at another time."""
-        place = self.locations[0].place if self.locations and self.kind != "straggler" else ""
+        place = self.locations[-1].place if self.locations and self.blocking else ""
         return f"{self.kind} {format_ranks(self.culprits)} {place}".strip()
 
     def __str__(self) -> str:

@@ -15,7 +15,7 @@ class RankPulse(Value):
     idle: float = 0.0  # seconds since `issued` or `completed` moved
     still: float = 0.0  # seconds without progress, change of stack or I/O
     waiting: float | None = None  # share of recent training time spent waiting for other ranks
-    busy_at: Frame | None = None  # where most of the rest went
+    busy_at: Frame | None = None  # where most of the rest went; without `waiting`, where it was last seen
     cpu: float = 0.0  # cores
     memory: int = 0  # resident bytes
     output: str = ""  # the last lines, where captured; left out of the history

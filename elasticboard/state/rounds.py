@@ -112,7 +112,9 @@ class Round:
 
     @property
     def last_progress(self) -> float:
-        moved = (pulse.time - rank.idle for pulse in self.pulses.values() for rank in pulse.ranks)
+        gone = ending.gone if (ending := self.ending) else ()  # one that was frozen may speak much later
+        pulses = [pulse for pulse in self.pulses.values() if pulse.node not in gone] or self.pulses.values()
+        moved = (pulse.time - rank.idle for pulse in pulses for rank in pulse.ranks)
         return max(moved, default=self.started)
 
     def nodes_of(self, ranks: list[int]) -> list[str]:

@@ -1,0 +1,179 @@
+"""Runs the rules over each round and decides which finding tells its story."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from msgspec.structs import replace
+
+from elasticboard.diagnosis import (
+    absences,
+    checkpoints,
+    crashes,
+    deadlocks,
+    history,
+    mismatches,
+    performance,
+    rendezvous,
+    startup,
+)
+from elasticboard.diagnosis.scene import Scene
+from elasticboard.diagnosis.waits import Waits
+from elasticboard.events import Finding, StallBegan
+from elasticboard.state import Job, Round
+
+LAST_WORDS = 5.0  # seconds after a failure by which every live node has written its evidence
+_RANKING = {"error": 0, "warning": 1, "info": 2}
+
+
+def _hang(scene: Scene, waits: Waits) -> Finding | None:
+    """The rules run from the most specific to the least, and the first that fits explains the rest."""
+    if not scene.stuck:
+        return None
+    found = chain(
+        (item for item in startup.contradictions(scene, scene.stuck, failed=False) if item.blocking),
+        mismatches.deadlocked_by_mismatch(scene, waits),
+        deadlocks.disputed_groups(scene, waits),
+        deadlocks.mismatched_tags(scene, waits),
+        deadlocks.wait_cycles(scene, waits),
+        absences.missing_ranks(scene, waits),
+        absences.stalled_transport(scene, waits),
+        absences.no_progress(scene, waits),
+    )
+    return next((replace(finding, blocking=True) for finding in found), None)
+
+
+def _evidence_is_in(round: Round, failed: dict[int, crashes.Failure], job: Job, now: float) -> bool:
+    """A verdict on half the evidence would blame the rank that happened to be heard first."""
+    heard = job.heard if job.outcome(now) is None and not job.is_silent(now) else float("inf")
+    over = bool(round.endings) or round.number < job.round_number
+    return over or heard - min(failure.time for failure in failed.values()) > LAST_WORDS
+
+
+def _story(scene: Scene, now: float) -> Finding | None:
+    """What holds the round up, or what ended it."""
+    round, waits = scene.round, Waits(scene)
+    ending, hang, failed = round.ending, _hang(scene, waits), crashes.failures(scene, waits)
+    if hang and hang.severity == "error":
+        return hang
+    if lost := rendezvous.lost_nodes(scene):
+        return lost
+    if ending and ending.reason != "worker_failed" and all(failure.effect for failure in failed.values()):
+        failed = {}  # one node stopped its workers a moment before the next
+    if failed and _evidence_is_in(round, failed, scene.job, now):
+        exits = (scene.job.lives[seat.writer].exited for seat in round.seats.values())
+        left = not ending and any(exited and exited.reason == "left" for exited in exits)
+        if not (left and all(failure.effect for failure in failed.values())):
+            return crashes.crash(scene, failed, hang)
+    over = bool(ending) or round.number < scene.job.round_number
+    return None if hang and hang.severity == "info" and (over or scene.job.outcome(now)) else hang
+
+
+def _aftermath(scene: Scene) -> list[str]:
+    ending, config = scene.round.ending, scene.job.config
+    facts = checkpoints.cut_short(scene)
+    if ending and ending.action == "fail" and config:
+        if ending.reason == "hang" and config.on_hang == "fail":
+            facts.append("The job was ended because of --on-hang fail.")
+        elif config.max_restarts:
+            facts.append(
+                f"The restart budget is spent ({ending.restarts} of --max-restarts={config.max_restarts})."
+            )
+        else:
+            facts.append("The job was not restarted, because --max-restarts is 0.")
+    return facts
+
+
+def _lesser(scene: Scene, current: bool) -> Iterator[Finding]:
+    """What is wrong although the job may run."""
+    yield from (
+        item
+        for item in startup.contradictions(scene, scene.round.snapshots, failed=False)
+        if not item.blocking
+    )
+    yield from mismatches.silent_mismatch(scene)
+    yield from checkpoints.shared_path(scene)
+    yield from checkpoints.different_checkpoints(scene)
+    yield from checkpoints.ignored_checkpoints(scene)
+    if current:
+        yield from performance.unsynced_steps(scene)
+        if not scene.round.exits:
+            yield from performance.stragglers(scene)
+
+
+def _placed(finding: Finding, round: Round, active: bool) -> Finding:
+    return replace(
+        finding, round=round.number, active=active, nodes=finding.nodes or round.nodes_of(finding.culprits)
+    )
+
+
+def diagnose(job: Job, now: float) -> list[Finding]:
+    """Most important first. One incident is one finding; resolved ones stay, with `active` false."""
+    succeeded, rounds = job.outcome(now) == "succeeded", job.rounds
+    running = [
+        round.number
+        for round in rounds
+        if round.steps or any(pulse.completed >= 10 for pulse in round.rank_pulses().values())
+    ]
+    stories: list[Finding] = []
+    lesser: dict[str, Finding] = {}
+    for round in rounds:
+        scene, current = Scene(job, round), round is rounds[-1]
+        if story := _story(scene, now):
+            # A failure is over when training has gone on. Only the latest can be what ended the job.
+            resolved = (
+                succeeded
+                or (bool(running) and running[-1] > round.number)
+                or (story.blocking and not current)
+            )
+            stories.append(
+                _placed(replace(story, evidence=story.evidence + _aftermath(scene)), round, not resolved)
+            )
+        if not (story and story.severity == "error" and story.kind != "node_lost"):
+            lesser |= {item.key: _placed(item, round, current) for item in _lesser(scene, current)}
+    stories = history.fold_restarts(job, stories)
+    stories = [replace(story, active=False) for story in stories[:-1]] + stories[-1:]
+    findings = [
+        *stories,
+        *lesser.values(),
+        *rendezvous.waiting_nodes(job, now),
+        *rendezvous.late_master(job),
+        *rendezvous.failed_agents(job, now),
+    ]
+    findings = history.with_passing_trouble(job, findings, succeeded)
+    return sorted(
+        findings,
+        key=lambda item: (
+            item.severity == "info",
+            not item.active,
+            _RANKING[item.severity],
+            not item.blocking,
+            -item.round,
+        ),
+    )
+
+
+def current_stall(job: Job) -> StallBegan | None:
+    """The operation in which ranks wait now, once every one of them has been asked twice."""
+    if not (round := job.round):
+        return None
+    scene = Scene(job, round)
+    waits = Waits(scene)
+    meetings: dict[tuple[str, str, int], list[int]] = {}
+    for rank, wait in waits.of.items():
+        point = wait.point
+        calls = (call for call in scene.stuck[rank].collectives if call.pending)
+        op = next(
+            (call.op for call in calls if (call.group, call.position) == (point.group, point.position)),
+            point.op,
+        )
+        meetings.setdefault((point.group, op, point.position), []).append(rank)
+    known = round.open_stall
+    if known and (known.group, known.op, known.position) in meetings:
+        return known
+    for (group, op, position), arrived in sorted(meetings.items(), key=lambda item: -len(item[1])):
+        if all(scene.stuck[rank].repeats for rank in arrived):
+            point = waits.of[arrived[0]].point
+            missing = sorted({*point.awaits, *point.arrived} - set(arrived))  # or in another operation there
+            waited = max(map(scene.idle, arrived))
+            return StallBegan(group, op, position, tuple(arrived), tuple(missing), waited, round=round.number)
+    return None
