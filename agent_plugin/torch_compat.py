@@ -81,11 +81,10 @@ class DynamicSteps:
     def __init__(self, handler: dynamic_rendezvous.DynamicRendezvousHandler) -> None:
         self._handler = handler
         self._holder: Any = handler._state_holder
-        self._holder._cache_duration = 0
+        vars(self._holder)["_cache_duration"] = 0
         self._lock: threading.Lock = handler._heartbeat_lock
         self.store: Store = handler._store
         self.id = repr(handler._this_node)
-        self.join_timeout = handler.settings.timeout.join.total_seconds()
         # It only labels telemetry, and reads the source of every frame on each call.
         dynamic_rendezvous.get_method_name = functools.partial(str, "rendezvous")
 

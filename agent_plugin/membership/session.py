@@ -150,7 +150,7 @@ class RoundStore:
         self._session = session
         self._store = session.records.store
         self._poll = poll
-        self.set, self.multi_set = self._store.set, self._store.multi_set
+        self.set, self.multi_set = self._store.set, self._store.multi_set  # type: ignore[attr-defined]
 
     def wait(self, keys: list[str]) -> None:
         while not self._store.check(keys):

@@ -178,7 +178,7 @@ class Checkpoints:
         inode = 0
         with contextlib.suppress(OSError, ValueError):
             inode = os.stat(operation.path).st_ino
-        fields = {
+        fields: Message = {
             "op": operation.op,
             "path": operation.path,
             "outcome": "failed" if error else "ok",

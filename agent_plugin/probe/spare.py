@@ -22,7 +22,7 @@ def wait_for_orders() -> list[str]:
     os.environ.update(orders["env"])
     if (probe := sys.modules.get("_elasticboard_probe.probe")) and probe.current:
         probe.current.claim()
-    return orders["argv"]  # type: ignore[no-any-return]
+    return orders["argv"]
 
 
 def run(argv: list[str]) -> None:

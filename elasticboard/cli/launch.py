@@ -69,7 +69,8 @@ def _run(args: argparse.Namespace, scenario: str | None) -> int:
     with contextlib.ExitStack() as stack:
         try:
             options = {name: getattr(args, name) for name in Plan.__struct_fields__ if hasattr(args, name)}
-            plan = scenario_plan(scenario) if scenario else Plan(**options | {"args": tuple(args.args)})
+            options["args"] = tuple(options.get("args", ()))
+            plan = scenario_plan(scenario) if scenario else Plan(**options)
             cluster = stack.enter_context(Cluster(plan, args.board_log))
             feed = cluster.feed
             say(f"Job {feed.job_id} is logged in {feed.log.source}")

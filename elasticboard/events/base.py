@@ -32,7 +32,7 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="k
         return self.time, self.writer, self.seq
 
 
-class Event(Record, kw_only=True):
+class Event(Record, kw_only=True, frozen=True):
     """Something that happened once, kept for good."""
 
     def describe(self) -> str:

@@ -7,7 +7,7 @@ from elasticboard.events.stacks import Frame
 from elasticboard.events.text import format_bytes, format_duration
 
 
-class CheckpointBegan(Event):
+class CheckpointBegan(Event, frozen=True):
     rank: int
     id: int  # counts a rank's saves and loads within a round
     op: Literal["save", "load"]
@@ -21,7 +21,7 @@ class CheckpointBegan(Event):
         return f"Rank {self.rank} began to {self.op} {self.path or 'an unnamed file'} ({self.api})"
 
 
-class CheckpointEnded(Event):
+class CheckpointEnded(Event, frozen=True):
     rank: int
     id: int
     op: Literal["save", "load"]
@@ -40,7 +40,7 @@ class CheckpointEnded(Event):
         return f"{what} took {format_duration(self.duration)}{size}"
 
 
-class CheckpointMoved(Event):
+class CheckpointMoved(Event, frozen=True):
     """A saved file was renamed, as an atomic save does."""
 
     rank: int

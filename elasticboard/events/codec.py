@@ -24,7 +24,8 @@ class _Kind(msgspec.Struct):
 
 @functools.cache
 def _types() -> dict[str, type[Record]]:
-    return {str(cls.__struct_config__.tag): cls for cls in (*Event.__subclasses__(), Pulse)}
+    classes: list[type[Record]] = [*Event.__subclasses__(), Pulse]
+    return {str(cls.__struct_config__.tag): cls for cls in classes}
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from elasticboard.events.base import Event, Value
 Verb = Literal["scale", "kill", "restart", "drain", "freeze", "thaw", "stacks", "stop"]
 
 
-class Command(Value):
+class Command(Value, frozen=True):
     id: str
     verb: Verb
     expires: float  # seconds since the epoch
@@ -20,7 +20,7 @@ class Command(Value):
         return f"scale to {self.count}" if self.verb == "scale" else f"{self.verb} {self.node}".strip()
 
 
-class CommandResult(Event):
+class CommandResult(Event, frozen=True):
     command: Command
     done: bool
     detail: str = ""  # what was done, or why not

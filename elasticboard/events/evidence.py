@@ -7,7 +7,7 @@ from elasticboard.events.stacks import Error, Frame, Stack, user_frame
 from elasticboard.events.text import format_duration, format_ranks
 
 
-class Collective(Value):
+class Collective(Value, frozen=True):
     """One Flight Recorder entry."""
 
     backend: str
@@ -23,7 +23,7 @@ class Collective(Value):
     peer: int | None = None  # global rank, for send and recv
 
 
-class Transfers(Value):
+class Transfers(Value, frozen=True):
     """How many sends and receives a rank has posted for one peer."""
 
     group: str
@@ -32,7 +32,7 @@ class Transfers(Value):
     received: int = 0
 
 
-class Transfer(Value):
+class Transfer(Value, frozen=True):
     """A rank's latest send or receive."""
 
     op: Literal["send", "recv"]
@@ -41,7 +41,7 @@ class Transfer(Value):
     tag: int = 0
 
 
-class GroupCall(Value):
+class GroupCall(Value, frozen=True):
     """One call that creates a process group."""
 
     name: str
@@ -51,7 +51,7 @@ class GroupCall(Value):
     where: Frame | None = None
 
 
-class InitCall(Value):
+class InitCall(Value, frozen=True):
     """The call of `init_process_group`, with what its arguments came to."""
 
     rank: int
@@ -64,7 +64,7 @@ class InitCall(Value):
     where: Frame | None = None
 
 
-class Snapshot(Event):
+class Snapshot(Event, frozen=True):
     """Evidence from one rank."""
 
     rank: int
@@ -105,7 +105,7 @@ class Snapshot(Event):
         return f"Evidence from rank {self.rank}{at} ({self.reason})"
 
 
-class StallBegan(Event):
+class StallBegan(Event, frozen=True):
     """An operation has waited unusually long. That is a fact, not yet a fault."""
 
     group: str
@@ -122,7 +122,7 @@ class StallBegan(Event):
         )
 
 
-class StallEnded(Event):
+class StallEnded(Event, frozen=True):
     group: str
     op: str
     position: int

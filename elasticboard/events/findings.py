@@ -63,7 +63,7 @@ class Finding(Struct, frozen=True, kw_only=True):
         return f'<pre style="white-space:pre-wrap"><b>{escape(label)}</b> {escape(str(self))}</pre>'
 
 
-class FindingRaised(Event):
+class FindingRaised(Event, frozen=True):
     """A node reported this finding. Passing trouble is remembered by this, since its evidence moves on."""
 
     finding: Finding
@@ -72,7 +72,7 @@ class FindingRaised(Event):
         return f"{self.finding.severity.capitalize()}: {self.finding.summary}"
 
 
-class FindingCleared(Event):
+class FindingCleared(Event, frozen=True):
     """Training went on, and the finding no longer holds."""
 
     key: str

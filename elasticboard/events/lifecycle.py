@@ -14,7 +14,7 @@ Action = Literal["restart", "succeed", "fail", "stop"]
 DEFAULT_HANG_TIMEOUT = 300.0  # seconds; half of NCCL's own time-out, so that evidence comes first
 
 
-class LauncherStarted(Event):
+class LauncherStarted(Event, frozen=True):
     name: str
     host: str
     pid: int
@@ -27,7 +27,7 @@ class LauncherStarted(Event):
         return f"Launcher starts {plural(self.nodes, 'node')} of {self.name}"
 
 
-class NodeStarted(Event):
+class NodeStarted(Event, frozen=True):
     name: str  # of the job
     host: str
     pid: int
@@ -47,7 +47,7 @@ class NodeStarted(Event):
         return f"Agent started on {self.host} (pid {self.pid})"
 
 
-class NodeExited(Event):
+class NodeExited(Event, frozen=True):
     reason: Literal["succeeded", "failed", "stopped", "left", "error"]
     detail: str = ""
 
@@ -55,7 +55,7 @@ class NodeExited(Event):
         return f"Agent exited: {self.reason}" + (f" ({self.detail})" if self.detail else "")
 
 
-class NodeLost(Event):
+class NodeLost(Event, frozen=True):
     """Another process found a node dead or unresponsive. Silence in the log alone never leads to this."""
 
     target: str
@@ -67,7 +67,7 @@ class NodeLost(Event):
         return f"{self.target} was lost: {self.detail}"
 
 
-class RendezvousWaiting(Event):
+class RendezvousWaiting(Event, frozen=True):
     """A node waits for its next round. Logged again whenever the picture changes."""
 
     awaiting: Literal["store", "nodes", "vacancy", "seat"]
@@ -88,7 +88,7 @@ class RendezvousWaiting(Event):
         return f"In the rendezvous: {plural(self.present, 'node')} present, {self.needed} needed"
 
 
-class RoundStarted(Event):
+class RoundStarted(Event, frozen=True):
     """A node's place in a completed rendezvous."""
 
     group_rank: int
@@ -107,7 +107,7 @@ class RoundStarted(Event):
         )
 
 
-class WorkerStarted(Event):
+class WorkerStarted(Event, frozen=True):
     rank: int
     local_rank: int
     pid: int
@@ -118,14 +118,14 @@ class WorkerStarted(Event):
         return f"Rank {self.rank} started (pid {self.pid})" + (" from a warm spare" if self.warm else "")
 
 
-class TrainingBegan(Event):
+class TrainingBegan(Event, frozen=True):
     """The first optimizer step on a node in this round."""
 
     def describe(self) -> str:
         return "First step"
 
 
-class WorkerRaised(Event):
+class WorkerRaised(Event, frozen=True):
     """An exception has reached the top of a worker, which may take long to exit."""
 
     rank: int
@@ -135,7 +135,7 @@ class WorkerRaised(Event):
         return f"Rank {self.rank} raised {self.error.headline}"
 
 
-class WorkerExited(Event):
+class WorkerExited(Event, frozen=True):
     rank: int
     pid: int
     code: int | None = None  # None: ended by a signal
@@ -163,7 +163,7 @@ class WorkerExited(Event):
         return f"Rank {self.rank} {self.how}"
 
 
-class RoundEnded(Event):
+class RoundEnded(Event, frozen=True):
     """The nodes' joint decision on a round. Every node that learns of it logs it."""
 
     reason: Reason
@@ -180,7 +180,7 @@ class RoundEnded(Event):
         return f"{verb[self.action]}: {self.detail or self.reason.replace('_', ' ')}{cost}"
 
 
-class JobEnded(Event):
+class JobEnded(Event, frozen=True):
     outcome: Outcome
     cause: str = ""
 

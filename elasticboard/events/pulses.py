@@ -4,7 +4,7 @@ from elasticboard.events.base import Record, Value
 from elasticboard.events.stacks import Frame
 
 
-class RankPulse(Value):
+class RankPulse(Value, frozen=True):
     rank: int
     step: int = 0  # optimizer steps of this process
     collectives: int = 0  # enqueued; like the next two, not comparable across ranks
@@ -21,7 +21,7 @@ class RankPulse(Value):
     output: str = ""  # the last lines, where captured; left out of the history
 
 
-class Pulse(Record):
+class Pulse(Record, frozen=True):
     ranks: tuple[RankPulse, ...] = ()
     dropped: int = 0  # observations that this writer had to give up, in all
     kept: bool = False  # part of the thinned history

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from elasticboard.events.base import Value
 
 
-class Frame(Value):
+class Frame(Value, frozen=True):
     file: str
     line: int
     function: str
@@ -24,13 +24,13 @@ def user_frame(frames: Sequence[Frame]) -> Frame | None:
     return next((frame for frame in frames if frame.user), None)
 
 
-class Stack(Value):
+class Stack(Value, frozen=True):
     frames: tuple[Frame, ...]  # innermost first
     thread: str = ""
     pid: int = 0  # set for a child process
 
 
-class Error(Value):
+class Error(Value, frozen=True):
     """A Python exception."""
 
     type: str

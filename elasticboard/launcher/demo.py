@@ -19,5 +19,6 @@ def scenario_plan(name: str = DEFAULT_SCENARIO) -> Plan:
         max_nodes=None if scenario.elastic else scenario.nodes,
         nproc_per_node=scenario.nproc,
         max_restarts=scenario.max_restarts,
+        master_delay=scenario.master_delay,
         env={"CUDA_VISIBLE_DEVICES": ""},  # they train on the CPU, however few GPUs there are
     )

@@ -27,6 +27,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     rdzv_conf: str = ""
     env: dict[str, str] = {}
     scenario: str = ""
+    master_delay: float = 0.0  # seconds by which the rendezvous host starts after the nodes
 
     def __post_init__(self) -> None:
         for name in ("nodes", "min_nodes", "max_nodes", "nproc_per_node", "max_restarts"):

@@ -33,7 +33,8 @@ class Supervisor:
         self._feed = Feed(log, order.job)
         self._commands = log.commands(order.job)
         self._seen: set[str] = set()
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+        self._listener = socket.socket()
+        self._listener.bind(("127.0.0.1", 0))
         self._nodes = Nodes(order, self._listener.getsockname()[1], gpus)
         self._stop = ""  # why
         self._codes: list[int] = []  # of the nodes that ended by themselves
@@ -52,6 +53,8 @@ class Supervisor:
             )
         )
         try:
+            if not plan.master_delay:
+                self._listener.listen(1024)  # the nodes' first calls wait in its queue
             for _ in range(plan.nodes):
                 self._nodes.start()
             self._host_store()
@@ -66,6 +69,9 @@ class Supervisor:
     def _host_store(self) -> None:
         from torch.distributed import TCPStore  # only now, so that the nodes import theirs meanwhile
 
+        due = time.monotonic() + self._order.plan.master_delay
+        while time.monotonic() < due and not self._stop and os.getppid() == self._order.owner:
+            time.sleep(POLL)
         host, port = self._listener.getsockname()
         self._store = TCPStore(
             host, port, is_master=True, wait_for_workers=False, master_listen_fd=self._listener.detach()

@@ -1,0 +1,89 @@
+"""The right answer for each scenario (model-labelled). The product never sees this file."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from elasticboard.events import Finding
+
+
+@dataclass(frozen=True)
+class Answer:
+    family: Literal["hang", "crash", "silent", "recovers", "healthy"]
+    kind: str = ""
+    culprits: tuple[int, ...] = ()
+    line: str = ""  # a part of the source line that must be named
+    says: str = ""  # a part of the verdict's text
+
+    def complaint(self, finding: Finding | None) -> str:
+        """What is wrong with the verdict, or nothing."""
+        if finding is None:
+            return "no finding"
+        if (finding.kind, tuple(finding.culprits)) != (self.kind, self.culprits):
+            return f"{finding.kind} naming {finding.culprits}"
+        places = [at for at in finding.locations if not self.culprits or set(at.ranks) & set(self.culprits)]
+        if self.line and not any(self.line in at.source for at in places):
+            return f"lines {[at.source for at in places]}"
+        return "" if self.says in str(finding) else f"does not say {self.says!r}"
+
+
+HEALTHY = Answer("healthy")
+ANSWERS = {
+    "nan_skip": Answer("hang", "collective_mismatch", (1,), "dist.barrier()", "50 forward passes"),
+    "nan_skip_two_ranks": Answer("hang", "collective_mismatch", (1,), "dist.barrier()"),
+    "rank0_only_reduce": Answer(
+        "hang", "collective_mismatch", (0,), "dist.all_reduce(total)", "if rank == 0"
+    ),
+    "rank0_only_reduce_two_ranks": Answer("hang", "collective_mismatch", (0,), "dist.all_reduce(total)"),
+    "hidden_exception": Answer("hang", "collective_mismatch", (1,), "cross_entropy", "IndexError"),
+    "new_group_members_only": Answer("hang", "group_mismatch", (0,), "monitor = dist.new_group"),
+    "send_ring": Answer("hang", "wait_cycle", (), "dist.send("),
+    "send_ring_two_ranks": Answer("hang", "wait_cycle", (), "dist.send("),
+    "crossed_groups": Answer("hang", "wait_cycle", (3,), "dist.all_reduce("),
+    "subgroup_mismatch": Answer("hang", "collective_mismatch", (3,), "dist.broadcast("),
+    "fsdp_rank0_state_dict": Answer("hang", "collective_mismatch", (0,), "full_tensor()"),
+    "dtype_mismatch": Answer("crash", "collective_mismatch", (1,), "dist.all_reduce(totals)", "float64"),
+    "shape_mismatch": Answer("crash", "collective_mismatch", (1,), "dist.all_gather(", "[24, 1]"),
+    "dataloader_lock": Answer("hang", "missing_rank", (1,), "with cache_lock", "DataLoader"),
+    "gil_held": Answer("hang", "missing_rank", (2,), "value = base", "holds the GIL"),
+    "forgotten_breakpoint": Answer("hang", "missing_rank", (1,), "loss = model(batch)", "debugger"),
+    "asks_for_input": Answer("hang", "missing_rank", (0,), "input(", "keyboard"),
+    "blocked_read": Answer("hang", "missing_rank", (2,), ".recv(1024)", "I/O"),
+    "stopped_rank": Answer("hang", "missing_rank", (1,), "SIGSTOP", "is stopped"),
+    "pipeline_stage_blocked": Answer("hang", "missing_rank", (1,), "reported.wait()"),
+    "collective_timeout": Answer("crash", "missing_rank", (1,), "cache_lock.acquire()", "timed out"),
+    "stale_world_size": Answer("hang", "world_size_mismatch", (), "init_process_group", "world_size=4"),
+    "local_rank_as_rank": Answer("hang", "rank_mismatch", (2, 3), "init_process_group"),
+    "own_master_port": Answer("hang", "unserved_address", (), "init_process_group", "12355"),
+    "segfault": Answer("crash", "worker_crashed", (1,), "ctypes.string_at", "SIGSEGV"),
+    "memory_leak": Answer("crash", "worker_killed", (2,), "", "Its memory grew"),
+    "early_exit": Answer("crash", "rank_exited", (0,), "sys.exit(0)"),
+    "passing_error": Answer("recovers", "worker_exception", (1,), "raise OSError"),
+    "restart_loop": Answer("crash", "worker_exception", (1,), "float(record)", "Restart loop: 3 rounds"),
+    "checkpoint_read_race": Answer("crash", "checkpoint_race", (1, 2), "torch.load(path)", "rank 0"),
+    "truncated_checkpoint": Answer(
+        "crash", "checkpoint_truncated", (0,), "torch.load(path)", "budget is spent"
+    ),
+    "everyone_saves": Answer("silent", "checkpoint_conflict", (), "torch.save("),
+    "resumes_differently": Answer("silent", "checkpoint_disagreement", (2,), "torch.load(", "step-100.pt"),
+    "never_resumes": Answer("silent", "checkpoint_ignored", (), "torch.save("),
+    "straggler": Answer("silent", "straggler", (2,), "time.sleep(0.5)"),
+    "ddp_bypassed": Answer("silent", "no_gradient_sync"),
+    "node_disappears": Answer("recovers", "node_lost", (0,), says="No restart is spent"),
+    "node_freezes": Answer("recovers", "node_lost", (0,), says="no heartbeat"),
+    "fails_after_peers_finish": Answer("crash", "worker_exception", (2,), "raise PermissionError"),
+    "stale_size_after_rescale": Answer(
+        "hang", "world_size_mismatch", (), "init_process_group", "the old one"
+    ),
+    "checkpoint_name_race": Answer("hang", "collective_mismatch", (2,), "broadcast_object_list", "-v1.ckpt"),
+    "late_master": Answer("recovers", "master_not_up", says="127.0.0.1"),
+    "healthy_join": HEALTHY,
+    "healthy_long_eval": HEALTHY,
+    "healthy_long_startup": HEALTHY,
+    "healthy_slow_checkpoint": HEALTHY,
+    "healthy_accumulation": HEALTHY,
+    "healthy_async": HEALTHY,
+    "healthy_compile": HEALTHY,
+    "healthy_fsdp": HEALTHY,
+    "healthy_pipeline": HEALTHY,
+    "healthy_saturated": HEALTHY,
+}

@@ -1,0 +1,24 @@
+"""Trains with DDP and a short time-out, which one rank overruns while it holds a lock twice."""
+
+import datetime
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=8))
+rank = dist.get_rank()
+model = DDP(torch.nn.Linear(8, 1))
+opt = torch.optim.SGD(model.parameters(), lr=0.01)
+cache_lock = threading.Lock()
+for step in range(80):
+    if step >= 30 and rank == 1:
+        cache_lock.acquire()
+    loss = model(torch.randn(16, 8)).pow(2).mean()
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+    time.sleep(0.05)
+dist.destroy_process_group()
