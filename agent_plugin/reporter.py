@@ -20,7 +20,7 @@ LAST_LOOK = 2.5  # seconds that the end of a job waits for its verdict
 
 
 def _say(text: str) -> None:
-    sys.stderr.write(f"[elasticboard] {text}\n")
+    sys.stderr.write(f"\n[elasticboard] {text}\n")  # a progress bar or a prompt may have left its line open
     sys.stderr.flush()
 
 
