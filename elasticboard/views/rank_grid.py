@@ -18,7 +18,7 @@ RINGS = 24  # ranks at fault that are circled on the bitmap
 
 # As in board.css, which a bitmap cannot use.
 TONE_COLOURS: dict[Tone, str] = {
-    "good": "#12a182", "wait": "#f0b429", "fault": "#d3273e", "start": "#7cc4ee",
+    "good": "#12a182", "wait": "#f0b429", "fault": "#d3273e", "start": "#a6d4f2",
     "meet": "#9a6fd6", "save": "#1f5fbf", "idle": "#8b95a3",
 }  # fmt: skip
 SCALE = ("#fde737", "#d0be62", "#a19975", "#757575", "#4b546c", "#1c3a6e")  # cividis, the worst darkest

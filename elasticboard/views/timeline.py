@@ -72,7 +72,7 @@ def _bars(axis: _Axis, segments: Sequence[Segment]) -> Iterator[Html]:
         tip = f"{name} for {format_duration(item.end - item.start)}, from {clock(item.start)}"
         yield tag(
             f"div.bar.{tone}",
-            width > 1.1 * len(name) and item.phase != "save" and tag("span", name),
+            width > 2 + 0.8 * len(name) and item.phase != "save" and tag("span", name),
             style=f"{axis.left(item.start)};width:{width:.2f}%",
             data_tip=f"{tip}\n{item.detail}".strip(),
             data_phase=item.phase,

@@ -48,13 +48,14 @@ def _prose(text: str) -> Html:
 def _place(scene: Scene, finding: Finding, at: Location) -> Html:
     guilty = bool(at.ranks) and set(at.ranks) <= set(finding.culprits)
     tone: Tone = "fault" if guilty else "wait" if finding.blocking else "idle"
+    role = "culprit" if guilty else "waiting" if at.ranks and set(at.ranks) <= set(finding.waiting) else ""
     return tag(
         f"div.place.{tone}",
         tag(
             "div.who",
             sign(tone),
             tag("b", ranks_link(scene, at.ranks, finding.round)),
-            at.note and tag("span.note", at.note),
+            tag("span.note", at.note or role),
             tag("span.file", f"{at.place} in {at.function}", data_tip=f"{at.file}:{at.line}"),
         ),
         at.source and tag("pre.source", tag("span.line", str(at.line)), tag("code", at.source)),

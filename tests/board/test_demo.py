@@ -46,7 +46,7 @@ def test_each_button_does_what_it_says(tmp_path, visit, no_leaks):
         page = visit(url)
         expect(page.locator(".welcome")).to_contain_text("elasticboard run")
         page.get_by_role("button", name="Start the demo").click()
-        expect(page.locator("h1")).to_have_text("train")
+        expect(page.locator(".top h1")).to_have_text("train")
         job = eb.open()
         round = trains_on(page, job, {"node-0", "node-1", "node-2"}, after=0)
         expect(page.locator(".checkpoint")).to_contain_text("Step")
@@ -138,5 +138,5 @@ def test_a_real_hang_is_explained_on_the_first_screen(tmp_path, visit, no_leaks)
 
         page.get_by_label("Scenario").select_option("train")
         press(page, "Start", "Start train?")
-        expect(page.locator("h1")).to_have_text("train")
+        expect(page.locator(".top h1")).to_have_text("train")
         assert job.state == "stopped"
