@@ -10,6 +10,7 @@ from agent_plugin.monitor import NodeMonitor
 from agent_plugin.monitor.safety import harmless
 from elasticboard import events as ev
 from elasticboard.diagnosis import current_stall
+from elasticboard.events.text import printable
 from elasticboard.feed import Feed, Moment
 from elasticboard.log import LogError, Recorder
 
@@ -158,12 +159,12 @@ class Reporter:
             (item for item in moment.findings if item.round == number and item.severity == "error"), None
         )
         if finding and self._is_news(finding, moment):
-            _say(f"ERROR {finding}")
+            _say(f"ERROR {finding}" if finding.count == 1 else f"ERROR Again: {printable(finding.summary)}")
             self._recorder.emit(ev.FindingRaised(finding, round=number))
         if round and (ending := round.ending):
             budget = moment.job.config.max_restarts if moment.job.config else 0
             cost = f"restart {ending.restarts} of {budget}" if ending.spent else "no restart is spent"
-            _say(f"Restarting the workers ({cost})" + ("." if finding else f": {ending.detail}."))
+            _say(f"Restarting the workers ({cost})" + ("." if finding else f": {printable(ending.detail)}."))
 
     def _track_stall(self, stall: ev.StallBegan | None, resumed: bool) -> None:
         if self._stall:

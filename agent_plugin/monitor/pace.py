@@ -51,9 +51,9 @@ class Pace:
     @property
     def step_time(self) -> float:
         """The recent mean, without the longest gap, which may be a save or a stall."""
-        gaps = sorted(
-            (later[0] - sooner[0], later[1] - sooner[1]) for sooner, later in pairwise(list(self._steps))
-        )
+        seen = list(self._steps)
+        seen = [mark for mark in seen[:-5] if seen[-1][0] - mark[0] < WINDOW / 2] + seen[-5:]
+        gaps = sorted((later[0] - sooner[0], later[1] - sooner[1]) for sooner, later in pairwise(seen))
         gaps = gaps[:-1] or gaps
         steps = sum(count for _, count in gaps)
         return sum(seconds for seconds, _ in gaps) / steps if steps > 0 else 0.0

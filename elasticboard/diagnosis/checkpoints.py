@@ -45,7 +45,7 @@ def unreadable_checkpoint(scene: Scene, errors: Mapping[int, Error | None]) -> F
     readers = sorted(rank for rank in loads if loads[rank].path == load.path)
     if not (save := _last_save(scene, load)):
         return None
-    seen, error = load.began.size, load.ended.error.partition("\n")[0] if load.ended else ""
+    seen, error = load.began.size, re.split(r"\n|(?<=\.) ", load.ended.error)[0] if load.ended else ""
     reading = {rank: loads[rank].began.where for rank in readers}
     if save.began.round == scene.round.number and save.rank not in readers:
         whole = save.size if save.outcome == "ok" else save.began.size

@@ -1,0 +1,123 @@
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from benchmarks.nodes import STEPPER, steps
+from elasticboard import events as ev
+from elasticboard import state
+from elasticboard.cli import main
+from elasticboard.feed import CommandError
+from elasticboard.launcher import Cluster, LaunchError, Plan
+from tests.real.conftest import trains
+from tests.waiting import wait_for
+
+
+def test_scale_kill_restart_and_refusals(site, capsys):
+    plan = Plan(script=STEPPER, args=(".",), nodes=2, max_nodes=3, max_restarts=0)
+    with Cluster(plan) as cluster:
+        feed = cluster.feed
+        first = trains(feed, 2, steps=12)
+        assert main(["scale", "3"]) == 0
+        larger = trains(feed, 3, first.number, steps=12)
+        assert [load.outcome for load in larger.loads()] == ["ok"] * 3
+        assert (larger.seats[larger.members[0]].master != first.seats[first.members[0]].master) and len(
+            larger.workers
+        ) == 3
+
+        victim = larger.workers[0].node
+        assert main(["kill", victim]) == 0
+        smaller = trains(feed, 2, larger.number)
+        assert victim not in smaller.members
+        assert (feed.refresh().findings[0].kind, feed.refresh().findings[0].nodes) == ("node_lost", [victim])
+
+        assert [main(["scale", "9"]), main(["kill", "node-7"]), main(["kill", victim])] == [1, 1, 1]
+        assert all(reason in capsys.readouterr().err for reason in ["out of range"])
+        stale = feed.send("restart", origin="page", round=first.number)
+        late = feed.send("scale", count=1, origin="notebook", issued=time.time() - 600)
+        assert "issued against rendezvous version 1" in feed.wait(stale).detail
+        assert "expired" in feed.wait(late).detail
+
+        assert main(["stacks", "--json"]) == 0
+        groups = json.loads(capsys.readouterr().out)["stacks"]
+        assert sorted(rank for group in groups for rank in group["ranks"]) == [0, 1]
+        assert all(any(frame["file"] == STEPPER for frame in group["frames"]) for group in groups)
+
+        again = feed.run("restart", victim, origin="python")
+        feed.log.send(feed.job_id, again.command)  # the same line a second time
+        back = trains(feed, 3, smaller.number)
+        assert victim in back.members
+
+        feed.run("scale", count=1, origin="python")
+        trains(feed, 1, back.number)
+        (site.folder / "stop").touch()
+        assert cluster.wait(60) == 0
+        with pytest.raises(CommandError, match="has ended"):
+            feed.run("scale", count=2, origin="python")
+
+    job = feed.refresh().job
+    assert [result.done for result in job.all(ev.CommandResult) if result.command.id == again.command.id] == [
+        True
+    ]
+    assert [incident.reason for incident in state.incidents(job)] == [
+        "node_joined",
+        "node_lost",
+        "node_joined",
+        "node_left",
+    ]
+    assert (job.restarts, state.current_step(job)) == (0, steps(site.folder)[-1].number)
+
+
+@pytest.mark.parametrize("victim", ["owner", "supervisor"])
+def test_no_process_survives_its_owner(site, no_leaks, victim):
+    script = site.script("""
+        import subprocess, sys
+        subprocess.Popen(["sleep", "600"])
+        open("running", "w").close()
+        9 ** 9 ** 12
+    """)
+    owner = site.start(
+        "launch",
+        "--nodes=1",
+        *["--no-dashboard"] * (victim != "owner"),
+        script,
+        launcher=(sys.executable, "-m", "elasticboard"),
+    )
+    wait_for((site.folder / "running").exists, "the worker")
+    os.kill(owner.agent.pid if victim == "owner" else site.moment.job.launcher.pid, 9)
+    owner.agent.wait(60)
+    wait_for(lambda: not no_leaks(), "every process to end")
+
+
+def test_each_node_gets_gpus_of_its_own(site):
+    script = site.script("""
+        import os
+        open("gpus-" + os.environ["CUDA_VISIBLE_DEVICES"], "w").close()
+    """)
+    gpus = {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}
+    with pytest.raises(LaunchError, match="need 6 GPUs, and there are 4"):
+        Cluster(Plan(script=script, nodes=3, nproc_per_node=2, env=gpus))
+    with Cluster(Plan(script=script, nodes=2, nproc_per_node=2, env=gpus)) as cluster:
+        assert (cluster.wait(90), cluster.feed.refresh().job.launcher.max_nodes) == (0, 2)
+    assert sorted(path.name for path in site.folder.glob("gpus-*")) == ["gpus-4,5", "gpus-6,7"]
+
+
+def test_launch_exits_as_the_job_does(site):
+    command = [
+        sys.executable,
+        "-m",
+        "elasticboard",
+        "launch",
+        "--nodes=1",
+        "--max-restarts=0",
+        "--no-dashboard",
+    ]
+    done = subprocess.run(
+        [*command, site.script("print('hello'); raise KeyError('label')")], capture_output=True, text=True
+    )
+    assert (done.returncode, "[rank 0] hello" in done.stdout) == (1, True)
+    assert done.stderr.count("Rank 0 raised KeyError (script.py:1)") == 1
+    assert site.moment.job.round.exits[0].output.startswith("hello")

@@ -1,0 +1,111 @@
+import inspect
+import os
+import sys
+
+from torch.distributed import distributed_c10d
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+
+from agent_plugin.agent import BoardAgent
+from agent_plugin.monitor import outside
+from agent_plugin.probe import torch_compat
+from elasticboard import events as ev
+
+
+def test_an_unmodified_script_is_seen_whole(site):
+    script = site.script("""
+        import io, os, time, safetensors.torch, torch, torch.distributed as dist
+        import torch.distributed.checkpoint as dcp
+        from torch import save
+        dist.init_process_group("gloo")
+        state = {"weight": torch.ones(1000)}
+        optimizers = [torch.optim.SGD([torch.ones(1)]) for _ in range(2)]
+        for _ in range(7):
+            dist.all_gather_object([None, None], state)
+            for optimizer in optimizers:
+                optimizer.step()
+        for _ in torch.utils.data.DataLoader(range(2), num_workers=1):
+            pass
+        dcp.save(state, checkpoint_id="sync")
+        dcp.async_save(state, checkpoint_id="async").result()
+        dcp.load(state, checkpoint_id="sync")
+        if dist.get_rank() == 0:
+            save(state, "grün.part")
+            os.replace("grün.part", "grün.pt")
+            torch.load("grün.pt")
+            safetensors.torch.save_file(state, "a.safetensors")
+            safetensors.torch.load_file("a.safetensors")
+            torch.save(state, buffer := io.BytesIO())
+            with open("by-hand.ckpt", "wb") as file:
+                file.write(buffer.getvalue())
+            try:
+                torch.load("missing.pt")
+            except FileNotFoundError:
+                pass
+        time.sleep(1)
+        dist.destroy_process_group()
+    """)
+    node = site.start("--nproc-per-node=2", script, "--token=hush", env={"API_KEY": "hush"})
+    assert site.exit_codes() == [0]
+    job = site.moment.job
+    done = [item for (rank, _), item in sorted(job.round.checkpoints.items()) if rank == 0]
+    assert [(item.began.op, item.began.api, os.path.basename(item.path), item.outcome) for item in done] == [
+        ("save", "dcp.save", "sync", "ok"),
+        ("save", "dcp.async_save", "async", "ok"),
+        ("load", "dcp.load", "sync", "ok"),
+        ("save", "torch.save", "grün.pt", "ok"),
+        ("load", "torch.load", "grün.pt", "ok"),
+        ("save", "safetensors", "a.safetensors", "ok"),
+        ("load", "safetensors", "a.safetensors", "ok"),
+        ("save", "torch.save", "by-hand.ckpt", "ok"),
+        ("load", "torch.load", "missing.pt", "failed"),
+    ]
+    assert all(item.size > 4000 and item.began.step == 7 for item in done[:-1])
+    assert done[3].began.where.source == 'save(state, "grün.part")'
+    pulses = job.round.rank_pulses()
+    assert [(pulse.step, pulse.collectives > 14, pulse.memory > 1e7) for pulse in pulses.values()] == [
+        (7, True, True)
+    ] * 2
+    assert any(rank.cpu > 0 for pulse in job.history[job.config.node] for rank in pulse.ranks)
+    assert (job.dropped, "Cannot" in node.output, site.moment.state) == (0, False, "succeeded")
+    assert not any(b"hush" in path.read_bytes() for path in site.folder.glob("elasticboard-logs/*/*"))
+
+
+def test_the_scripts_own_hooks_still_run_and_a_broken_log_costs_nothing(site):
+    (site.folder / "own").mkdir()
+    site.script("MARK = 'own sitecustomize'", "own/sitecustomize.py")
+    script = site.script("""
+        import os, sitecustomize, sys
+        sys.excepthook = lambda kind, *_: print("own hook:", kind.__name__)
+        print(sitecustomize.MARK)
+        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+    """)
+    node = site.start("--max-restarts=1", "--board-log=script.py/log", script, env={"PYTHONPATH": "own"})
+    assert site.exit_codes() == [0]
+    assert [
+        site.told(text) for text in ("own sitecustomize", "own hook: AssertionError", "Cannot write")
+    ] == [2, 1, 1]
+    assert "Traceback" not in node.output
+
+
+def test_a_python_behind_a_shell_script_is_the_rank(site):
+    script = site.script("import os\n\nos.abort()\n")
+    site.start("--no-python", "sh", "-c", f"ulimit -c 0; {sys.executable} {script}; exit $?")
+    assert site.exit_codes() == [1]
+    [exited] = site.moment.job.all(ev.WorkerExited)
+    assert (exited.code, exited.frames[0].source) == (134, "os.abort()")
+
+
+def test_a_faulthandler_dump_gives_the_current_threads_frames():
+    dump = (
+        'Fatal Python error: Aborted\n\nThread 0x1 (most recent call first):\n  File "/a.py", line 1 in other\n\n'
+        'Current thread 0x2 (most recent call first):\n  File "/gr\\xfcn.py", line 7 in decode\n'
+    )
+    assert outside.parse_dump(dump) == [("/grün.py", 7, "decode")]
+
+
+def test_torch_still_has_the_private_names_in_use():
+    helper = inspect.signature(getattr(distributed_c10d, torch_compat.NEW_GROUP_HELPER))
+    assert {"group_size", "group_rank", "global_ranks_in_group", "group_name"} <= helper.parameters.keys()
+    assert all(hasattr(torch_compat.native(), name) for name in ("_dump_fr_trace", "_dump_fr_trace_json"))
+    overridden = ("_invoke_run", "_rendezvous", "_setup_local_watchdog", "_start_workers")
+    assert all(name in vars(BoardAgent) and hasattr(LocalElasticAgent, name) for name in overridden)
