@@ -37,7 +37,8 @@ def step_rate(job: Job) -> float:
     """Steps a second, now. 0 while training stands still."""
     if not (round := job.round) or round.ending:
         return 0.0
-    ranks = [rank for rank in round.rank_pulses().values() if rank.step_time]
+    fresh = [pulse for pulse in round.pulses.values() if job.heard - pulse.time < 5]  # not a frozen node's
+    ranks = [rank for pulse in fresh for rank in pulse.ranks if rank.step_time]
     if not ranks or all(rank.idle > max(2.0, 3 * rank.step_time) for rank in ranks):
         return 0.0
     return len(ranks) / sum(rank.step_time for rank in ranks)
