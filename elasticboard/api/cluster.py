@@ -86,8 +86,8 @@ class LocalCluster(Handle):
         return Job(self._feed, owner=self)
 
     def _is_over(self, moment: Moment) -> bool:
-        """Not before the processes are gone, and the log has their last word."""
-        return not self._cluster.running and moment.state == self._feed.refresh().state
+        """Not before the processes are gone."""
+        return not self._cluster.running and super()._is_over(moment)
 
     def close(self) -> None:
         """Stop every process, the dashboard's too, and wait for that. The log stays."""

@@ -7,6 +7,7 @@ import time
 import panel as pn
 
 from elasticboard.api import cells
+from elasticboard.server.compat import is_shown
 from elasticboard.views.surface import PERIOD, Surface
 from elasticboard.views.viewer import Viewer
 
@@ -36,7 +37,7 @@ class Ticker:
         while True:
             time.sleep(PERIOD)
             with self._lock:
-                self._surfaces = {item for item in self._surfaces if not item.settled and not item.removed}
+                self._surfaces = {item for item in self._surfaces if not item.settled and is_shown(item)}
                 if not (surfaces := list(self._surfaces)):
                     self._running = False
                     return

@@ -1,4 +1,4 @@
-"""Every name of Bokeh's and Panel's that the server needs and that they do not promise to keep.
+"""Every name of Bokeh's and Panel's that the board needs and that they do not promise to keep.
 
 `panel serve` offers no hook for the address, for extra routes or for a check on every request.
 """
@@ -13,6 +13,7 @@ from bokeh.server.tornado import BokehTornado
 from bokeh.settings import settings
 from panel.io.server import DocHandler, RootHandler
 from panel.io.state import set_curdoc
+from panel.viewable import Viewable
 from tornado.httputil import HTTPServerRequest
 from tornado.web import RequestHandler
 
@@ -62,3 +63,8 @@ def wrap_application(
 
 def scheme(application: BokehTornado) -> str:
     return "https" if str(application._absolute_url).startswith("https") else "http"
+
+
+def is_shown(component: Viewable) -> bool:
+    """False once no document has it, as when a cell's output was cleared."""
+    return bool(component._models)

@@ -153,7 +153,10 @@ def controls(scene: Scene) -> Html:
         min=launcher.min_nodes if launcher else 1,
         max=launcher.max_nodes if launcher else None,
     )
-    limits = f"{launcher.min_nodes} to {plural(launcher.max_nodes, 'node')}" if launcher else ""
+    limits = ""
+    if launcher:
+        least = "exactly" if launcher.min_nodes == launcher.max_nodes else f"{launcher.min_nodes} to"
+        limits = f"{least} {plural(launcher.max_nodes, 'node')}"
     reason = why_not(scene, "stop")
     if not reason and not launcher:
         reason = "Scaling and restarting a node need the embedded launcher; this job has another."

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from elasticboard.diagnosis import group_stacks
+from elasticboard.diagnosis.scene import Scene as Evidence
+from elasticboard.diagnosis.waits import Waits
 from elasticboard.events.text import format_duration, plural
 from elasticboard.state import Round
 from elasticboard.views.collectives import collectives
@@ -11,8 +13,9 @@ from elasticboard.views.markup import Html, join, tag
 from elasticboard.views.output import version_picker
 from elasticboard.views.parts import Tone, card, empty, page_start, pager, ranks_link, sign, when
 from elasticboard.views.scene import Scene
-from elasticboard.views.stack import snapshot_stacks
+from elasticboard.views.stack import snapshot_stacks, with_last_words
 
+WAITS = 8
 STACKS = 6  # groups on one page
 
 
@@ -34,26 +37,47 @@ def _party(scene: Scene, round: Round, tone: Tone, ranks: Sequence[int]) -> Html
     return tag(f"div.party.{tone}", tag("div", sign(tone), names), tag("small", " ".join(notes)))
 
 
-def _waits(scene: Scene, round: Round) -> Iterator[Html]:
-    def arrow(waiting: Sequence[int], awaited: Sequence[int], tone: Tone, label: str) -> Html:
-        target = (
-            _party(scene, round, tone, awaited) if awaited else tag("div.party.idle", "no rank in particular")
-        )
-        return tag("div.wait-for", _party(scene, round, "wait", waiting), tag("div.arrow", label), target)
+def _arrows(scene: Scene, round: Round) -> list[Html]:
+    """From the wait graph where it has edges, else from what was concluded or logged."""
+    findings = [item for item in scene.moment.findings if item.round == round.number and item.blocking]
+    findings = [item for item in findings if item.active or round.ending]
+    culprits = {rank for item in findings for rank in item.culprits}
+    points = Waits(Evidence(scene.job, round)).points
+    waiting = {rank for point in points for rank in point.arrived}
 
-    findings = [item for item in scene.moment.findings if item.round == round.number and item.waiting]
+    def party(ranks: Sequence[int], waits: bool) -> Html:
+        guilty = culprits.issuperset(ranks)
+        return _party(scene, round, "fault" if guilty else "wait" if waits else "meet", ranks)
+
+    def arrow(ranks: Sequence[int], label: str, awaited: Sequence[int]) -> Html:
+        ends = party(ranks, waits=True), party(awaited, waits=waiting.issuperset(awaited))
+        return tag("div.wait-for", ends[0], tag("div.arrow", label), ends[1])
+
+    def verb(ranks: Sequence[int]) -> str:
+        return "waited" if round.ending else "waits" if len(ranks) == 1 else "wait"
+
+    if edges := [point for point in points if point.awaits and point.arrived]:
+        edges.sort(key=lambda point: culprits.isdisjoint(point.awaits))
+        shown = [arrow(at.arrived, f"{verb(at.arrived)} in {at.op}", at.awaits) for at in edges[:WAITS]]
+        return shown + [tag("p.muted", f"And {len(edges) - WAITS:,} more.")] * (len(edges) > WAITS)
+    for finding in findings:
+        if finding.culprits and finding.waiting:
+            return [arrow(finding.waiting, f"{verb(finding.waiting)} for", finding.culprits)]
+        if len(sides := [at.ranks for at in finding.locations if at.ranks]) == 2:  # neither is singled out
+            return [arrow(one, f"{verb(one)} for", other) for one, other in (sides, sides[::-1])]
+    stall = round.open_stall
+    if stall and stall.arrived and stall.missing:
+        return [arrow(stall.arrived, f"{verb(stall.arrived)} in {stall.op}", stall.missing)]
+    return []
+
+
+def _waits(scene: Scene, round: Round) -> Iterator[Html]:
+    if arrows := _arrows(scene, round):
+        yield tag("div.arrows", arrows)
     stalls = [stall for stall in round.stalls.values() if not (stall.ended and stall.ended.resumed)]
-    findings = [item for item in findings if item.active] or (findings[:1] if stalls else [])
-    for finding in findings[:3]:
-        verb = "waited" if not finding.active else "waits" if len(finding.waiting) == 1 else "wait"
-        yield arrow(finding.waiting, finding.culprits, "fault", f"{verb} for")
     for stall in stalls[-1:]:
         began = stall.began
-        lasted = (
-            stall.ended.lasted if stall.ended else began.waited + min(scene.now, scene.job.heard) - began.time
-        )
-        if not findings and began.arrived:
-            yield arrow(began.arrived, began.missing, "meet", f"in {began.op}, for")
+        lasted = stall.ended.lasted if stall.ended else began.waited + scene.job.heard - began.time
         yield tag("p.muted", f"{began.describe()}; stalled for {format_duration(lasted)}.")
 
 
@@ -61,7 +85,7 @@ def _stacks(scene: Scene, round: Round) -> Html:
     findings = [item for item in scene.moment.findings if item.round == round.number]
     culprits = {rank for item in findings for rank in item.culprits if item.active or round.ending}
     waiting = {rank for item in findings for rank in item.waiting if item.active or round.ending}
-    groups = sorted(group_stacks(round), key=lambda group: culprits.isdisjoint(group.ranks))
+    groups = sorted(group_stacks(with_last_words(round)), key=lambda group: culprits.isdisjoint(group.ranks))
     size = STACKS if scene.interactive else 4 * STACKS
     first = page_start(scene.focus.offset, size, len(groups))
     blocks = []

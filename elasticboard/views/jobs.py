@@ -56,11 +56,9 @@ def welcome(scene: Scene, source: str) -> Html:
         tag("h1", "No job yet"),
         tag("p", "This page watches ", tag("code", source), " and shows a job as soon as one starts."),
         tag("h3", "On each node of a cluster, in place of torchrun"),
-        tag(
-            "pre.text", f"elasticboard run {log} --nnodes 2 --rdzv-endpoint HOST --rdzv-backend c10d train.py"
-        ),
+        tag("pre.text", f"elasticboard run {log} [torchrun's flags] train.py"),
         tag("h3", "Or on this machine, as three nodes"),
-        tag("pre.text", f"ELASTICBOARD_LOG={shlex.quote(source)} elasticboard launch --nodes 3 train.py"),
+        tag("pre.text", f"elasticboard launch {log} --nodes 3 train.py"),
         scene.scenarios
         and (
             tag("h3", "Or watch a bundled job, with real processes that you may kill"),

@@ -1,10 +1,14 @@
 """A stack with the user's own lines in view and the libraries' folded away."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from elasticboard.events import Error, Frame, Snapshot, user_frame
+import msgspec
+
+from elasticboard.events import Error, Frame, Snapshot, Stack, user_frame
 from elasticboard.events.text import plural
+from elasticboard.state import Round
 from elasticboard.views.markup import Html, join, tag
 from elasticboard.views.parts import empty
 
@@ -40,6 +44,16 @@ def exception(error: Error) -> Html:
         bool(error.frames) and stack(error.frames),
         error.traceback and tag("details", tag("summary", "Traceback"), tag("pre.text", error.traceback)),
     )
+
+
+def with_last_words(round: Round) -> Round:
+    """A rank that is exiting has no stack left, so where it raised or ended stands in."""
+    snapshots = dict(round.snapshots)
+    for rank, seen in round.snapshots.items():
+        raised, end = round.raised.get(rank), round.exits.get(rank)
+        if not seen.where and (frames := raised.error.frames if raised else end.frames if end else ()):
+            snapshots[rank] = msgspec.structs.replace(seen, stacks=(Stack(frames),))
+    return dataclasses.replace(round, snapshots=snapshots)
 
 
 def snapshot_stacks(snapshot: Snapshot) -> Html:

@@ -74,7 +74,8 @@ export function render({ model, el }) {
 
   const send = (message) => {
     waitingSince ??= performance.now()
-    model.send_msg({ ...message, number: ++sent })
+    sent = Math.max(sent + 1, Date.now()) // so that a reloaded notebook never repeats a number
+    model.send_msg({ ...message, number: sent })
   }
   const look = (changes) => send({ type: "look", changes })
 

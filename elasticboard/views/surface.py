@@ -40,11 +40,6 @@ class Surface(JSComponent):
         self.settled = False
         self.on_msg(self._answer_async if page else self._answer)
 
-    @property
-    def removed(self) -> bool:
-        """No document shows it any more, as when a cell's output was cleared."""
-        return not self._models
-
     def _show(self, picture: Picture, number: object = None, download: Download | None = None) -> None:
         self.settled = picture.settled
         handled = number if isinstance(number, int) else self.handled

@@ -72,7 +72,7 @@ def _bars(axis: _Axis, segments: Sequence[Segment]) -> Iterator[Html]:
         tip = f"{name} for {format_duration(item.end - item.start)}, from {clock(item.start)}"
         yield tag(
             f"div.bar.{tone}",
-            width > 2 + 0.8 * len(name) and item.phase != "save" and tag("span", name),
+            width > 3 and item.phase != "save" and tag("span", name),
             style=f"{axis.left(item.start)};width:{width:.2f}%",
             data_tip=f"{tip}\n{item.detail}".strip(),
             data_phase=item.phase,
@@ -180,4 +180,4 @@ def timeline(scene: Scene) -> Html:
     )
     hint = link(scene, "Reset zoom", "small", zoom=None) if zoom else tag("span.muted", "drag to zoom")
     footer = pager(scene, "lanes", first, size, len(names), "nodes")
-    return card("timeline", "Timeline", plot, footer, tools=(_legend(), scene.interactive and hint))
+    return card("timeline", ("Timeline", scene.interactive and hint), plot, footer, tools=_legend())

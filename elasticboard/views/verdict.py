@@ -67,7 +67,13 @@ def _buttons(scene: Scene, finding: Finding) -> list[Html]:
     if scene.moment.finished or not finding.active:
         return []
     states, launcher = scene.job.node_states(scene.now), scene.job.launcher
-    for node in finding.nodes[:1]:
+    if finding.severity == "info":
+        return []
+    nodes = finding.nodes
+    if finding.blocking and all(states.get(node) == "waiting" for node in nodes):
+        # Too few nodes to meet: the cure is one of those that are gone.
+        nodes = [name for name, state in states.items() if state in ("dead", "exited")] if nodes else []
+    for node in nodes[:1]:
         if is_frozen(scene, node):
             return [button(scene, f"Thaw {node}", "thaw", node, style="primary")]
         if launcher and states.get(node) in ("dead", "exited", "lost"):

@@ -1,5 +1,7 @@
 """One person's board: keeps what they look at, draws it, and carries out what they press."""
 
+import bisect
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -77,8 +79,9 @@ class Viewer:
     start_scenario: StartScenario | None = None
     _attempts: tuple[Attempt, ...] = ()
     _complaint: str = ""
+    _broken: set[View] = field(default_factory=set)
     _last: Moment | None = None
-    _past: tuple[Job, Moment] | None = None
+    _past: Moment | None = None
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
     def draw(self) -> Picture:
@@ -124,16 +127,23 @@ class Viewer:
         moment, past = present, self.focus.time
         if past is not None and past < present.now and present.job.events:
             past = max(past, present.job.started)
-            # Folding the past again is slow, and only a late event could change it.
-            known = self._past and self._past[1].now == past and self._past[0].events is present.job.events
-            if not (known and self._past):
-                self._past = present.job, present.at(past)
-            moment = self._past[1]
+            # Folding the past again is slow, and only an event that arrives late could change it.
+            count = bisect.bisect_right(present.job.events, past, key=lambda event: event.time)
+            if not self._past or (self._past.now, len(self._past.job.events)) != (past, count):
+                self._past = present.at(past)
+            moment = self._past
         scenarios = self.start_scenario is not None
         return Scene(moment, present, self.focus, self.locked, self._attempts, scenarios=scenarios)
 
     def _content(self, scene: Scene) -> Html:
-        return self._jobs(scene) if scene.focus.view == "jobs" else VIEWS[scene.focus.view](scene)
+        view = scene.focus.view
+        try:
+            return self._jobs(scene) if view == "jobs" else VIEWS[view](scene)
+        except Exception as error:  # somebody is mid-incident: the other views must stay within reach
+            if view not in self._broken:
+                self._broken.add(view)
+                logging.getLogger("elasticboard").exception("The %s view failed", view)
+            return notice("fault", f"This view failed on this job's log, which is a bug: {error!r}")
 
     def _entries(self) -> list[JobEntry]:
         try:

@@ -18,7 +18,7 @@ def frame(line, source, function="main"):
 
 
 def library(*functions):
-    return tuple(ev.Frame("/lib/torch/distributed.py", 7, name) for name in functions)
+    return tuple(ev.Frame("/lib/torch/distributed/c10d.py", 7, name) for name in functions)
 
 
 class Story:
@@ -27,6 +27,7 @@ class Story:
     def __init__(self, nodes=3, nproc=1, name="mnist", launcher=True, start=START):
         self.start, self.nproc, self.name = start, nproc, name
         self.records, self.round, self.members = [], 0, []
+        self._step = self._written = 0
         self._seq, self._writers, self._pids = itertools.count(1), {}, {}
         if launcher:
             self.add(0, "", ev.LauncherStarted(name, "host", 1, nodes, 1, nodes + 1))
@@ -74,6 +75,7 @@ class Story:
 
     def pulse(self, at, step, odd=None, **fields):
         """`odd` gives the fields in which some ranks differ."""
+        self._step = step
         usual = {"step": step, "completed": step, "step_time": 0.1, "memory": 1 << 28} | fields
         for node in self.members:
             ranks = (ev.RankPulse(rank, **usual | (odd or {}).get(rank, {})) for rank in self.ranks_of(node))
@@ -107,6 +109,7 @@ class Story:
             rank,
             reason,
             idle=5,
+            completed=self._step,
             repeats=2,
             stacks=stacks,
             collectives=entries,
@@ -132,7 +135,7 @@ class Story:
 
     def write(self, folder, job="job-1"):
         """Append to a log what has not been written yet."""
-        open_log(folder).writer(job, "story").append(self.records[getattr(self, "_written", 0) :])
+        open_log(folder).writer(job, "story").append(self.records[self._written :])
         self._written = len(self.records)
         return self
 

@@ -179,6 +179,7 @@ def test_dashboards_find_free_ports_and_die_with_their_owner(log, no_leaks):
 def test_the_names_that_the_server_borrows_are_still_there():
     import bokeh.server.urls
     from bokeh.server.tornado import BokehTornado
+    from panel import Spacer
     from panel.io.server import Server
 
     from elasticboard.server import compat
@@ -187,6 +188,10 @@ def test_the_names_that_the_server_borrows_are_still_there():
     assert {"bind_sockets", "BokehTornado"} <= set(made_with)
     assert "toplevel_patterns" in BokehTornado.__init__.__code__.co_names
     assert compat.scheme(BokehTornado({}, absolute_url="https://localhost/")) == "https"
+    spacer = Spacer()
+    assert not compat.is_shown(spacer)
+    spacer.get_root()
+    assert compat.is_shown(spacer)
     assert set(compat.PAGE_HANDLERS) <= {
         route[1] for route in bokeh.server.urls.toplevel_patterns + bokeh.server.urls.per_app_patterns
     }

@@ -118,7 +118,7 @@ def test_a_real_hang_is_explained_on_the_first_screen(tmp_path, visit, no_leaks)
         expect(page.locator(".detail tbody tr").last).to_contain_text(re.compile("barrier.*pending"))
         expect(page.locator(".detail .facts")).to_contain_text("MiB")
         open_tab(page, "Hang")
-        expect(page.locator(".wait-for")).to_contain_text(re.compile("ranks 0, 2.*wait for.*rank 1"))
+        expect(page.locator(".wait-for")).to_contain_text(re.compile("ranks 0, 2.*wait.*rank 1"))
         expect(page.locator("tr.differs")).to_contain_text(
             re.compile("first difference.*barrier.*all_reduce")
         )

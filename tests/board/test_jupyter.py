@@ -68,7 +68,7 @@ def run(page, name):
 
 def test_the_board_in_jupyterlab(lab, visit):
     page = visit(lab)
-    expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
+    expect(page.get_by_text("(ipykernel) | Idle")).to_be_visible()
     board = run(page, "start").locator(".board")
     expect(board.locator(".state")).to_contain_text("running")
     job = eb.open()

@@ -135,3 +135,12 @@ def test_viewers_share_a_feed_and_old_ones_are_let_go(story, tmp_path, monkeypat
     assert jobs.feed("job-1") is first
     jobs.feed("job-2")
     assert jobs.feed("job-1") is not first
+
+
+def test_a_view_that_fails_says_so_once_and_leaves_the_others(story, tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(viewer.VIEWS, "overview", lambda scene: 1 / 0)
+    looking = viewer_of(tmp_path)
+    assert all("ZeroDivisionError" in looking.draw().html for _ in range(2))
+    assert len(caplog.records) == 1
+    looking.handle({"type": "look", "changes": {"view": "rendezvous"}})
+    assert "Rank map" in looking.draw().html

@@ -197,3 +197,42 @@ def test_a_button_that_cannot_work_has_a_reason():
 def test_a_focus_takes_what_makes_sense_of_a_url():
     asked = {"view": "hang", "rank": "7", "time": "nan", "round": "-1", "colour": "pink", "other": "1"}
     assert Focus(job="a").changed(asked) == replace(Focus(job="a"), view="hang", rank=7)
+
+
+def verdict_buttons(story, **fields):
+    moment = story.moment(30)
+    moment.__dict__["findings"] = [ev.Finding(**{"kind": "x", "summary": "", "round": 2} | fields)]
+    found = elements(VIEWS["verdict"](scene_of(moment)))
+    return [f"{item['data-verb']} {item['data-node']}".strip() for _, item in found if "data-verb" in item]
+
+
+@pytest.mark.parametrize(
+    ("fields", "buttons"),
+    [
+        ({"severity": "error", "blocking": True, "nodes": ["node-1"]}, ["restart", "stop"]),
+        ({"severity": "warning", "blocking": True}, ["stacks", "restart"]),
+        ({"severity": "warning", "kind": "straggler", "nodes": ["node-2"]}, ["stacks", "drain node-2"]),
+        ({"severity": "error", "nodes": ["node-0"]}, ["restart node-0"]),
+        ({"severity": "info", "blocking": True}, []),
+    ],
+)
+def test_the_verdict_offers_the_button_that_fits(fields, buttons):
+    assert verdict_buttons(recovered(), **fields) == buttons
+
+
+def test_too_few_nodes_to_meet_offers_to_restart_the_dead_one():
+    story = recovered().add(30, "node-1", ev.RendezvousWaiting("nodes", present=1, needed=2))
+    assert verdict_buttons(story, severity="warning", blocking=True, nodes=["node-1"]) == ["restart node-0"]
+
+
+def test_with_two_ranks_the_hang_view_shows_both_sides():
+    story = Story(nodes=2).meet(2).pulse(8, 50).deadlock(12, culprit=1)
+    shown = text(story.moment(12), "hang")
+    assert re.search(r"rank 0 node-0 at train.py:21 waits .*?rank 1 node-1 at train.py:26", shown)
+    assert re.search(r"rank 1 node-1 at train.py:26 waits .*?rank 0 node-0 at train.py:21", shown)
+
+
+def test_a_crashed_ranks_stack_is_where_it_raised():
+    story = Story(nodes=1).meet(2).add(9, "node-0", ev.Snapshot(0, "crash"))
+    story.add(9, "node-0", ev.WorkerRaised(0, ev.Error("KeyError", frames=(frame(4, "row[name]"),))))
+    assert "train.py:4 4 row[name]" in text(story.moment(9), "hang")
