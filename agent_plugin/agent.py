@@ -119,10 +119,9 @@ class BoardAgent(LocalElasticAgent):
         node = self._node
         warm = set(node.spares.pids) if node.spares else set()
         pids = super()._start_workers(worker_group)
-        node.reaper.watch(pids.values())
         assert self._pcontext
         ranks = [worker.global_rank for worker in worker_group.workers]
-        self._workers = Workers(self._pcontext, ranks, warm, node.monitor, node.recorder)
+        self._workers = Workers(self._pcontext, ranks, warm, node.monitor, node.recorder, node.reaper)
         return pids
 
     def _check_dismissal(self) -> None:
@@ -190,11 +189,10 @@ class BoardAgent(LocalElasticAgent):
         if decision.action != "fail" and not replaced:
             workers.let_saves_finish(collective=planned and not decision.gone)
         workers.note_exits()
-        if workers.failed and not (self._result and self._result.is_failed()) and workers.pids:
+        if workers.failed and not (self._result and self._result.is_failed()):
             workers.grace = self._grace(planned)
             self._result = self._monitor_workers(self._worker_group)  # collects the error files
         self._shutdown(signal.SIGKILL if replaced else signal.SIGTERM, self._grace(planned))
-        self._node.reaper.watch(())
         self._worker_group.state = WorkerState.STOPPED
         if decision.action == "restart":
             self._node.reporter.end_round(speak=_is_speaker(session, decision))

@@ -16,6 +16,7 @@ from agent_plugin.torch_compat import exit_codes
 from elasticboard.diagnosis import is_effect
 from elasticboard.events import WorkerExited, WorkerStarted
 from elasticboard.log import Recorder
+from elasticboard.reaper import Reaper
 
 EVIDENCE_DEADLINE = 2.5  # seconds; recovery waits no longer for snapshots
 FLUSH_DEADLINE = 0.5  # seconds for them to reach the log
@@ -24,7 +25,13 @@ SAVE_GRACE = 10.0  # seconds for a save to finish before a restart; cutting it c
 
 class Workers:
     def __init__(
-        self, context: PContext, ranks: list[int], warm: set[int], monitor: NodeMonitor, recorder: Recorder
+        self,
+        context: PContext,
+        ranks: list[int],
+        warm: set[int],
+        monitor: NodeMonitor,
+        recorder: Recorder,
+        reaper: Reaper,
     ) -> None:
         self._context = context
         self._ranks = ranks
@@ -34,6 +41,8 @@ class Workers:
         self._evidence_taken = False
         self.grace: int | None = None  # seconds, in place of torch's 30 where torch itself stops them
         self.pids = dict(context.pids())
+        self._reaper = reaper
+        reaper.watch(self.pids.values())
         for local, pid in self.pids.items():
             outputs = (context.stdouts[local], context.stderrs[local])
             monitor.started(ranks[local], pid, tuple(path for path in outputs if path and path != os.devnull))
@@ -48,6 +57,10 @@ class Workers:
                 rank = self._ranks[local]
                 plain = WorkerExited(rank, self.pids[local], code, stopped=stopped)
                 self._exits[local] = self._monitor.exited(rank, code, stopped) or plain
+                if code or stopped:  # what it left behind, such as DataLoader children, would hold on to GPUs
+                    with contextlib.suppress(OSError):
+                        os.killpg(self.pids[local], signal.SIGKILL)
+                self._reaper.watch(pid for other, pid in self.pids.items() if other not in self._exits)
 
     @property
     def failed(self) -> bool:
@@ -89,7 +102,3 @@ class Workers:
                     os.kill(pid, signal.SIGKILL)  # it would sit on any other signal for the whole time-out
         self._close(death_sig, timeout if self.grace is None else min(timeout, self.grace))
         self.note_exits(stopped=True)
-        for pid in self.pids.values():
-            with contextlib.suppress(OSError):
-                os.killpg(pid, signal.SIGKILL)  # what a dead worker left behind, such as DataLoader children
-        self.pids = {}

@@ -21,7 +21,9 @@ GIVE_UP = 200.0  # seconds
 @dataclass(frozen=True)
 class Result:
     complaint: str
-    latency: float | None  # from a hang's last progress until a node had printed the verdict
+    latency: (
+        float | None
+    )  # from when the first rank of a hang stood still until a node had printed the verdict
     moment: Moment
 
 
@@ -44,7 +46,7 @@ def run(name: str, log: str) -> Result:
             hangs = [item for item in _told(moment) if item.finding.blocking]
             if answer.family == "hang" and hangs and moment.job.round and not moment.job.round.ending:
                 # The first verdict is judged, not the one that it might have become.
-                latency = hangs[0].time - moment.job.round.last_progress
+                latency = hangs[0].time - hangs[0].finding.time
                 return Result(answer.complaint(hangs[0].finding), latency, moment)
         moment = cluster.feed.refresh()
     wanted = {"crash": "failed", "hang": "hung"}.get(answer.family, "succeeded")

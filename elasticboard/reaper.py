@@ -4,6 +4,8 @@ import contextlib
 import subprocess
 from collections.abc import Iterable
 
+REAPER_NAME = "elasticboard-reaper"  # in its command line
+
 # The owner holds the only writing end of the shell's input, so its death ends the loop. A shell
 # costs a tenth of the memory of a Python process.
 _SCRIPT = """
@@ -17,13 +19,14 @@ class Reaper:
     def __init__(self, scratch: str = "") -> None:
         """`scratch` is a folder that is removed at the end."""
         self._shell = subprocess.Popen(
-            ["/bin/sh", "-c", _SCRIPT, "elasticboard-reaper", scratch],
+            ["/bin/sh", "-c", _SCRIPT, REAPER_NAME, scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             bufsize=0,
             start_new_session=True,
         )
+        self.pid = self._shell.pid
 
     def watch(self, groups: Iterable[int]) -> None:
         """Replace the list of process groups to end."""

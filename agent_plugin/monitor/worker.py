@@ -126,7 +126,7 @@ class Worker:
     def _still(self, now: float) -> float:
         if now - self.pace.moved > 1 and self.process:
             moved = outside.io_bytes([self.process, *outside.children(self.process)])
-            if abs(moved - self._io[1]) > IO_NOISE:
+            if moved and abs(moved - self._io[1]) > IO_NOISE:
                 self._io = now, moved
         return now - max(self.pace.moved, self.pace.stack_changed, self._io[0])
 

@@ -26,6 +26,21 @@ _WAITING_NAMES = frozenset(("wait", "item", "cpu", "tolist", "synchronize"))
 current: "Probe | None" = None
 
 
+class _LikeBuiltin:
+    """Stands in for a builtin function: it binds no `self` in a class, and is pickled by name."""
+
+    __name__: str
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self._function = function
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
 class Probe:
     """Lives in every Python process below a worker, but only a rank connects and starts the thread."""
 
@@ -81,6 +96,7 @@ class Probe:
             sys.addaudithook(self._audit)
             sys.exit = self._telling(sys.exit, last_words=False)  # type: ignore[assignment]
             os._exit = self._telling(os._exit, last_words=True)  # type: ignore[assignment]
+            os._exit.__module__ = "os"  # where pickle finds the stand-in
         self._thread = threading.Thread(target=self._run, name="elasticboard-probe", daemon=True)
         self._thread.start()
 
@@ -190,7 +206,7 @@ class Probe:
                         self._send_snapshot("exit")
             return leave(*args, **kwargs)
 
-        return functools.update_wrapper(functools.partial(wrapper), leave)  # like a builtin, it binds no self
+        return functools.update_wrapper(_LikeBuiltin(wrapper), leave)
 
     def _at_exit(self) -> None:
         if not self._channel.open:

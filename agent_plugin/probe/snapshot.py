@@ -75,8 +75,12 @@ def _operations(progress: Progress, stack: list[Place], owner: Ownership) -> Mes
     shown = [entries[index] for index in sorted(pending + finished)]
     transfers = list(progress.transfers.items())
     used = {entry.group for entry in shown} | {group for (group, _), _ in transfers}
+    calls = [collective(entry, stack, groups, owner) for entry in shown]
+    for call in calls:
+        if call["awaited"]:
+            call["root"] = torch_compat.root_of(sys._current_frames().get(progress.thread or 0))
     found: Message = {
-        "collectives": [collective(entry, stack, groups, owner) for entry in shown],
+        "collectives": calls,
         "positions": {f"{entry.backend}:{entry.group}": entry.position for entry in entries if not entry.p2p},
         "groups": {name: groups[name] for name in used if name in groups},
         "transfers": [

@@ -4,7 +4,7 @@ import json
 import pickle
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from .frames import Place
@@ -12,6 +12,8 @@ from .frames import Place
 C10D = "torch.distributed.distributed_c10d"
 DYNAMO = "torch._dynamo"
 NEW_GROUP_HELPER = "_new_process_group_helper"  # every way of creating a group leads here, on every rank
+
+_ROOTED = ("broadcast", "reduce", "gather", "scatter")
 
 # There are two Flight Recorders, and no test on a CPU notices when the second is forgotten.
 RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")
@@ -79,6 +81,14 @@ def entry(recorder: str, raw: dict[str, Any]) -> Entry:
         dtypes=raw["input_dtypes"],
         places=[(frame["filename"], frame["line"], frame["name"]) for frame in raw.get("frames", ())],
     )
+
+
+def root_of(frame: FrameType | None) -> int | None:
+    """The `src` or `dst` of the collective that this frame is in. The recorder leaves it out."""
+    if frame and frame.f_globals.get("__name__") == C10D and frame.f_code.co_name in _ROOTED:
+        root: int | None = getattr(frame.f_locals.get("opts"), "rootRank", None)
+        return root
+    return None
 
 
 def outside_graphs(function: Callable[..., None]) -> Callable[..., None]:

@@ -8,7 +8,7 @@ from elasticboard.diagnosis.activity import Activity, activity
 from elasticboard.diagnosis.blame import parting
 from elasticboard.diagnosis.phrases import at, clauses, group_name, locations, sentence, sides_by, subject
 from elasticboard.diagnosis.scene import EVIDENCE_DUE, Scene
-from elasticboard.diagnosis.waits import Waits, in_blocking_call
+from elasticboard.diagnosis.waits import Waits, in_distributed
 from elasticboard.events import Finding, Severity
 from elasticboard.events.text import format_duration, format_ranks
 
@@ -121,9 +121,7 @@ def stalled_transport(scene: Scene, waits: Waits) -> Iterator[Finding]:
         place = at(waits.of[point.arrived[0]].where)
         advice = "Suspect the network or a GPU, not a rank: check links, firewalls, GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME, and `dmesg`."
         if point.op in ("broadcast", "reduce", "gather", "scatter"):
-            advice = (
-                "Check that every rank passes the same `src` or `dst`, which is not recorded. Else: " + advice
-            )
+            advice = "Check that every rank passes the same `src` or `dst`. Else: " + advice
         summary = f"Every rank has arrived in {point.op}{place}, and it has not completed for {format_duration(waited)}."
         if point.op.startswith(("send", "recv")):
             summary = sentence(
@@ -156,7 +154,7 @@ def no_progress(scene: Scene, waits: Waits) -> Iterator[Finding]:
     if waits.of or not live or any(rank not in scene.stuck for rank in live):
         return
     doing = {rank: found for rank in live if (found := activity(scene, rank))}
-    blocked = [rank for rank in live if in_blocking_call(scene.stuck[rank]) and scene.stuck[rank].repeats]
+    blocked = [rank for rank in live if in_distributed(scene.stuck[rank]) and scene.stuck[rank].repeats]
     others = [rank for rank in live if rank not in blocked]
     waited = min(map(scene.idle, live))
     still = min(scene.pulses[rank].still if rank in scene.pulses else 0.0 for rank in live)

@@ -18,7 +18,7 @@ from elasticboard.diagnosis.phrases import (
     subject,
 )
 from elasticboard.diagnosis.scene import Scene
-from elasticboard.diagnosis.waits import Waits
+from elasticboard.diagnosis.waits import Waits, in_blocking_call
 from elasticboard.events import Error, Finding, Frame, WorkerExited, user_frame
 from elasticboard.events.text import format_bytes, format_duration, format_ranks
 
@@ -201,6 +201,30 @@ def _early_exit(scene: Scene, failed: dict[int, Failure]) -> Finding | None:
     )
 
 
+def _late_ranks(scene: Scene, failed: dict[int, Failure]) -> Finding | None:
+    """A short time-out, or one in a call that leaves no entry, such as monitored_barrier."""
+    if not any(failure.error and is_timeout(failure.error) for failure in failed.values()):
+        return None
+    snapshots = scene.round.snapshots
+    late = {
+        rank: item.where
+        for rank, item in snapshots.items()
+        if rank not in failed and item.reason == "stop" and not in_blocking_call(item)
+    }
+    if not late:
+        return None
+    return Finding(
+        kind="missing_rank",
+        severity="error",
+        culprits=sorted(late),
+        locations=locations(late),
+        summary=sentence(
+            f"{subject(late, 'was', 'were')} still elsewhere{at(late[min(late)])} when the others' wait timed out"
+        ),
+        advice="Look at that line. If it is rightly slow, give the call or init_process_group a longer `timeout`.",
+    )
+
+
 def _unexplained(failed: dict[int, Failure]) -> Finding:
     first = failed[min(failed)]
     return Finding(
@@ -239,7 +263,7 @@ def crash(scene: Scene, failed: dict[int, Failure], hang: Finding | None) -> Fin
         ) or _first_cause(scene, failed)
     if not finding and hang and not any(map(scene.has_left, scene.round.workers)):
         finding = replace(hang, severity="error")
-    finding = finding or _early_exit(scene, failed)
+    finding = finding or _early_exit(scene, failed) or _late_ranks(scene, failed)
     if not finding:
         return replace(_unexplained(failed), time=min(failure.time for failure in failed.values()))
     placed = {rank for location in finding.locations for rank in location.ranks}

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from elasticboard.events import Finding, FindingCleared, FindingRaised
 from elasticboard.events.text import format_duration
-from elasticboard.state import Job
+from elasticboard.state import Job, step_offsets
 
 _PASSING = (
     "missing_rank",
@@ -21,29 +21,34 @@ _PASSING = (
 
 def _same_failure(first: Finding, second: Finding) -> bool:
     places = [[(at.file, at.line) for at in finding.locations[:1]] for finding in (first, second)]
-    return first.kind == second.kind != "node_lost" and places[0] == places[1]
+    # Ranks are dealt anew in each round, but a signal from outside has only the rank to go by.
+    same_rank = first.culprits == second.culprits or first.kind != "worker_killed"
+    return first.kind == second.kind != "node_lost" and places[0] == places[1] and same_rank
 
 
 def fold_restarts(job: Job, endings: list[Finding]) -> list[Finding]:
     """`endings` are what ended each round, in order. A failure that restarts did not cure is one finding."""
     steps = {round.number: round.steps for round in job.rounds}
+    offsets = step_offsets(job) if len(endings) > 1 else {}
+    cut_short = {round.number for round in job.rounds if any(save.outcome != "ok" for save in round.saves())}
     folded: list[Finding] = []
     for finding in endings:
         before = folded[-1] if folded and folded[-1].round == finding.round - 1 else None
         if before and _same_failure(before, finding):
-            folded[-1] = replace(finding, count=before.count + 1, time=before.time)
-        elif before and finding.kind == "checkpoint_truncated" and before.time >= finding.time:
+            count, (old, new) = before.count + 1, (before.round, finding.round)
+            if offsets[new] + steps[new] > offsets[old] + steps[old] + 1:
+                fact = f"{count} rounds in a row have ended this way, with progress in between."
+            else:
+                fact = f"Restart loop: {count} rounds in a row have ended this way, and got no further."
+            folded[-1] = replace(finding, count=count, evidence=[*finding.evidence, fact])
+        elif before and finding.kind == "checkpoint_truncated" and before.round in cut_short:
             folded[-1] = finding  # its story begins with that crash
-        elif before and not steps.get(finding.round):
+        elif before and not steps[finding.round] and before.kind != "node_lost":
             first = f"The restart came after another failure, which may be the first cause: {before.summary}"
             folded.append(replace(finding, evidence=[*finding.evidence, first]))
         else:
             folded.append(finding)
-    loop = "Restart loop: {} rounds in a row have ended this way, so restarting does not help."
-    return [
-        replace(item, evidence=[*item.evidence, loop.format(item.count)]) if item.count > 1 else item
-        for item in folded
-    ]
+    return folded
 
 
 def with_passing_trouble(job: Job, findings: list[Finding], succeeded: bool) -> list[Finding]:

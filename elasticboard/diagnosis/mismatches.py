@@ -69,6 +69,9 @@ def mismatches(scene: Scene, snapshots: Mapping[int, Snapshot]) -> Iterator[Mism
     reported = set()
     for (backend, group, members, _), made in sorted(calls.items(), key=lambda item: item[0]):
         sides = sides_by(made, lambda rank: (made[rank].op, _payload(made[rank])))  # noqa: B023
+        if len(sides) == 1:
+            rooted = [rank for rank, call in made.items() if call.root is not None]
+            sides = sides_by(rooted, lambda rank: (made[rank].op, (made[rank].root or 0, ())))  # noqa: B023
         if len(sides) > 1 and (backend, group, members) not in reported:
             reported.add((backend, group, members))
             yield Mismatch(made, scene.unpack(members), list(sides.values()))
@@ -83,7 +86,15 @@ def describe(
     verdict = blame(involved, mismatch.sides)
     sides = sorted(mismatch.sides, key=lambda side: side[0] not in verdict.culprits)
     same_line = len(set(where.values())) == 1
-    if mismatch.of_operations or not same_line:
+    roots = not mismatch.of_operations and len(set(map(_payload, calls.values()))) == 1
+    if roots:
+        parts = [
+            f"{subject(side, 'takes', 'take')} the group's rank {calls[side[0]].root} as the root of "
+            f"{operation(first)}{at(where[side[0]])}"
+            for side in sides
+        ]
+        advice = "Pass the same `src` or `dst` on every rank."
+    elif mismatch.of_operations or not same_line:
         verbs = ("is in", "are in") if any(call.pending for call in calls.values()) else ("called",)
         parts = [f"{subject(side, *verbs)} {operation(calls[side[0]])}{at(where[side[0]])}" for side in sides]
         advice = "All ranks of a group must call the same collectives in the same order. Look for a branch or a loop count that differs between ranks."
@@ -94,7 +105,7 @@ def describe(
             "Give the tensor the same shape and dtype on every rank, for example with an explicit `dtype=`."
         )
     evidence = [f"Collective {first.position} of {group_name(first.group)} differs between ranks."]
-    if not mismatch.of_operations and not same_line:
+    if not (mismatch.of_operations or same_line or roots):
         evidence.append(
             sentence(
                 clauses(f"{subject(side, 'passes', 'pass')} {_tensor(calls[side[0]])}" for side in sides)

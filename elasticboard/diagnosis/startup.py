@@ -36,7 +36,7 @@ def _finding(
         summary=sentence(summary),
         evidence=[evidence],
         advice=advice,
-        time=scene.round.started,
+        time=min(scene.round.snapshots[rank].time - scene.round.snapshots[rank].idle for rank in calls),
         blocking=not all(call.done for call in calls.values()),
     )
 

@@ -18,7 +18,7 @@ from elasticboard.diagnosis import (
 )
 from elasticboard.diagnosis.scene import Scene
 from elasticboard.diagnosis.waits import Waits
-from elasticboard.events import Finding, StallBegan
+from elasticboard.events import Finding, FindingRaised, StallBegan
 from elasticboard.state import Job, Round
 
 LAST_WORDS = 5.0  # seconds after a failure by which every live node has written its evidence
@@ -55,6 +55,11 @@ def _story(scene: Scene, now: float) -> Finding | None:
     ending, hang, failed = round.ending, _hang(scene, waits), crashes.failures(scene, waits)
     if hang and hang.severity == "error":
         return hang
+    if ending and ending.reason == "hang":  # stopping the workers may have stirred them
+        raised = (
+            event.finding for event in reversed(scene.job.all(FindingRaised)) if event.round == round.number
+        )
+        return next((finding for finding in raised if finding.severity == "error"), hang)
     if lost := rendezvous.lost_nodes(scene):
         return lost
     if ending and ending.reason != "worker_failed" and all(failure.effect for failure in failed.values()):

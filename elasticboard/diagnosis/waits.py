@@ -56,6 +56,11 @@ def in_blocking_call(snapshot: Snapshot) -> bool:
     )
 
 
+def in_distributed(snapshot: Snapshot) -> bool:
+    """Narrower, for when nothing is pending: a backward pass may simply be long."""
+    return bool(snapshot.frames) and "/torch/distributed/" in snapshot.frames[0].file and snapshot.cpu < 0.5
+
+
 class Waits:
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
@@ -113,11 +118,8 @@ class Waits:
         if init and not init.done:
             key = ("init",)
             if key not in self._points:
-                absent = [
-                    rank
-                    for rank in range(self._scene.world_size)
-                    if not ((seen := self._evidence(rank)) and seen.init)
-                ]
+                everyone = range(self._scene.world_size)
+                absent = [rank for rank in everyone if not self._has_called_init(rank, snapshot)]
                 self._points[key] = Point("init_process_group", "0", 0, absent)
         elif call and not call.done:
             key = ("group", call.name, call.members)
@@ -129,6 +131,13 @@ class Waits:
         else:
             return None
         return self._points[key]
+
+    def _has_called_init(self, rank: int, waiter: Snapshot) -> bool:
+        """A script may call it again after destroy_process_group, and then the first call does not count."""
+        seen = self._evidence(rank)
+        return bool(
+            seen and seen.init and (not seen.init.done or seen.group_call_count >= waiter.group_call_count)
+        )
 
     def _has_made(self, rank: int, name: str) -> bool:
         seen = self._evidence(rank)

@@ -21,6 +21,7 @@ class Collective(Value, frozen=True):
     caller: str = ""  # the torch function that the script called, such as `backward`
     where: Frame | None = None
     peer: int | None = None  # global rank, for send and recv
+    root: int | None = None  # within the group: the `src` or `dst`, known while the call is awaited
 
 
 class Transfers(Value, frozen=True):

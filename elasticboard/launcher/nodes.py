@@ -1,6 +1,7 @@
 """The agent processes of an embedded cluster."""
 
 import contextlib
+import ctypes
 import itertools
 import os
 import signal
@@ -11,9 +12,10 @@ from dataclasses import dataclass
 import psutil
 
 from elasticboard.launcher.cluster import Order
-from elasticboard.reaper import Reaper
+from elasticboard.reaper import REAPER_NAME, Reaper
 
 LIVE_NODES_KEY = "elasticboard.live_nodes"
+_SET_CHILD_SUBREAPER = 36
 LAST_CALL = 20  # seconds; only waited out if a node that is running fails to join
 
 
@@ -56,6 +58,8 @@ class Nodes:
         self._gpus = gpus
         self._reaper = Reaper(order.scratch)
         self._starts = itertools.count()
+        if sys.platform == "linux":  # what a worker leaves running becomes this process's child, not init's
+            ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self.names: list[str] = []  # every node that there has been
         self.running: dict[str, NodeProcess] = {}
 
@@ -144,7 +148,7 @@ class Nodes:
         frozen = node.frozen
         for process in node.family():
             with contextlib.suppress(psutil.Error):
-                if "elasticboard-reaper" not in process.cmdline():
+                if REAPER_NAME not in process.cmdline():
                     process.kill()
                 elif frozen:
                     process.resume()
@@ -164,3 +168,14 @@ class Nodes:
             self.kill(node)
         self.collect()
         self._reaper.close()
+        for orphan in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if REAPER_NAME not in orphan.cmdline():
+                    orphan.kill()
+
+    def bury_orphans(self) -> None:
+        ours = {self._reaper.pid, *(node.agent.pid for node in self.running.values())}
+        for child in psutil.Process().children():
+            if child.pid not in ours:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(child.pid, os.WNOHANG)

@@ -99,6 +99,7 @@ class Supervisor:
                 pulsed = now
                 self._recorder.pulse(ev.Pulse())
                 self._follow(now)
+                self._nodes.bury_orphans()
             self._read_commands()
             self._announce()
 

@@ -38,6 +38,12 @@ def test_an_exception_on_every_rank_singles_nobody_out():
     assert (finding.culprits, finding.locations[0].ranks) == ([], [0, 1])
 
 
+def test_a_short_time_out_names_the_rank_that_was_elsewhere():
+    story = Story(2).raises([0], "RuntimeError", "Rank 1 failed to pass monitoredBarrier in 500 ms", at=9)
+    finding = story.snapshot([1], [line(7)], "stop").ends().verdict
+    assert (finding.kind, finding.culprits, lines_of(finding, 1)) == ("missing_rank", [1], [7])
+
+
 def test_effects_alone_cannot_tell():
     finding = Story(2).trains().lose_connection([0, 1]).ends().verdict
     assert (finding.kind, finding.culprits) == ("communication_failed", [])

@@ -78,6 +78,20 @@ def test_sizes_may_differ_where_the_operation_allows_it(op):
     assert Story(2).blocked([0], op, 5, size=2).blocked([1], op, 5, size=9).is_quiet
 
 
+def test_roots_must_agree():
+    story = Story(3)
+    for rank, root in enumerate((0, 0, 2)):
+        story.snapshot(
+            [rank],
+            [library(C10D), line(20)],
+            collectives=(call("broadcast", 5, pending=True, awaited=True, root=root),),
+        )
+    assert (story.verdict.culprits, story.verdict.advice) == (
+        [2],
+        "Pass the same `src` or `dst` on every rank.",
+    )
+
+
 def test_says_where_the_ranks_parted():
     story = Story(3).blocked([0, 2], "all_reduce", 53, earlier=[call("all_reduce", 52, at=21)])
     finding = story.blocked([1], "barrier", 53, step=49, earlier=[call("all_reduce", 52, at=30)]).verdict

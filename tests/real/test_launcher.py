@@ -35,7 +35,8 @@ def test_scale_kill_restart_and_refusals(site, capsys):
         assert (feed.refresh().findings[0].kind, feed.refresh().findings[0].nodes) == ("node_lost", [victim])
 
         assert [main(["scale", "9"]), main(["kill", "node-7"]), main(["kill", victim])] == [1, 1, 1]
-        assert all(reason in capsys.readouterr().err for reason in ["out of range"])
+        refusals = capsys.readouterr().err
+        assert all(reason in refusals for reason in ("out of range", "no node 'node-7'", "is not running"))
         stale = feed.send("restart", origin="page", round=first.number)
         late = feed.send("scale", count=1, origin="notebook", issued=time.time() - 600)
         assert "issued against rendezvous version 1" in feed.wait(stale).detail
@@ -94,7 +95,8 @@ def test_no_process_survives_its_owner(site, no_leaks, victim):
 
 def test_each_node_gets_gpus_of_its_own(site):
     script = site.script("""
-        import os
+        import os, subprocess
+        subprocess.Popen(["sleep", "600"], start_new_session=True)  # must not outlive the cluster
         open("gpus-" + os.environ["CUDA_VISIBLE_DEVICES"], "w").close()
     """)
     gpus = {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}

@@ -1,0 +1,19 @@
+name: elasticboard
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python >=3.11,<3.14
+  - pytorch >=2.9
+  - panel >=1.9,<2
+  - bokeh >=3.9,<4
+  - cloudpickle >=3
+  - msgspec >=0.19
+  - numpy >=1.26
+  - pandas >=2.2
+  - prometheus_client >=0.20
+  - psutil >=6
+  - jupyterlab
+  - pip
+  - pip:
+      - --editable .
