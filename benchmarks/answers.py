@@ -28,7 +28,7 @@ class Answer:
 
 HEALTHY = Answer("healthy")
 ANSWERS = {
-    "nan_skip": Answer("hang", "collective_mismatch", (1,), "dist.barrier()", "50 forward passes"),
+    "nan_skip": Answer("hang", "collective_mismatch", (1,), "continue", "50 forward passes"),
     "nan_skip_two_ranks": Answer("hang", "collective_mismatch", (1,), "dist.barrier()"),
     "rank0_only_reduce": Answer(
         "hang", "collective_mismatch", (0,), "dist.all_reduce(total)", "if rank == 0"

@@ -78,6 +78,8 @@ def snapshot(worker: Worker, reason: Reason, answer: dict[str, Any] | None, fold
     """`answer` is the probe's, or None where it gave none."""
     now, tick, cpu_time = time.monotonic(), worker.pace.tick, worker.cpu_time()
     state = _STATES.get(worker.status(), "sleeping")
+    if answer and reason == "exit" and worker.ending:  # by then the script's own frames are gone
+        answer["stacks"] = [{"frames": worker.ending.frames}]
     fields = complete(answer or _from_outside(worker, folder, state)) | {
         "rank": worker.rank,
         "round": worker.round,

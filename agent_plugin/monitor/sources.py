@@ -11,6 +11,7 @@ from typing import Any
 from elasticboard.events.text import pack_ranks
 
 MAX_FILE = 2 << 20  # bytes; anything larger is generated
+MAX_JUMPS = 6
 MAX_SOURCE = 200  # characters of a line
 _RANK_TEST = re.compile(
     r"rank|is_(main|master|primary|leader|chief|root)|global_zero|process_(index|zero)", re.I
@@ -28,16 +29,20 @@ def _lines(file: str) -> list[str]:
     return []
 
 
+@functools.lru_cache(maxsize=16)
+def _tree(file: str) -> ast.AST:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse("\n".join(_lines(file)))
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Pass()
+
+
 @functools.lru_cache(maxsize=64)
 def _rank_branches(file: str) -> list[tuple[int, int, str]]:
     """(first line, last line, condition) of the branches that only some ranks take, outermost first."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse("\n".join(_lines(file)))
-    except (SyntaxError, ValueError, RecursionError):
-        return []
     branches = []
-    for node in ast.walk(tree):
+    for node in ast.walk(_tree(file)):
         if isinstance(node, ast.If) and _RANK_TEST.search(test := ast.unparse(node.test)):
             for body, condition in ((node.body, test), (node.orelse, f"not ({test})")):
                 if body:
@@ -45,10 +50,29 @@ def _rank_branches(file: str) -> list[tuple[int, int, str]]:
     return branches
 
 
+@functools.lru_cache(maxsize=64)
+def _jump_lines(file: str, line: int) -> list[int] | None:
+    """The break, continue and return statements in the loops around a line. None if it is in no loop."""
+    loops = (node for node in ast.walk(_tree(file)) if isinstance(node, ast.For | ast.While))
+    if not (
+        outermost := next((loop for loop in loops if loop.lineno <= line <= (loop.end_lineno or 0)), None)
+    ):
+        return None
+    jumps = (node for node in ast.walk(outermost) if isinstance(node, ast.Break | ast.Continue | ast.Return))
+    return sorted(jump.lineno for jump in jumps)[:MAX_JUMPS]
+
+
+def _jumps(frames: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    for frame in frames:
+        if (lines := _jump_lines(frame["file"], frame["line"])) is not None:
+            return [annotate(frame | {"line": line}) for line in lines]
+    return []
+
+
 def forget() -> None:
     """The script may have been edited between rounds."""
-    _lines.cache_clear()
-    _rank_branches.cache_clear()
+    for cached in (_lines, _tree, _rank_branches, _jump_lines):
+        cached.cache_clear()
 
 
 def annotate(frame: dict[str, Any]) -> dict[str, Any]:
@@ -74,6 +98,8 @@ def complete(data: Any) -> Any:
             ]
         elif key in ("where", "left_at"):
             data[key] = annotate(value) if value else None
+        elif key == "jumps":
+            data[key] = _jumps(value)
         elif key == "members":
             data[key] = pack_ranks(value)
         elif key == "groups":

@@ -65,6 +65,13 @@ def settle_coalesced(entries: list[Entry]) -> list[Entry]:
     return settled[::-1]
 
 
+def _training_step(entries: list[Entry], owner: Ownership) -> list[Message]:
+    """The user's frames around the latest backward pass. The monitor looks for the jumps in their loop."""
+    backward = (entry for entry in entries[:-200:-1] if any(place[2] == "backward" for place in entry.places))
+    places = step.places if (step := next(backward, entries[-1] if entries else None)) else []
+    return owner.frames(place for place in places if owner.is_user(place[0]))
+
+
 def _operations(progress: Progress, stack: list[Place], owner: Ownership) -> Message:
     entries, recorded_groups = torch_compat.entries()
     entries = [item for item in entries if (item.recorder, item.local_group) not in progress.retired_groups]
@@ -81,6 +88,7 @@ def _operations(progress: Progress, stack: list[Place], owner: Ownership) -> Mes
             call["root"] = torch_compat.root_of(sys._current_frames().get(progress.thread or 0))
     found: Message = {
         "collectives": calls,
+        "jumps": _training_step(entries, owner),
         "positions": {f"{entry.backend}:{entry.group}": entry.position for entry in entries if not entry.p2p},
         "groups": {name: groups[name] for name in used if name in groups},
         "transfers": [

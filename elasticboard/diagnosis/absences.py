@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from elasticboard.diagnosis.activity import Activity, activity
-from elasticboard.diagnosis.blame import parting
 from elasticboard.diagnosis.phrases import at, clauses, group_name, locations, sentence, sides_by, subject
 from elasticboard.diagnosis.scene import EVIDENCE_DUE, Scene
 from elasticboard.diagnosis.waits import Waits, in_distributed
@@ -84,12 +83,8 @@ def missing_ranks(scene: Scene, waits: Waits) -> Iterator[Finding]:
         evidence.append(sentence(f"{subject(behind, 'waits', 'wait')} in other operations"))
     if unknown:
         evidence.append(f"There is no evidence from {format_ranks(unknown)}.")
-    if severity == "error":
-        evidence += parting(
-            {rank: item for rank, item in scene.round.snapshots.items() if rank in roots or rank in waits.of}
-        )
     finding = Finding(
-        kind="rank_exited" if severity == "error" else "missing_rank",
+        kind="worker_exception" if severity == "error" else "missing_rank",
         severity=severity,
         culprits=sorted(named),
         waiting=sorted(waits.of),

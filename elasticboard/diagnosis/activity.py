@@ -198,8 +198,7 @@ def activity(scene: Scene, rank: int) -> Activity | None:
         scene.round.workers.get(rank),
     )
     if scene.has_left(rank):
-        advice = "Ranks must finish together: broadcast the decision to stop, or use Join for uneven inputs."
-        return Activity("has already exited", advice, scene.exit_place(rank), dead=True)
+        return Activity("has already exited", "", scene.exit_place(rank), expected=True)  # until it is proven
     if raised and rank in scene.stuck and scene.stuck[rank].seq > raised.seq:
         advice = "Fix that exception. A thread that is not a daemon, or an atexit handler, keeps the process alive."
         return Activity(

@@ -22,11 +22,24 @@ class Blame:
     evidence: list[str]
     advice: str = ""
     origins: list[Location] = field(default_factory=list)
+    headline: str = ""  # belongs in the summary
 
 
 def hidden_error(snapshot: Snapshot) -> Error | None:
     error = snapshot.error
     return error if error and error.type not in _CONTROL_FLOW and not is_effect(error) else None
+
+
+def detours(snapshots: Mapping[int, Snapshot], ranks: list[int], words: tuple[str, ...]) -> list[Location]:
+    """The statements by which these ranks may have left the training loop. No trace shows which one did."""
+    jumps = snapshots[ranks[0]].jumps if ranks[0] in snapshots else ()
+    note = "read from the source: a way out of the training step"
+    return [
+        place
+        for jump in jumps
+        if any(word in jump.source for word in words)
+        for place in locations(dict.fromkeys(ranks, jump), note)
+    ][:2]
 
 
 def _unwinding(snapshots: Mapping[int, Snapshot]) -> Blame | None:
@@ -36,13 +49,15 @@ def _unwinding(snapshots: Mapping[int, Snapshot]) -> Blame | None:
     first = errors[min(errors)]
     return Blame(
         sorted(errors),
-        [
-            sentence(
-                f"{subject(errors, 'raised')} {first.headline}{at(user_frame(first.frames))}, which has not been printed"
-            )
-        ],
+        [],
         "Fix that exception. Then take the collective out of the `finally` or `except` block: one rank alone gets there.",
         locations({rank: user_frame(error.frames) for rank, error in errors.items()}, f"raised {first.type}"),
+        " "
+        + sentence(
+            f"{subject(errors, 'raised')} {first.type}{at(user_frame(first.frames))}, which has not been printed: {first.gist}".removesuffix(
+                ": "
+            )
+        ),
     )
 
 
@@ -68,6 +83,7 @@ def _skipped_backward(snapshots: Mapping[int, Snapshot]) -> Blame | None:
             )
         ],
         "Every rank must call backward() equally often. Look for a `continue` or `except` that only some ranks take.",
+        detours(snapshots, culprits, ("continue",)),
     )
 
 

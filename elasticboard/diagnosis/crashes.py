@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from elasticboard.diagnosis import mismatches, startup
-from elasticboard.diagnosis.blame import parting
 from elasticboard.diagnosis.checkpoints import unreadable_checkpoint
 from elasticboard.diagnosis.effects import is_effect, is_timeout
+from elasticboard.diagnosis.exits import uneven_end
 from elasticboard.diagnosis.phrases import (
     at,
     clauses,
@@ -77,7 +77,7 @@ def _effects(failed: dict[int, Failure]) -> tuple[dict[int, Frame | None], list[
     effects = {rank: failure for rank, failure in failed.items() if failure.effect}
     if not effects:
         return {}, []
-    late = all(not failure.error or is_timeout(failure.error) for failure in effects.values())
+    late = any(not failure.error or is_timeout(failure.error) for failure in effects.values())
     fact = f"{subject(effects, 'timed out' if late else 'lost the connection')}, which is an effect of this"
     return {rank: failure.where for rank, failure in effects.items()}, [sentence(fact)]
 
@@ -126,7 +126,7 @@ def _first_cause(scene: Scene, failed: dict[int, Failure]) -> Finding:
     if first.error:
         kind, did = (
             "worker_exception",
-            f"raised {first.error.type}{at(where)}: {first.error.headline.partition(': ')[2]}",
+            f"raised {first.error.type}{at(where)}: {first.error.gist}",
         )
         advice = "Fix that line; the whole traceback is in the worker's stderr and in `elasticboard events --json`."
         if first.error.type in ("OutOfMemoryError", "MemoryError"):
@@ -162,42 +162,6 @@ def _first_cause(scene: Scene, failed: dict[int, Failure]) -> Finding:
         summary=sentence(f"{format_ranks(ranks)} {did}".removesuffix(": ")),
         evidence=facts,
         advice=advice,
-    )
-
-
-def _early_exit(scene: Scene, failed: dict[int, Failure]) -> Finding | None:
-    snapshots = scene.round.snapshots
-    left = [
-        rank
-        for rank in scene.round.workers
-        if rank not in failed and (scene.has_left(rank) or (rank in snapshots and snapshots[rank].left_at))
-    ]
-    if not left:
-        return None
-    left.sort()
-    rest = sorted(scene.round.workers.keys() - set(left))
-    place, first = scene.exit_place(left[0]), failed[min(failed)]
-    on_purpose = bool(place and (place.guard or "exit" in place.source))
-    guarded = bool(first.error and any(frame.guard for frame in first.error.frames))
-    # Where most ranks have simply come to the end, the odd one is the rank that wants one more collective.
-    overran = not on_purpose and (len(left) > len(rest) or (len(left) == len(rest) and guarded))
-    return Finding(
-        kind="rank_exited",
-        severity="error",
-        culprits=rest if overran else left,
-        waiting=[] if overran else rest,
-        locations=[
-            *locations({rank: failure.where for rank, failure in failed.items()} if overran else {}),
-            *locations({rank: scene.exit_place(rank) for rank in left}, "ended here"),
-        ],
-        summary=sentence(
-            f"{subject(rest, 'was', 'were')} still communicating{at(first.where)} after {format_ranks(left)} had finished"
-            if overran
-            else f"{subject(left, 'exited')} without an error{at(place)} while {format_ranks(rest)} still needed {'it' if len(left) == 1 else 'them'}"
-        ),
-        evidence=([f"That line is inside `if {place.guard}`."] if place and place.guard else [])
-        + parting(snapshots),
-        advice="Ranks must finish together: broadcast the decision to stop, or use Join for uneven inputs.",
     )
 
 
@@ -263,7 +227,8 @@ def crash(scene: Scene, failed: dict[int, Failure], hang: Finding | None) -> Fin
         ) or _first_cause(scene, failed)
     if not finding and hang and not any(map(scene.has_left, scene.round.workers)):
         finding = replace(hang, severity="error")
-    finding = finding or _early_exit(scene, failed) or _late_ranks(scene, failed)
+    stacks = {rank: failure.error.frames if failure.error else () for rank, failure in failed.items()}
+    finding = finding or uneven_end(scene, stacks) or _late_ranks(scene, failed)
     if not finding:
         return replace(_unexplained(failed), time=min(failure.time for failure in failed.values()))
     placed = {rank for location in finding.locations for rank in location.ranks}

@@ -54,12 +54,14 @@ def disputed_groups(scene: Scene, waits: Waits) -> Iterator[Finding]:
         if point.op != "new_group" or not blocked or not _all_heard(scene, waits, blocked):
             continue
         members = scene.unpack(scene.stuck[point.arrived[0]].group_calls[-1].members)
-        calls: dict[int, GroupCall] = {
+        named: dict[int, GroupCall] = {
             rank: call
-            for rank in members
-            for call in (scene.stuck[rank].group_calls if rank in scene.stuck else ())
+            for rank, seen in scene.stuck.items()
+            for call in seen.group_calls
             if call.name == point.group
         }
+        disputed = {named[rank].members for rank in members if rank in named}
+        calls = {rank: call for rank, call in named.items() if call.members in disputed}
         sides = sides_by(calls, lambda rank: calls[rank].members)  # noqa: B023
         if len(sides) < 2:
             continue
@@ -74,7 +76,7 @@ def disputed_groups(scene: Scene, waits: Waits) -> Iterator[Finding]:
                 clauses(f"{subject(ranks, 'called')} new_group {count}×" for count, ranks in counts.items())
             )
         ]
-        earlier = {rank: call.where for rank, call in calls.items() if call.done}
+        earlier = {rank: call.where for rank, call in calls.items() if call.done and call.member}
         yield _finding(
             scene,
             waits,
@@ -86,7 +88,7 @@ def disputed_groups(scene: Scene, waits: Waits) -> Iterator[Finding]:
                 "Every rank must call new_group for every group, in the same order and with the same list, also for groups that it is not in.",
                 locations(earlier, f"created group {point.group} here"),
             ),
-            f"Deadlock in new_group: the ranks disagree on group {point.group}: {clauses(views)}.",
+            f"Deadlock in new_group: the ranks disagree on group {point.group}: {clauses(views)}.{verdict.headline}",
         )
         return
 
@@ -146,7 +148,7 @@ def wait_cycles(scene: Scene, waits: Waits) -> Iterator[Finding]:
         "wait_cycle",
         ranks | inner,
         Blame(verdict.culprits, evidence, verdict.advice or advice, verdict.origins),
-        f"{'Deadlock' if proven else 'Likely deadlock'}: {clauses(parts)}.",
+        f"{'Deadlock' if proven else 'Likely deadlock'}: {clauses(parts)}.{verdict.headline}",
         "error" if proven else "warning",
     )
 

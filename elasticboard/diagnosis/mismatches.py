@@ -112,7 +112,7 @@ def describe(
             )
         )
     files = checkpoint_differences(scene.round, involved)
-    if files and not verdict.origins:
+    if files and not verdict.headline:
         advice = (
             "If ranks decide by looking at the file system, let rank 0 look and broadcast the answer. "
             + advice
@@ -128,8 +128,8 @@ def describe(
             *verdict.origins,
             *locations({rank: where[rank] for rank in others}),
         ],
-        summary=f"{lead}: {clauses(parts)}." + (f" {verdict.evidence[0]}" if verdict.origins else ""),
-        evidence=evidence + verdict.evidence[bool(verdict.origins) :] + files + parting(involved, first),
+        summary=f"{lead}: {clauses(parts)}.{verdict.headline}",
+        evidence=evidence + verdict.evidence + files + parting(involved, first),
         advice=verdict.advice or advice,
         time=min(snapshot.time - snapshot.idle for snapshot in involved.values()),
     )

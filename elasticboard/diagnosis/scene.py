@@ -61,9 +61,10 @@ class Scene:
 
     def exit_place(self, rank: int) -> Frame | None:
         ended, latest = self.round.exits.get(rank), self.round.snapshots.get(rank)
-        return (user_frame(ended.frames) if ended and ended.exact else None) or (
-            latest.left_at if latest else None
-        )
+        if latest and latest.reason == "exit" and latest.where:
+            return latest.where
+        told = user_frame(ended.frames) if ended and ended.exact else None
+        return told or (latest.left_at if latest else None)
 
     @cached_property
     def _aliases(self) -> dict[int, int]:

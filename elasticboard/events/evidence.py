@@ -91,6 +91,7 @@ class Snapshot(Event, frozen=True):
     group_calls: tuple[GroupCall, ...] = ()  # the latest ones, oldest first
     group_call_count: int = 0
     init: InitCall | None = None
+    jumps: tuple[Frame, ...] = ()  # break, continue and return in the loop around the latest backward pass
     left_at: Frame | None = None  # the call of destroy_process_group
 
     @property

@@ -39,6 +39,9 @@ class Error(Value, frozen=True):
     traceback: str = ""
 
     @property
+    def gist(self) -> str:
+        return self.message.strip().partition("\n")[0][:240]
+
+    @property
     def headline(self) -> str:
-        first = self.message.strip().partition("\n")[0]
-        return f"{self.type}: {first[:240]}" if first else self.type
+        return f"{self.type}: {self.gist}" if self.gist else self.type

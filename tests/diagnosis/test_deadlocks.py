@@ -57,7 +57,7 @@ def test_a_majority_that_hides_an_exception_is_the_culprit():
     error = ev.Error("IndexError", "bad label", (line(17),))
     finding = Story(3).blocked([0], "all_reduce", 9).blocked([1, 2], "barrier", 9, at=25, error=error).verdict
     assert (finding.culprits, lines_of(finding, 1)) == ([1, 2], [25, 17])
-    assert "IndexError: bad label" in finding.summary
+    assert finding.summary.endswith("raised IndexError (train.py:17), which has not been printed: bad label.")
 
 
 def test_the_verdict_waits_for_a_rank_whose_evidence_may_be_late():
