@@ -118,16 +118,15 @@ class Reporter:
         }
         if not end_round or not (moment := self.moment()) or not (current := moment.job.round):
             return
+        crashing = current.raised or any(end.failed for end in current.exits.values())
+        active = [item for item in moment.findings if item.active and item.round == round]
         if (
             current.number != round
             or current.ending
-            or current.raised
-            or any(end.failed for end in current.exits.values())
+            or (crashing and not any(item.blocking for item in active))
         ):
-            if not any(item.blocking for item in moment.findings if item.round == round and item.active):
-                return  # a crash is told once, when every node's evidence is in
+            return  # a crash is told once, when every node's evidence is in
         self._track_stall(current_stall(moment.job), resumed=True)
-        active = [item for item in moment.findings if item.active and item.round == round]
         self._announce(active, moment)
         for key in self._raised.keys() - {item.key for item in active}:
             finding, since = self._raised.pop(key)

@@ -206,7 +206,8 @@ def run(
     downtimes = [incident.downtime for incident in incidents(job) if incident.downtime]
     say(f"faults: {dict(chaos.tally)}\nmoments: {dict(moments)}")
     say(
-        f"{job.round_number} rounds, {job.restarts} restarts spent, step {steps(folder)[-1].number}, longest downtime {max(downtimes, default=0):.0f} s"
+        f"{job.round_number} rounds, {job.restarts} restarts spent, step {steps(folder)[-1].number}, "
+        f"longest downtime {max(downtimes, default=0):.0f} s"
     )
     return problems + chaos.unaccounted(job) + [f"leaked: {name}" for name in leaked]
 

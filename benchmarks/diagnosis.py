@@ -71,7 +71,8 @@ def main() -> int:
             warnings = sum(finding.severity == "warning" for finding in result.moment.findings)
             noise = f"({warnings} warnings)" if ANSWERS[name].family == "healthy" else ""
             print(
-                f"{name:<30} {'WRONG' if result.complaint else 'right':<6} {latency:>6} {result.complaint}{noise}",
+                f"{name:<30} {'WRONG' if result.complaint else 'right':<6} {latency:>6} "
+                f"{result.complaint}{noise}",
                 flush=True,
             )
             for finding in result.moment.findings if args.show or result.complaint else ():
@@ -80,7 +81,8 @@ def main() -> int:
     print(f"\n{len(results) - wrong} of {len(results)} right")
     if latencies := [result.latency for result in results.values() if result.latency is not None]:
         print(
-            f"hang to verdict: median {statistics.median(latencies):.1f} s, worst {max(latencies):.1f} s, over {len(latencies)} hangs"
+            f"hang to verdict: median {statistics.median(latencies):.1f} s, worst {max(latencies):.1f} s, "
+            f"over {len(latencies)} hangs"
         )
     return int(wrong > 0)
 

@@ -1,4 +1,4 @@
-"""A DDP job that checkpoints, resumes, and notes each of its steps in FOLDER. It ends when FOLDER/stop exists.
+"""A DDP job that checkpoints, resumes, and notes its steps in FOLDER. It ends when FOLDER/stop exists.
 
 stepper.py FOLDER [SECONDS_PER_SAVE]
 """

@@ -66,7 +66,7 @@ class Pace:
         return max(STALL_AFTER, min(usual, max(STALL_AFTER_MOST, 3 * self.step_time)))
 
     def share_waiting(self, now: float) -> tuple[float, Place | None] | None:
-        """The share of samples spent waiting, and the commonest other place. None unless steps are regular."""
+        """The share of samples spent waiting, and the commonest other place. Needs regular steps."""
         span = max(WINDOW, WINDOW_STEPS * self.step_time)
         samples = list(self._samples)
         if not samples or now - samples[0][0] < span:

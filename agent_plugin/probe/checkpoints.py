@@ -138,7 +138,7 @@ class Checkpoints:
         if op == "save" and isinstance(target, io.BytesIO):
             self._buffers[threading.get_ident()] = target.tell(), time.monotonic()
         elif operation and hasattr(upload, "add_done_callback"):
-            upload.add_done_callback(lambda done: self._end(operation, done.exception()))  # type: ignore[union-attr]
+            upload.add_done_callback(lambda done: self._end(operation, done.exception()))
         else:
             self._end(operation, None)
 

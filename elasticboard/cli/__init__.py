@@ -1,4 +1,4 @@
-"""The command line: argument parsing and printing. Whatever is heavy is imported by the command that needs it."""
+"""The command line: parsing and printing. What is heavy is imported by the command that needs it."""
 
 import argparse
 import os

@@ -183,7 +183,8 @@ def events(args: argparse.Namespace) -> int:
                     say_json({"kind": event.kind} | msgspec.structs.asdict(event), indent=0)
                 else:
                     say(
-                        f"{clock(event.time)}  v{event.round:<3} {event.node or 'launcher':<12} {event.describe()}"
+                        f"{clock(event.time)}  v{event.round:<3} {event.node or 'launcher':<12} "
+                        f"{event.describe()}"
                     )
         if last_look:
             return 0
@@ -256,7 +257,8 @@ def stacks(args: argparse.Namespace) -> int:
         snapshot = group.snapshot
         last_seen = ", last seen at" if snapshot.via == "sample" else ""
         say(
-            f"\n{format_ranks(group.ranks).capitalize()} at {clock(snapshot.time)}{last_seen}, innermost call last:"
+            f"\n{format_ranks(group.ranks).capitalize()} at {clock(snapshot.time)}{last_seen}, "
+            "innermost call last:"
         )
         _say_frames(snapshot.frames, "  ")
         for child in snapshot.children:

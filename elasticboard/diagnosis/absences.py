@@ -1,4 +1,4 @@
-"""Waits that are not proven to be for ever: a rank that does not arrive, or a transport that does not deliver."""
+"""Waits that may yet end: for a rank that does not arrive, or a transport that does not deliver."""
 
 from collections.abc import Iterator
 
@@ -71,12 +71,16 @@ def missing_ranks(scene: Scene, waits: Waits) -> Iterator[Finding]:
         for (doing, where), ranks in sides.items()
     ]
     first = named[min(named)] if named else None
-    waiting = f"{subject(point.arrived, 'has', 'have')} waited {format_duration(waited)} in {point.op}{at(waits.of[point.arrived[0]].where)}"
+    waiting = (
+        f"{subject(point.arrived, 'has', 'have')} waited {format_duration(waited)} in "
+        f"{point.op}{at(waits.of[point.arrived[0]].where)}"
+    )
     evidence = [fact for doing in list(named.values())[:2] for fact in doing.evidence]
     if point.position:
         evidence.append(
             sentence(
-                f"{subject(point.awaits, 'has', 'have')} not reached collective {point.position} of {group_name(point.group)}"
+                f"{subject(point.awaits, 'has', 'have')} not reached collective {point.position} of "
+                f"{group_name(point.group)}"
             )
         )
     if behind := sorted(waits.of.keys() - set(point.arrived)):
@@ -114,13 +118,20 @@ def stalled_transport(scene: Scene, waits: Waits) -> Iterator[Finding]:
         if waited < (NO_PROGRESS_AFTER if working else max(TRANSPORT_AFTER, _patience(scene))):
             continue
         place = at(waits.of[point.arrived[0]].where)
-        advice = "Suspect the network or a GPU, not a rank: check links, firewalls, GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME, and `dmesg`."
+        advice = (
+            "Suspect the network or a GPU, not a rank: check links, firewalls, "
+            "GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME, and `dmesg`."
+        )
         if point.op in ("broadcast", "reduce", "gather", "scatter"):
             advice = "Check that every rank passes the same `src` or `dst`. Else: " + advice
-        summary = f"Every rank has arrived in {point.op}{place}, and it has not completed for {format_duration(waited)}."
+        summary = (
+            f"Every rank has arrived in {point.op}{place}, "
+            f"and it has not completed for {format_duration(waited)}."
+        )
         if point.op.startswith(("send", "recv")):
             summary = sentence(
-                f"{subject(point.arrived, 'has', 'have')} been in {point.op}{place} for {format_duration(waited)}"
+                f"{subject(point.arrived, 'has', 'have')} been in {point.op}{place} for "
+                f"{format_duration(waited)}"
             )
         finding = Finding(
             kind="transport_stall",
@@ -129,7 +140,8 @@ def stalled_transport(scene: Scene, waits: Waits) -> Iterator[Finding]:
             locations=locations({rank: wait.where for rank, wait in waits.of.items()}, "waiting"),
             summary=summary,
             evidence=[
-                f"No rank of {group_name(point.group)} is missing, and the calls agree as far as they are recorded."
+                f"No rank of {group_name(point.group)} is missing, "
+                "and the calls agree as far as they are recorded."
             ],
             advice=advice,
             time=min(map(scene.began, point.arrived)),

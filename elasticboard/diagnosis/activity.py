@@ -42,7 +42,10 @@ class _Sign:
         return bool(self.source and frames and re.search(self.source, frames[0].source))
 
 
-_PROMPT = "Answer it in that terminal, or remove the call. `torch.distributed.breakpoint()` pauses all ranks together."
+_PROMPT = (
+    "Answer it in that terminal, or remove the call. "
+    "`torch.distributed.breakpoint()` pauses all ranks together."
+)
 _SIGNS = (
     _Sign(
         "is at a debugger prompt",
@@ -62,7 +65,8 @@ _SIGNS = (
     _Sign("is importing a module", "", ("<frozen importlib",), expected=True),
     _Sign(
         "waits for its DataLoader",
-        "Look at the loader's worker. If it waits for a lock that was held when it was forked, use multiprocessing_context='spawn'.",
+        "Look at the loader's worker. If it waits for a lock that was held when it was forked, "
+        "use multiprocessing_context='spawn'.",
         ("/torch/utils/data/",),
     ),
     _Sign(
@@ -137,7 +141,10 @@ def _from_outside(snapshot: Snapshot) -> Activity | None:
     if snapshot.silent:
         busy = f", while it uses {snapshot.cpu:.0%} of a core" if snapshot.cpu >= 0.2 else ""
         fact = f"No other Python thread has run in it for {format_duration(snapshot.silent)}{busy}."
-        advice = "One call into native code has not returned. Bound its input, or run it in a subprocess with a time-out."
+        advice = (
+            "One call into native code has not returned. Bound its input, "
+            "or run it in a subprocess with a time-out."
+        )
         return Activity("holds the GIL", advice, snapshot.where, [fact, *seen])
     return None
 
@@ -184,7 +191,10 @@ def _stuck(scene: Scene, snapshot: Snapshot) -> Activity:
             sign.exempt,
             plain=sign.exempt,
         )
-    advice = "If this work is meant for that rank alone, all is well as long as it ends before the group's time-out."
+    advice = (
+        "If this work is meant for that rank alone, "
+        "all is well as long as it ends before the group's time-out."
+    )
     return Activity(
         "is computing" if snapshot.cpu >= 0.2 else "is elsewhere", advice, snapshot.where, facts, more
     )
@@ -200,7 +210,10 @@ def activity(scene: Scene, rank: int) -> Activity | None:
     if scene.has_left(rank):
         return Activity("has already exited", "", scene.exit_place(rank), expected=True)  # until it is proven
     if raised and rank in scene.stuck and scene.stuck[rank].seq > raised.seq:
-        advice = "Fix that exception. A thread that is not a daemon, or an atexit handler, keeps the process alive."
+        advice = (
+            "Fix that exception. A thread that is not a daemon, or an atexit handler, "
+            "keeps the process alive."
+        )
         return Activity(
             f"raised {raised.error.headline} and has not exited",
             advice,
@@ -212,13 +225,19 @@ def activity(scene: Scene, rank: int) -> Activity | None:
     if ended or raised or not worker:
         return None
     if (lag := scene.job.heard - scene.job.lives[worker.writer].heard) > SILENT_NODE:
-        advice = "Check that host. The other agents go on without it once its heartbeat has been missing long enough."
+        advice = (
+            "Check that host. The other agents go on without it once its heartbeat has been missing long "
+            "enough."
+        )
         return Activity(
             f"is on {worker.node}, which has gone silent",
             advice,
             evidence=[f"It last wrote {format_duration(lag)} ago."],
         )
     if (pulse := scene.pulses.get(rank)) and pulse.idle < 1 and pulse.step:
-        advice = "It goes on with steps or with other groups. Check that all ranks run the same number of iterations."
+        advice = (
+            "It goes on with steps or with other groups. "
+            "Check that all ranks run the same number of iterations."
+        )
         return Activity("is making progress elsewhere", advice, pulse.busy_at)
     return None

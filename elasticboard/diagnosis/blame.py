@@ -50,13 +50,13 @@ def _unwinding(snapshots: Mapping[int, Snapshot]) -> Blame | None:
     return Blame(
         sorted(errors),
         [],
-        "Fix that exception. Then take the collective out of the `finally` or `except` block: one rank alone gets there.",
+        "Fix that exception. Then take the collective out of the `finally` or `except` block: "
+        "one rank alone gets there.",
         locations({rank: user_frame(error.frames) for rank, error in errors.items()}, f"raised {first.type}"),
         " "
         + sentence(
-            f"{subject(errors, 'raised')} {first.type}{at(user_frame(first.frames))}, which has not been printed: {first.gist}".removesuffix(
-                ": "
-            )
+            f"{subject(errors, 'raised')} {first.type}{at(user_frame(first.frames))}, "
+            f"which has not been printed: {first.gist}".removesuffix(": ")
         ),
     )
 
@@ -82,7 +82,8 @@ def _skipped_backward(snapshots: Mapping[int, Snapshot]) -> Blame | None:
                 f"{subject(culprits, 'ran')} {max(sides)} forward passes but backward for only {min(sides)}"
             )
         ],
-        "Every rank must call backward() equally often. Look for a `continue` or `except` that only some ranks take.",
+        "Every rank must call backward() equally often. "
+        "Look for a `continue` or `except` that only some ranks take.",
         detours(snapshots, culprits, ("continue",)),
     )
 

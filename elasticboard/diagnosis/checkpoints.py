@@ -67,7 +67,8 @@ def unreadable_checkpoint(scene: Scene, errors: Mapping[int, Error | None]) -> F
                 *locations({save.rank: writing or save.began.where}, "saves"),
             ],
             summary=sentence(
-                f"{subject(readers, 'loaded')} {load.path}{at(load.began.where)} before rank {save.rank} had finished writing it"
+                f"{subject(readers, 'loaded')} {load.path}{at(load.began.where)} before rank {save.rank} "
+                "had finished writing it"
             ),
             evidence=[f"When the load began, the file {found}.", error],
             advice=f"{ATOMIC}, and put a barrier between the save and the load.",
@@ -92,9 +93,14 @@ def unreadable_checkpoint(scene: Scene, errors: Mapping[int, Error | None]) -> F
             *locations({save.rank: save.began.where}, "saves"),
             *locations(reading, "fails to load"),
         ],
-        summary=f"Rank {save.rank}'s save of {save.path} was cut short{size}, and loading it fails{at(load.began.where)}.",
+        summary=(
+            f"Rank {save.rank}'s save of {save.path} was cut short{size}, "
+            f"and loading it fails{at(load.began.where)}."
+        ),
         evidence=[f"In rendezvous version {origin.number}, rank {save.rank} {fate} during that save.", error],
-        advice=f"Delete the file or restore an older one. {ATOMIC}, so that the last good checkpoint survives.",
+        advice=(
+            f"Delete the file or restore an older one. {ATOMIC}, so that the last good checkpoint survives."
+        ),
         time=save.began.time,
     )
 
@@ -138,7 +144,8 @@ def shared_path(scene: Scene) -> Iterator[Finding]:
                     f"{format_ranks(saves)} write the same file, {first.began.path}{at(first.began.where)}"
                 ),
                 evidence=[
-                    f"All of them saved it at step {first.began.step}. Writes that overlap can leave it corrupt."
+                    f"All of them saved it at step {first.began.step}. "
+                    "Writes that overlap can leave it corrupt."
                 ],
                 advice="Save on rank 0 only, or put the rank in the file's name.",
                 time=first.began.time,
@@ -202,7 +209,10 @@ def different_checkpoints(scene: Scene) -> Iterator[Finding]:
                     if len(largest) > len(smaller[-1])
                     else [],
                     locations=locations({rank: items[0].began.where for rank, items in by_rank.items()}),
-                    summary=f"The ranks disagree on a checkpoint: {clauses(f'{format_ranks(ranks)} {verb} {path}' for path, ranks in sides.items())}.",
+                    summary=(
+                        "The ranks disagree on a checkpoint: "
+                        f"{clauses(f'{format_ranks(ranks)} {verb} {path}' for path, ranks in sides.items())}."
+                    ),
                     evidence=["The paths come from the same line and differ by more than a shard's number."],
                     advice=advice,
                     time=first.began.time,
@@ -227,10 +237,15 @@ def ignored_checkpoints(scene: Scene) -> Iterator[Finding]:
                 locations=locations({save.rank: save.began.where}, "saved here"),
                 summary=f"After the restart no rank loaded a checkpoint, although {save.path} was saved.",
                 evidence=[
-                    f"Rank {save.rank} saved it in rendezvous version {earlier.number}, after {save.began.step:,} steps.",
-                    "Only loads through torch.load, torch.distributed.checkpoint and safetensors' load_file are seen.",
+                    f"Rank {save.rank} saved it in rendezvous version {earlier.number}, "
+                    f"after {save.began.step:,} steps.",
+                    "Only loads through torch.load, "
+                    "torch.distributed.checkpoint and safetensors' load_file are seen.",
                 ],
-                advice="Load the latest checkpoint at start-up, from a path that stays the same across restarts and nodes.",
+                advice=(
+                    "Load the latest checkpoint at start-up, "
+                    "from a path that stays the same across restarts and nodes."
+                ),
                 time=round.first_step or round.started,
             )
             return

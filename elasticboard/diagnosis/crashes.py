@@ -128,7 +128,10 @@ def _first_cause(scene: Scene, failed: dict[int, Failure]) -> Finding:
             "worker_exception",
             f"raised {first.error.type}{at(where)}: {first.error.gist}",
         )
-        advice = "Fix that line; the whole traceback is in the worker's stderr and in `elasticboard events --json`."
+        advice = (
+            "Fix that line; the whole traceback is in the worker's stderr and in `elasticboard events "
+            "--json`."
+        )
         if first.error.type in ("OutOfMemoryError", "MemoryError"):
             kind, advice = "out_of_memory", "Use a smaller batch, or find what is kept from step to step."
     else:
@@ -183,9 +186,13 @@ def _late_ranks(scene: Scene, failed: dict[int, Failure]) -> Finding | None:
         culprits=sorted(late),
         locations=locations(late),
         summary=sentence(
-            f"{subject(late, 'was', 'were')} still elsewhere{at(late[min(late)])} when the others' wait timed out"
+            f"{subject(late, 'was', 'were')} still elsewhere{at(late[min(late)])} when the others' wait "
+            "timed out"
         ),
-        advice="Look at that line. If it is rightly slow, give the call or init_process_group a longer `timeout`.",
+        advice=(
+            "Look at that line. If it is rightly slow, "
+            "give the call or init_process_group a longer `timeout`."
+        ),
     )
 
 

@@ -48,7 +48,7 @@ def _all_heard(scene: Scene, waits: Waits, ranks: set[int]) -> bool:
 
 
 def disputed_groups(scene: Scene, waits: Waits) -> Iterator[Finding]:
-    """Groups are named by counting calls, so one call that a rank leaves out puts all later ones out of step."""
+    """Groups are named by counting calls, so one that a rank leaves out shifts all later names."""
     for point in waits.points:
         blocked = {rank for rank in point.arrived if waits.of[rank].blocked}
         if point.op != "new_group" or not blocked or not _all_heard(scene, waits, blocked):
@@ -68,7 +68,8 @@ def disputed_groups(scene: Scene, waits: Waits) -> Iterator[Finding]:
         counts = sides_by(calls, lambda rank: scene.stuck[rank].group_call_count - 1)
         verdict = blame(scene.stuck, list(sides.values()))
         views = [
-            f"for {format_ranks(ranks)} it has {format_ranks(scene.unpack(packed))}{at(calls[ranks[0]].where)}"
+            f"for {format_ranks(ranks)} it has "
+            f"{format_ranks(scene.unpack(packed))}{at(calls[ranks[0]].where)}"
             for packed, ranks in sides.items()
         ]
         facts = [
@@ -85,16 +86,18 @@ def disputed_groups(scene: Scene, waits: Waits) -> Iterator[Finding]:
             Blame(
                 verdict.culprits,
                 (facts if len(counts) > 1 else []) + verdict.evidence,
-                "Every rank must call new_group for every group, in the same order and with the same list, also for groups that it is not in.",
+                "Every rank must call new_group for every group, in the same order and with the same list, "
+                "also for groups that it is not in.",
                 locations(earlier, f"created group {point.group} here"),
             ),
-            f"Deadlock in new_group: the ranks disagree on group {point.group}: {clauses(views)}.{verdict.headline}",
+            f"Deadlock in new_group: the ranks disagree on group {point.group}: "
+            f"{clauses(views)}.{verdict.headline}",
         )
         return
 
 
 def _on_every_cycle(waits: Waits, ranks: set[int], cycle: list[int]) -> list[int]:
-    """Ranks that follow one program cannot wait for each other in a circle, so every cycle has the stray one."""
+    """Ranks that follow one program cannot wait in a circle, so every cycle has the stray one."""
     if len(cycle) > LONGEST_TESTED:
         return []
     pivots = [rank for rank in cycle if not waits.cycle(ranks - {rank})]
@@ -131,7 +134,10 @@ def wait_cycles(scene: Scene, waits: Waits) -> Iterator[Finding]:
     )
     involved = {rank: scene.stuck[rank] for rank in inner}
     if all(point.op.startswith(("send", "recv")) for point in sides):
-        advice = "A blocking send waits for its receive. Let even ranks send first and odd ranks receive first, or use batch_isend_irecv."
+        advice = (
+            "A blocking send waits for its receive. Let even ranks send first and odd ranks receive first, "
+            "or use batch_isend_irecv."
+        )
     elif any(point.op == "new_group" for point in sides):
         advice = "Every rank must call new_group for every group, at the same point of the program."
     else:

@@ -29,11 +29,17 @@ def uneven_end(scene: Scene, needing: Mapping[int, tuple[Frame, ...]]) -> Findin
     # Where most ranks have simply come to the end, the odd one is the rank that wants one more collective.
     if not on_purpose and (len(left) > len(rest) or (len(left) == len(rest) and guarded)):
         culprits, places = rest, stranded + ended
-        summary = f"{subject(rest, 'still communicates', 'still communicate')}{at(user_frame(first))} after {format_ranks(left)} finished"
+        summary = (
+            f"{subject(rest, 'still communicates', 'still communicate')}{at(user_frame(first))} after "
+            f"{format_ranks(left)} finished"
+        )
     else:
         jumps = [] if on_purpose else detours(snapshots, left, ("break", "return"))
         culprits, places = left, ended + jumps + stranded
-        summary = f"{subject(left, 'exited')} without an error{at(place)} while {format_ranks(rest)} still needed {'it' if len(left) == 1 else 'them'}"
+        summary = (
+            f"{subject(left, 'exited')} without an error{at(place)} while {format_ranks(rest)} still needed "
+            f"{'it' if len(left) == 1 else 'them'}"
+        )
     return Finding(
         kind="rank_exited",
         severity="error",

@@ -97,7 +97,10 @@ def describe(
     elif mismatch.of_operations or not same_line:
         verbs = ("is in", "are in") if any(call.pending for call in calls.values()) else ("called",)
         parts = [f"{subject(side, *verbs)} {operation(calls[side[0]])}{at(where[side[0]])}" for side in sides]
-        advice = "All ranks of a group must call the same collectives in the same order. Look for a branch or a loop count that differs between ranks."
+        advice = (
+            "All ranks of a group must call the same collectives in the same order. "
+            "Look for a branch or a loop count that differs between ranks."
+        )
     else:
         parts = [f"{subject(side, 'passes', 'pass')} {_tensor(calls[side[0]])}" for side in sides]
         parts[-1] += f" to the same {operation(first)}{at(where[sides[0][0]])}"

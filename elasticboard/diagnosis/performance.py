@@ -39,10 +39,13 @@ def stragglers(scene: Scene) -> Iterator[Finding]:
         ),
         summary=sentence(
             f"{subject(slow, 'is', 'are')} slow{at(scene.pulses[slow[0]].busy_at)}: {format_ranks(waiting)} "
-            f"{'waits' if len(waiting) == 1 else 'wait'} about {format_duration(share * step_time)} of each {format_duration(step_time)} step"
+            f"{'waits' if len(waiting) == 1 else 'wait'} about {format_duration(share * step_time)} of each "
+            f"{format_duration(step_time)} step"
         ),
         evidence=[f"That costs about {share:.0%} of the job's time, by samples of the last few steps."],
-        advice="Speed up that line, spread its work over all ranks, or replace the node if its hardware is slow.",
+        advice=(
+            "Speed up that line, spread its work over all ranks, or replace the node if its hardware is slow."
+        ),
         time=max(pulse.time for pulse in scene.round.pulses.values()) - 5,
     )
 
@@ -71,10 +74,12 @@ def unsynced_steps(scene: Scene) -> Iterator[Finding]:
         severity="warning",
         culprits=some_but_not_all(drifting, scene.world_size),
         summary=sentence(
-            f"{subject(drifting, 'has', 'have')} made {pulse.unsynced:,} optimizer steps without communicating, so the replicas may be drifting apart"
+            f"{subject(drifting, 'has', 'have')} made {pulse.unsynced:,} optimizer steps without "
+            "communicating, so the replicas may be drifting apart"
         ),
         evidence=[
-            f"The last collective came at about step {since:,}. Local SGD and CUDA graphs look the same and are fine."
+            f"The last collective came at about step {since:,}. "
+            "Local SGD and CUDA graphs look the same and are fine."
         ],
         advice="Call the DDP wrapper and not `model.module`, and check that `no_sync()` ends.",
         time=max(item.time for item in scene.round.pulses.values()) - pulse.unsynced * pulse.step_time,

@@ -18,7 +18,10 @@ def _names(nodes: list[str]) -> str:
 def _waiting(
     waiting: RendezvousWaiting, nodes: list[str], waited: float, severity: Severity, active: bool
 ) -> Finding:
-    who = f"{_names(nodes)} {'waited' if not active else 'has waited' if len(nodes) == 1 else 'have waited'} {format_duration(waited)}"
+    who = (
+        f"{_names(nodes)} {'waited' if not active else 'has waited' if len(nodes) == 1 else 'have waited'} "
+        f"{format_duration(waited)}"
+    )
     if waiting.awaiting == "store":
         kind, summary = "master_not_up", f"{who} for the rendezvous host {waiting.endpoint}."
         evidence = [sentence(f"the last attempt said: {waiting.detail}")]
@@ -29,7 +32,10 @@ def _waiting(
         evidence, advice = ["That agent is alive."], "Give each node a --node-rank of its own."
     else:
         kind = "too_few_nodes"
-        summary = f"The rendezvous has {waiting.present} of the {plural(waiting.needed, 'node')} that it needs; {who}."
+        summary = (
+            f"The rendezvous has {waiting.present} of the {plural(waiting.needed, 'node')} that it needs; "
+            f"{who}."
+        )
         evidence = [sentence(f"missing: node {format_ranks(waiting.missing)}")] if waiting.missing else []
         advice = "Start another node with the same --rdzv-id and endpoint, or lower the minimum in --nnodes."
     return Finding(

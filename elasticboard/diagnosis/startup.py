@@ -59,14 +59,18 @@ def _world_size(scene: Scene, calls: Mapping[int, InitCall], failed: bool) -> Fi
     ]
     evidence = f"The launcher set WORLD_SIZE={scene.world_size} in rendezvous version {scene.round.number}."
     if earlier:
-        evidence += f" {call.world_size} was the size in version {earlier[-1].number}, so the script has kept the old one."
+        evidence += (
+            f" {call.world_size} was the size in version {earlier[-1].number}, "
+            "so the script has kept the old one."
+        )
     return _finding(
         scene,
         calls,
         wrong,
         "world_size_mismatch",
         "error" if proven else "warning",
-        f"{subject(wrong, 'passes', 'pass')} world_size={call.world_size} to init_process_group{at(call.where)}, but the job has {scene.world_size} ranks",
+        f"{subject(wrong, 'passes', 'pass')} world_size={call.world_size} to "
+        f"init_process_group{at(call.where)}, but the job has {scene.world_size} ranks",
         evidence,
         "Leave out `rank` and `world_size`: torch then reads them from the launcher, in every round.",
     )
@@ -118,8 +122,10 @@ def _address(scene: Scene, calls: Mapping[int, InitCall]) -> Finding | None:
         wrong,
         "unserved_address",
         "error",
-        f"{subject(wrong, 'dials', 'dial')} {call.address} in init_process_group{at(call.where)}, and nothing serves that address",
-        f"The launcher's store is at {call.launcher_address}. Under an elastic agent, rank 0 does not open one of its own."
+        f"{subject(wrong, 'dials', 'dial')} {call.address} in init_process_group{at(call.where)}, "
+        "and nothing serves that address",
+        f"The launcher's store is at {call.launcher_address}. Under an elastic agent, "
+        "rank 0 does not open one of its own."
         if chosen
         else "That is the launcher's own address, and it cannot be reached from there.",
         "Do not set MASTER_ADDR, MASTER_PORT or `init_method` in the script."

@@ -227,7 +227,8 @@ def main() -> None:
     with os.fdopen(int(sys.argv[1]), "w") as complaint:
         if gpus and plan.nodes * plan.nproc_per_node > len(gpus):
             complaint.write(
-                f"{plan.nodes} nodes of {plan.nproc_per_node} need {plan.nodes * plan.nproc_per_node} GPUs, and there "
+                f"{plan.nodes} nodes of {plan.nproc_per_node} need {plan.nodes * plan.nproc_per_node} GPUs, "
+                "and there "
                 f"are {len(gpus)}. To train on the CPU, set CUDA_VISIBLE_DEVICES to an empty string."
             )
             sys.exit(2)

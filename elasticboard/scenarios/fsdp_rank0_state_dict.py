@@ -10,7 +10,8 @@ from torch.distributed.fsdp import fully_shard
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-model = fully_shard(torch.nn.Sequential(torch.nn.Linear(8, 12), torch.nn.Linear(12, 6)), mesh=mesh)
+model = torch.nn.Sequential(torch.nn.Linear(8, 12), torch.nn.Linear(12, 6))
+fully_shard(model, mesh=mesh)
 opt = torch.optim.SGD(model.parameters(), lr=0.01)
 for step in range(30):
     loss = model(torch.randn(16, 8)).pow(2).mean()

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+from concurrent.futures import Future
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,8 @@ rank = dist.get_rank()
 folder = os.path.join(tempfile.gettempdir(), os.environ["TORCHELASTIC_RUN_ID"])
 os.makedirs(folder, exist_ok=True)
 mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-model = fully_shard(torch.nn.Sequential(torch.nn.Linear(8, 12), torch.nn.Linear(12, 6)), mesh=mesh)
+model = torch.nn.Sequential(torch.nn.Linear(8, 12), torch.nn.Linear(12, 6))
+fully_shard(model, mesh=mesh)
 opt = torch.optim.SGD(model.parameters(), lr=0.01)
 background, saving = dist.new_group(), None
 for step in range(60):
@@ -25,11 +27,11 @@ for step in range(60):
     opt.step()
     time.sleep(0.05)
     if step % 20 == 19:
-        if saving:
+        if isinstance(saving, Future):
             saving.result()
         saving = dcp.async_save(
             model.state_dict(), checkpoint_id=f"{folder}/{step}", process_group=background
         )
-if saving:
+if isinstance(saving, Future):
     saving.result()
 dist.destroy_process_group()

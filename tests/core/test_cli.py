@@ -81,7 +81,10 @@ def test_a_bad_launch_is_refused_and_leaves_nothing(argv, message, tmp_path):
 
 def test_reading_imports_nothing_heavy():
     write("elasticboard-logs", a_story().records)
-    script = "import sys, elasticboard.cli as c; [c.main([n]) for n in ('status', 'jobs', 'events', 'diagnose')]; print(*sys.modules)"
+    script = (
+        "import sys, elasticboard.cli as c; [c.main([n]) for n in ('status', 'jobs', 'events', "
+        "'diagnose')]; print(*sys.modules)"
+    )
     loaded = (
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
         .stdout.splitlines()[-1]

@@ -97,7 +97,8 @@ def test_a_python_behind_a_shell_script_is_the_rank(site):
 
 def test_a_faulthandler_dump_gives_the_current_threads_frames():
     dump = (
-        'Fatal Python error: Aborted\n\nThread 0x1 (most recent call first):\n  File "/a.py", line 1 in other\n\n'
+        "Fatal Python error: Aborted\n\n"
+        'Thread 0x1 (most recent call first):\n  File "/a.py", line 1 in other\n\n'
         'Current thread 0x2 (most recent call first):\n  File "/gr\\xfcn.py", line 7 in decode\n'
     )
     assert outside.parse_dump(dump) == [("/grün.py", 7, "decode")]
