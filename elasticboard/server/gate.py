@@ -1,6 +1,5 @@
 """The check in front of every route: pages, web sockets, static files and /metrics alike."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +25,14 @@ async def _logged_in(handler: Any, provider: AuthProvider) -> bool | None:
 
 def gate(access: Access) -> Callable[[type[RequestHandler]], type[RequestHandler]]:
     """A function that puts the check in front of a handler."""
-    return functools.cache(functools.partial(_guarded, access=access))
+    guarded: dict[type[RequestHandler], type[RequestHandler]] = {}
+
+    def guard(handler: type[RequestHandler]) -> type[RequestHandler]:
+        if handler not in guarded:
+            guarded[handler] = _guarded(handler, access)
+        return guarded[handler]
+
+    return guard
 
 
 def _guarded(handler: type[RequestHandler], access: Access) -> type[RequestHandler]:

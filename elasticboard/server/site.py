@@ -110,6 +110,7 @@ class Site:
         )
         surface = Surface(viewer, page=True)
         document.template = _TEMPLATE  # type: ignore[assignment]
+        document.config.notify_connection_status = False  # the board has its own banner
         surface.server_doc(document, title="elasticboard", location=False)
 
         async def begin() -> None:

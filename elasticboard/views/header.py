@@ -21,10 +21,9 @@ def _figure(name: str, value: Content, tip: str) -> Html:
 
 def header(scene: Scene) -> Html:
     job, state = scene.job, scene.moment.state
-    over = scene.moment.finished or state == "lost"
     useful = goodput(job)
     # Until new workers have loaded a checkpoint or made a step, nobody knows where they will go on.
-    step = current_step(job) or (0 if state in ("running", "stalled", "hung") or over else "–")
+    step = current_step(job) or (0 if state in ("running", "stalled", "hung") or scene.over else "–")
     budget = tag("small", f" of {job.config.max_restarts}") if job.config else None
     nodes = tag("small", f" on {plural(len(job.round.members), 'node')}") if job.round else None
     figures = (
@@ -32,7 +31,7 @@ def header(scene: Scene) -> Html:
         _figure("World size", (job.world_size, nodes) if job.round else "–", "Ranks in this version"),
         _figure("Restarts", (job.restarts, budget), "Used of --max-restarts. Resizing is free."),
         _figure("Step", step, "Optimizer steps, counted across restarts"),
-        _figure("Step rate", "–" if over else format_rate(step_rate(job)), "Optimizer steps a second"),
+        _figure("Step rate", "–" if scene.over else format_rate(step_rate(job)), "Optimizer steps a second"),
         _figure(
             "Goodput",
             "–" if useful is None else f"{useful:.0%}",

@@ -21,7 +21,8 @@ TONE_COLOURS: dict[Tone, str] = {
     "good": "#12a182", "wait": "#f0b429", "fault": "#d3273e", "start": "#a6d4f2",
     "meet": "#9a6fd6", "save": "#1f5fbf", "idle": "#8b95a3",
 }  # fmt: skip
-SCALE = ("#fde737", "#d0be62", "#a19975", "#757575", "#4b546c", "#1c3a6e")  # cividis, the worst darkest
+SCALE = ("#dfe9f5", "#b5cbe6", "#86a8d3", "#4f7ab5", "#2a4f8f", "#122a5c")  # the worst is darkest
+_SIGNED = ("fault", "meet", "save")  # on squares; the others have patterns, as on the timeline
 _COLOURS = (("state", "State"), ("lag", "Lag"), ("step_time", "Step time"), ("memory", "Memory"))
 
 
@@ -92,7 +93,7 @@ def _by_measure(scene: Scene, statuses: list[RankStatus], measure: _Measure) -> 
         value = values[item.rank]
         return "not measured" if value is None else measure.format(value)
 
-    return _Painting((*SCALE, "#c9ced6"), cells, label, legend if known else empty("Not measured yet."))
+    return _Painting((*SCALE, "#d9d4c7"), cells, label, legend if known else empty("Not measured yet."))
 
 
 def _tiles(scene: Scene, statuses: list[RankStatus], painting: _Painting) -> Iterator[Html]:
@@ -102,7 +103,7 @@ def _tiles(scene: Scene, statuses: list[RankStatus], painting: _Painting) -> Ite
             mark = sign(tone) if by_state else tag("i.swatch")
             body = [tag("b", f"rank {item.rank}"), tag("small", item.node), tag("span", mark, label)]
         else:
-            body = [tag("span", SIGNS[tone] if by_state and tone != "good" else "", str(item.rank))]
+            body = [tag("span", SIGNS[tone] if by_state and tone in _SIGNED else "", str(item.rank))]
         ink = "#fff" if 3 <= cell < len(SCALE) else "#14181f"
         yield tag(
             f"button.rank.{tone if by_state else 'measured'}",

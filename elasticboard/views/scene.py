@@ -83,6 +83,11 @@ class Scene:
     def replaying(self) -> bool:
         return self.moment is not self.present
 
+    @property
+    def over(self) -> bool:
+        """The job has ended or fallen silent, so nothing on the screen is still going on."""
+        return self.moment.finished or self.moment.state == "lost"
+
     @cached_property
     def round(self) -> Round | None:
         """The round in focus."""

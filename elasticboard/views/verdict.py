@@ -20,7 +20,7 @@ from elasticboard.views.parts import (
 )
 from elasticboard.views.scene import Scene
 
-PLACES = 4  # shown at once; the hang view has every stack
+PLACES = 2  # of each side; the hang view has every stack
 PAST = 12
 _REASONS = {
     "worker_failed": "A worker failed",
@@ -45,18 +45,22 @@ def _prose(text: str) -> Html:
     return join(tag("code", piece) if index % 2 else piece for index, piece in enumerate(pieces))
 
 
-def _place(scene: Scene, finding: Finding, at: Location) -> Html:
-    guilty = bool(at.ranks) and set(at.ranks) <= set(finding.culprits)
+def _is_guilty(finding: Finding, at: Location) -> bool:
+    return bool(at.ranks) and set(at.ranks) <= set(finding.culprits)
+
+
+def _place(scene: Scene, finding: Finding, at: Location, first: Location) -> Html:
+    """`first` is the place at the top of its column, whose ranks need not be named again."""
+    guilty, named = _is_guilty(finding, at), at is first or at.ranks != first.ranks
     tone: Tone = "fault" if guilty else "wait" if finding.blocking else "idle"
     role = "culprit" if guilty else "waiting" if at.ranks and set(at.ranks) <= set(finding.waiting) else ""
     return tag(
         f"div.place.{tone}",
         tag(
             "div.who",
-            sign(tone),
-            tag("b", ranks_link(scene, at.ranks, finding.round)),
-            tag("span.note", at.note or role),
-            tag("span.file", f"{at.place} in {at.function}", data_tip=f"{at.file}:{at.line}"),
+            named and (sign(tone), tag("b", ranks_link(scene, at.ranks, finding.round))),
+            tag("span.note" if named else "span.note.muted", at.note or role),
+            tag("span.file", at.place, data_tip=f"{at.file}:{at.line} in {at.function}"),
         ),
         at.source and tag("pre.source", tag("span.line", str(at.line)), tag("code", at.source)),
     )
@@ -64,7 +68,7 @@ def _place(scene: Scene, finding: Finding, at: Location) -> Html:
 
 def _buttons(scene: Scene, finding: Finding) -> list[Html]:
     """The commands that fit, the most fitting first."""
-    if scene.moment.finished or not finding.active:
+    if scene.over or not finding.active:
         return []
     states, launcher = scene.job.node_states(scene.now), scene.job.launcher
     if finding.severity == "info":
@@ -92,10 +96,16 @@ def _buttons(scene: Scene, finding: Finding) -> list[Html]:
 
 
 def _explanation(scene: Scene, finding: Finding) -> Html:
-    more = len(finding.locations) - PLACES
+    guilty = [at for at in finding.locations if _is_guilty(finding, at)]
+    others = [at for at in finding.locations if not _is_guilty(finding, at)]
+    # A column for the culprits and one for the rest; where nobody is singled out, one for each place.
+    sides = [guilty[:PLACES], others[:PLACES]] if guilty else [[at] for at in others[: 2 * PLACES]]
+    more = len(finding.locations) - sum(map(len, sides))
+    columns = [
+        tag("div.side", (_place(scene, finding, at, side[0]) for at in side)) for side in sides if side
+    ]
     return join(
-        bool(finding.locations)
-        and tag("div.places", (_place(scene, finding, at) for at in finding.locations[:PLACES])),
+        bool(columns) and tag("div.places", columns),
         more > 0 and tag("p.muted", f"And {plural(more, 'more place')}: see the hang view."),
         tag(
             "dl.why",
@@ -113,7 +123,7 @@ def _headline(tone: Tone, text: Content, aside: Content = None) -> Html:
 def _finding(scene: Scene, finding: Finding) -> Html:
     tone = SEVERITY_TONES[finding.severity]
     aside: list[str] = [finding.severity]
-    if finding.time and not scene.moment.finished:
+    if finding.time and not scene.over:
         aside.append(f"for {format_duration(max(1.0, scene.now - finding.time))}")
     if finding.count > 1:
         aside.append(f"{finding.count} times")

@@ -103,7 +103,7 @@ def test_a_real_hang_is_explained_on_the_first_screen(tmp_path, visit, no_leaks)
         job = eb.open()
         expect(page).to_have_title("nan_skip: hung")
         expect(page.locator(".verdict h2")).to_contain_text("rank 1")
-        culprit, waiting = page.locator(".verdict .place.fault"), page.locator(".verdict .place.wait")
+        culprit, waiting = page.locator(".verdict .side").first, page.locator(".verdict .side").last
         expect(culprit).to_contain_text(re.compile(rf"rank 1.*nan_skip.py:{barrier}.*dist\.barrier\(\)"))
         expect(waiting).to_contain_text(
             re.compile(rf"ranks 0, 2.*nan_skip.py:{backward}.*loss\.backward\(\)")

@@ -9,7 +9,7 @@ from nbclient import NotebookClient
 FOLDER = Path(__file__).parents[2] / "notebooks"
 SHOWN = {
     "01_quick_start": ["node-2 joined", "was lost", "'stopped'"],
-    "02_debugging_a_hung_job": ["[2] ['dist.barrier()', 'loss.backward()']", "cell_1.py:", "'succeeded'"],
+    "02_debugging_a_hung_job": ["mismatch [2] ['dist.barrier()', ", "cell_1.py:", "'succeeded'"],
     "03_post_mortem": ["shard-0007.tar", "worker_failed", "goodput", "post-mortem.html"],
 }
 

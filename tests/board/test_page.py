@@ -189,7 +189,7 @@ def test_the_theme_follows_the_system_until_it_is_switched(url, visit):
 def test_under_a_prefix_the_page_works_and_tells_when_its_server_is_gone(log, tmp_path, visit, no_leaks):
     command = [sys.executable, "-m", "elasticboard", "serve", str(log), "--port", "0", "--prefix", "/a/b"]
     with running([*command, "--job", "recov"], r"is at (\S+)\n", tmp_path / "out.txt") as url:
-        page = visit(url, tolerated=["WebSocket"])
+        page = visit(url, tolerated=["WebSocket", "Failed to connect"])
         expect(page.locator(".notices")).to_contain_text("Stale: nothing has reached the log")
         expect(page).to_have_url(re.compile(r"/a/b/\?job=recovered$"))
     expect(page.get_by_role("alert")).to_contain_text("Disconnected")
