@@ -1,9 +1,11 @@
 """torch's elastic agent, with a loop in which all nodes decide together."""
 
+import contextlib
 import signal
 import time
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
@@ -40,7 +42,8 @@ class Node:
     chosen_grace: bool  # the user gave --shutdown-timeout
     agent: "BoardAgent | None" = None
     end: JobEnded | None = None
-    dismissed: str = ""  # why a command has told this node to go
+    drained: bool = False  # it is to leave now, in good order
+    stopped: bool = False  # the job is to end, so it joins no further round
 
 
 class BoardAgent(LocalElasticAgent):
@@ -71,7 +74,8 @@ class BoardAgent(LocalElasticAgent):
             self._leave(f"it received {error.sigval.name}", error.sigval)
             raise
         except Exception as error:
-            self._leave(self._node.dismissed or f"its agent failed: {error}", signal.SIGTERM)
+            why = "it was drained" if isinstance(error, Departure) else f"its agent failed: {error}"
+            self._leave(why, signal.SIGTERM)
             raise
 
     def _start_round(self) -> Session:
@@ -87,7 +91,8 @@ class BoardAgent(LocalElasticAgent):
 
     def _rendezvous(self, worker_group: WorkerGroup) -> None:
         began = time.monotonic()
-        self.membership.join(partial(super()._rendezvous, worker_group), self._check_dismissal)
+        self._check_dismissal(between_rounds=True)
+        self.membership.join(partial(super()._rendezvous, worker_group), partial(self._check_dismissal, True))
         session = self.membership.session
         assert session and session.roster
         roster, ranks = session.roster, [worker.global_rank for worker in worker_group.workers]
@@ -118,14 +123,23 @@ class BoardAgent(LocalElasticAgent):
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         node = self._node
         warm = set(node.spares.pids) if node.spares else set()
+        self._keep_last_output()
         pids = super()._start_workers(worker_group)
         assert self._pcontext
         ranks = [worker.global_rank for worker in worker_group.workers]
         self._workers = Workers(self._pcontext, ranks, warm, node.monitor, node.recorder, node.reaper)
         return pids
 
-    def _check_dismissal(self) -> None:
-        if self._node.dismissed:
+    def _keep_last_output(self) -> None:
+        """torch empties the attempt's folder, and a restart that costs nothing is the same attempt."""
+        error_files = self._pcontext.error_files if self._pcontext else {}
+        attempt = Path(error_files.get(0, "")).parent.parent
+        if attempt.name == f"attempt_{self._worker_group.spec.max_restarts - self._remaining_restarts}":
+            with contextlib.suppress(OSError):
+                attempt.rename(f"{attempt}.before_version_{self._node.recorder.round}")
+
+    def _check_dismissal(self, between_rounds: bool = False) -> None:
+        if self._node.drained or (between_rounds and self._node.stopped):
             raise Departure
 
     def _watch(self, session: Session) -> None:
@@ -154,6 +168,7 @@ class BoardAgent(LocalElasticAgent):
         reason, workers = session.cause.reason if session.cause else None, self._workers
         if reason == "node_left":
             time.sleep(SIGNAL_SPREAD)
+            self._check_dismissal()
         if workers and reason in ("worker_failed", "hang", "node_lost"):
             workers.take_evidence()
         session.report(workers.report() if workers else Report(session.node))
@@ -218,12 +233,15 @@ class BoardAgent(LocalElasticAgent):
     def _leave(self, why: str, death_sig: signal.Signals) -> None:
         """Go without closing the rendezvous, and say so, so that nobody waits for a heartbeat."""
         name, session = self._node.recorder.node, self.membership.session
-        if session and not session.decision and not session.finished:
-            session.end(Cause("node_left", f"{name} left: {why}"))
-            session.report(Report(name, "left", why))
         try:
-            if self._workers and self._node.dismissed:
-                self._workers.let_saves_finish(collective=False)
+            if self._workers and self._node.drained:  # first, or the others would load half a file
+                self._workers.let_saves_finish(collective=not (session and session.cause))
+        finally:
+            self.membership.give_notice()
+            if session and not session.decision and not session.finished:
+                session.end(Cause("node_left", f"{name} left: {why}"))
+                session.report(Report(name, "left", why))
+        try:
             self._shutdown(death_sig, self._grace(planned=True))
         finally:
             self.membership.depart(close=False)

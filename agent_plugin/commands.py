@@ -45,6 +45,8 @@ class Commands:
         node, name = self._node, self._node.recorder.node
         if command.verb == "stacks" and time.time() <= command.expires:
             node.monitor.take_evidence("request", EVIDENCE_DEADLINE)
+        if command.verb == "stop" and time.time() <= command.expires:
+            node.stopped = True  # the round may be ending already, for another reason
         session = node.agent.membership.session if node.agent else None
         in_round = bool(session and session.roster and not session.decision)
         if in_round and not node.reporter.leads and command.node != name:
@@ -55,8 +57,6 @@ class Commands:
         present = [other for other, state in states.items() if state in ("active", "waiting")]
         leading = node.reporter.leads or ("active" not in states.values() and present[:1] == [name])
         reason = refusal(moment.job, command, moment.now)
-        if command.verb == "stop" and not in_round and not reason:
-            node.dismissed = "it was told to stop"
         if result_of(moment.job, command) or not (
             command.node == name or (leading and command.node not in present)
         ):
@@ -65,7 +65,11 @@ class Commands:
             reason = f"{command.node} is not running."
         if not reason and command.verb in ("restart", "stacks") and not in_round:
             reason = "No workers are running."
-        node.recorder.emit(CommandResult(command, done=not reason, detail=reason or ""))
+        hosting = (
+            command.node == name and node.agent and node.agent.membership.hosts_store and len(present) > 1
+        )
+        note = f"{name} hosts the rendezvous, so the other nodes wait until it is back." if hosting else ""
+        node.recorder.emit(CommandResult(command, done=not reason, detail=reason or note))
         if not reason:
             self._carry_out(command)
 
@@ -75,7 +79,7 @@ class Commands:
         if command.verb in ("restart", "stop") and session:
             session.end(Cause("command", f"a {command.verb} was asked for", command.verb))
         elif command.verb == "drain":
-            node.dismissed = "it was drained"
+            node.drained = True
         elif command.verb == "kill":
             node.recorder.emit(NodeLost(node.recorder.node, os.getpid(), "it was killed by a command"))
             node.recorder.flush(2)

@@ -10,6 +10,7 @@ import socket
 import sys
 import traceback
 from functools import partial
+from types import FrameType
 from typing import NoReturn, get_args
 
 import torch
@@ -24,12 +25,13 @@ from agent_plugin.agent import BoardAgent, Departure, Node
 from agent_plugin.commands import Commands
 from agent_plugin.identity import JobIdentity, launch_key, node_name
 from agent_plugin.membership import Membership
+from agent_plugin.membership.connect import is_loopback
 from agent_plugin.monitor import NodeMonitor
 from agent_plugin.reporter import Reporter
 from agent_plugin.spares import Spares
 from elasticboard.events import DEFAULT_HANG_TIMEOUT, NodeExited, NodeStarted, OnHang
 from elasticboard.events.text import printable
-from elasticboard.log import Log, Recorder, open_log, safe_name
+from elasticboard.log import Log, Recorder, open_log
 from elasticboard.reaper import Reaper
 
 RECORDED_VARIABLES = (
@@ -52,9 +54,10 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
-def _job_id(text: str) -> str:
-    if not text.isascii() or text != safe_name(text[:60]) + text[60:] or "/" in text or len(text) > 120:
-        raise argparse.ArgumentTypeError(f"{text!r} may have letters, digits, '.', '-' and '_' only")
+def _on_hang(text: str) -> str:
+    """Unlike `choices`, a type also checks a value from the environment."""
+    if text not in get_args(OnHang):
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(get_args(OnHang))}")
     return text
 
 
@@ -68,7 +71,8 @@ def parser() -> argparse.ArgumentParser:
     )
     add(
         "--on-hang",
-        choices=get_args(OnHang),
+        type=_on_hang,
+        metavar="{report,restart,fail}",
         default="report",
         help="what to do on a proven hang (default: report)",
     )
@@ -82,8 +86,23 @@ def parser() -> argparse.ArgumentParser:
     add("--warm-spares", action=check_env, help="keep the next workers waiting with torch imported")
     add("--board-name", metavar="NAME", help="the job's name (default: the script's)")
     add("--board-node", metavar="NAME", help="this node's name (default: the host's)")
-    add("--board-job", metavar="ID", type=_job_id, help="the job's id (default: agreed by its nodes)")
+    add("--drain-on-sigterm", action=check_env, help="on SIGTERM, let a save finish, leave, and exit 0")
+    add("--board-job", help=argparse.SUPPRESS)  # the embedded launcher's
     return flags
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    """argparse would take the script's own `--b` for the start of one of our flags, so it sees none."""
+    flags, is_value = parser(), False
+    switches = [name for action in flags._actions if action.nargs == 0 for name in action.option_strings]
+    for index, word in enumerate(argv):
+        if not is_value and not word.startswith("-"):
+            args = flags.parse_args(argv[: index + 1])
+            args.training_script_args = argv[index + 1 + (argv[index + 1 : index + 2] == ["--"]) :]
+            return args
+        joined = "=" in word or (len(word) > 2 and not word.startswith("--"))
+        is_value = not (is_value or joined or any(name.startswith(word) for name in switches))
+    return flags.parse_args(argv)
 
 
 class _Launch:
@@ -99,14 +118,17 @@ class _Launch:
         args = self._args
         script = args.training_script
         name = args.board_name or (script if args.module else os.path.splitext(os.path.basename(script))[0])
-        launch = launch_key(
-            params.backend, params.run_id, params.endpoint.rpartition(":")[2], params.max_nodes, name
-        )
+        host, _, port = params.endpoint.rpartition(":")
+        host = socket.gethostname() if is_loopback(host) else host
+        launch = launch_key(params.backend, params.run_id, host, port, params.max_nodes, name)
         recorder = Recorder(self._log, args.board_node or node_name(launch))
         monitor = NodeMonitor(recorder)
         os.environ.update(monitor.environment())
         nproc = torchrun.determine_local_world_size(args.nproc_per_node)
-        spares = Spares(os.getenv("PYTHON_EXEC", sys.executable), nproc) if args.warm_spares else None
+        warm = args.warm_spares and not (
+            args.no_python or args.run_path or getattr(args, "numa_binding", None)
+        )
+        spares = Spares(os.getenv("PYTHON_EXEC", sys.executable), nproc) if warm else None
         if spares:
             torch_compat.start_workers_with(spares.take)
         chosen_grace = (
@@ -135,11 +157,22 @@ class _Launch:
             )
         )
         Commands(self.node)
-        # torch installs these with the first workers; a node that is still waiting needs them too.
-        for word in getattr(args, "signals_to_handle", "SIGTERM,SIGINT,SIGHUP,SIGQUIT").split(","):
-            with contextlib.suppress(KeyError, OSError):
-                signal.signal(signal.Signals[word.strip()], torch_compat.raise_on_signal)
+        self._handle_signals(self.node)
         return Membership(params, args.max_restarts, recorder, self.identity)
+
+    def _handle_signals(self, node: Node) -> None:
+        """torch installs its handlers with the first workers; a node that is still waiting needs them too."""
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            if number == signal.SIGTERM and self._args.drain_on_sigterm and not node.drained:
+                node.drained = True
+            else:
+                torch_compat.raise_on_signal(number, frame)
+
+        torch_compat.handle_signals_with(handle)
+        for word in getattr(self._args, "signals_to_handle", "SIGTERM,SIGINT,SIGHUP,SIGQUIT").split(","):
+            with contextlib.suppress(KeyError, OSError):
+                signal.signal(signal.Signals[word.strip()], handle)
 
     def agent(self, **options: object) -> BoardAgent:
         assert self.node
@@ -176,7 +209,7 @@ def _run(args: argparse.Namespace, launch: _Launch) -> NodeExited:
         return NodeExited("error", f"{type(error).__name__}: {error}")
     if launch.node and launch.node.end:
         return NodeExited(launch.node.end.outcome)
-    return NodeExited("left", launch.node.dismissed if launch.node else "")
+    return NodeExited("left", "drained" if launch.node and launch.node.drained else "stopped")
 
 
 def _last_words(node: Node, exited: NodeExited) -> None:
@@ -194,7 +227,7 @@ def _last_words(node: Node, exited: NodeExited) -> None:
 
 
 def main(argv: list[str]) -> NoReturn:
-    args = parser().parse_args(argv)
+    args = parse(argv)
     launch = _Launch(args, open_log(args.board_log))
     torch_compat.launch_with(launch.agent, launch.handler)
     exited = _run(args, launch)
@@ -203,7 +236,7 @@ def main(argv: list[str]) -> NoReturn:
     if launch.node and launch.identity:
         launch.identity.give_up()
         _last_words(launch.node, exited)
-    drained = launch.node and launch.node.dismissed and exited.reason == "left"
+    drained = launch.node and launch.node.drained and exited.reason == "left"
     atexit._run_exitfuncs()
     with contextlib.suppress(OSError):
         sys.stdout.flush()

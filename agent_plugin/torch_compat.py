@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from types import FrameType
 from typing import Any
 
 from torch.distributed import Store
@@ -34,6 +35,11 @@ def launch_with(
     """torch's launcher names its agent class and handler registry outright, so they are replaced there."""
     launcher.LocalElasticAgent = agent  # type: ignore[misc, assignment]
     launcher.rdzv_registry = type("Registry", (), {"get_rendezvous_handler": staticmethod(handler)})  # type: ignore[assignment]
+
+
+def handle_signals_with(handler: Callable[[int, FrameType | None], None]) -> None:
+    """torch installs its handler anew with each round's workers."""
+    processes._terminate_process_handler = handler  # type: ignore[assignment]
 
 
 Popen = Callable[[tuple[str, ...], dict[str, str], int | None, int | None], subprocess.Popen[bytes] | None]

@@ -23,6 +23,13 @@ FLUSH_DEADLINE = 0.5  # seconds for them to reach the log
 SAVE_GRACE = 10.0  # seconds for a save to finish before a restart; cutting it could cost the checkpoint
 
 
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
 class Workers:
     def __init__(
         self,
@@ -92,6 +99,15 @@ class Workers:
             time.sleep(0.02)
             self.note_exits()
 
+    def _family(self) -> list[psutil.Process]:
+        """The live workers' descendants that a signal to their process groups reaches."""
+        found = []
+        for local, pid in self.pids.items():
+            with contextlib.suppress(psutil.Error, OSError):
+                below = psutil.Process(pid).children(recursive=True) if local not in self._exits else []
+                found += [child for child in below if os.getpgid(child.pid) == pid]
+        return found
+
     def _close_with_evidence(self, death_sig: signal.Signals | None = None, timeout: int = 30) -> None:
         self.note_exits()
         if len(self._exits) < len(self.pids) and (self.failed or self._monitor.troubled):
@@ -100,5 +116,10 @@ class Workers:
             with contextlib.suppress(psutil.Error):
                 if local not in self._exits and psutil.Process(pid).status() == psutil.STATUS_STOPPED:
                     os.kill(pid, signal.SIGKILL)  # it would sit on any other signal for the whole time-out
-        self._close(death_sig, timeout if self.grace is None else min(timeout, self.grace))
+        grace = timeout if self.grace is None else min(timeout, self.grace)
+        deadline, family = time.monotonic() + grace, self._family()
+        self._close(death_sig, grace)
+        # A wrapper script dies at once, while the Python below it may be saving its state.
+        while any(map(_is_running, family)) and time.monotonic() < deadline:
+            time.sleep(0.02)
         self.note_exits(stopped=True)

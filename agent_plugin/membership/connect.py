@@ -1,5 +1,6 @@
 """Reaching the rendezvous store, or becoming its host."""
 
+import contextlib
 import copy
 import ipaddress
 import socket
@@ -37,6 +38,17 @@ def store_address(params: RendezvousParameters) -> tuple[str, int] | None:
     if params.backend == "static" or (params.backend == "c10d" and params.get("store_type", "tcp") == "tcp"):
         return parse_rendezvous_endpoint(params.endpoint, DEFAULT_PORT)
     return None
+
+
+def own_address(store: tuple[str, int] | None) -> str:
+    """This node's end of its route to the store. A host's own name often resolves to loopback."""
+    with contextlib.suppress(OSError):
+        if store:
+            family, *_, address = socket.getaddrinfo(store[0], store[1] or 1, type=socket.SOCK_DGRAM)[0]
+            with socket.socket(family, socket.SOCK_DGRAM) as route:
+                route.connect(address)  # sends nothing
+                return str(route.getsockname()[0])
+    return socket.getfqdn()
 
 
 def _knock(host: str, port: int) -> str | None:
@@ -85,6 +97,7 @@ def host_worker_store(address: str) -> TCPStore:
     """A fresh store for one round: workers would read the last round's addresses from an old one."""
     if not is_loopback(address):
         return TCPStore(address, 0, is_master=True, wait_for_workers=False)
-    listener = socket.create_server((address, 0), backlog=1024)  # by itself, torch binds every interface
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family, backlog=1024)  # torch would bind them all
     port = listener.getsockname()[1]
     return TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

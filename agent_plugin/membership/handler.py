@@ -22,7 +22,14 @@ from torch.distributed.elastic.utils.distributed import get_free_port
 from agent_plugin.identity import JobIdentity
 from agent_plugin.membership import roster
 from agent_plugin.membership.backends import Seats
-from agent_plugin.membership.connect import NotYet, connect, host_worker_store, is_loopback, store_address
+from agent_plugin.membership.connect import (
+    NotYet,
+    connect,
+    host_worker_store,
+    is_loopback,
+    own_address,
+    store_address,
+)
 from agent_plugin.membership.decision import Budget, Cause, Report, decide
 from agent_plugin.membership.link import Link
 from agent_plugin.membership.liveness import Doorbell
@@ -37,6 +44,9 @@ from elasticboard.log import Recorder
 TELL_AFTER = 3.0  # seconds of waiting before it is worth a line on stderr
 LINGER = 4.0  # seconds that the store's host stays, at most, for the others to learn how the job ended
 PAUSE_NOTICED = 2.0  # seconds; a longer gap between two looks means that this node was frozen
+
+
+_CLOSING = "closing"
 
 
 class JobOver(Exception):
@@ -62,8 +72,7 @@ class Membership(RendezvousHandler):
         self._recorder = recorder
         self._identity = identity
         self._store_address = store_address(params)
-        local = self._store_address and is_loopback(self._store_address[0])
-        self._bell = Doorbell(params.local_addr or ("127.0.0.1" if local else socket.getfqdn()))
+        self._bell: Doorbell | None = None
         self._link: Link | None = None
         self._memory: roster.Memory | None = None
         self._expected: Collection[str] | int = ()
@@ -73,6 +82,7 @@ class Membership(RendezvousHandler):
         self._began = self._checked = time.monotonic()
         self._unanswered = 0.0
         self._may_host = True
+        self._was_frozen = False
         self._cancelled = False
         self.session: Session | None = None
 
@@ -105,7 +115,7 @@ class Membership(RendezvousHandler):
             return ""
         late = now - link.heard > 2 * self._timing.idle_poll + 1
         if late and paused > self._timing.silence:
-            self._may_host = link.is_host  # frozen so long that the job may have ended without us
+            self._was_frozen = True  # for so long that the job may have ended without this node
         self._unanswered = self._unanswered + min(paused, PAUSE_NOTICED) if late else 0.0
         return link.broken or (
             f"no answer for {self._unanswered:.0f} s" if self._unanswered > self._timing.silence else ""
@@ -117,6 +127,7 @@ class Membership(RendezvousHandler):
                 self.session.conclude(decide(Cause("node_lost"), [], None))  # ends waits in a stray thread
             self._link, self.session, self._unanswered = None, None, 0.0
             self._expected = self._expected if isinstance(self._expected, int) else len(self._expected)
+            self._began = time.monotonic()
             link.close()
 
     def look_after(self, session: Session) -> None:
@@ -127,18 +138,20 @@ class Membership(RendezvousHandler):
         reports = [Report(name) for name in (told.nodes if told else session.seats.ids)]
         reports[session.rank] = session.own_report or Report(session.node)
         host = told.store_host if told and told.store_host != session.rank else None
-        if session.finished and host is None:
-            cause = Cause("finished", demand="succeed")
-        elif told and host is not None:
+        if told and host is not None:
             cause = Cause("node_lost")
             reports[host] = Report(told.nodes[host], "lost", f"it hosts the rendezvous, and {trouble}")
-            self._recorder.emit(
-                NodeLost(told.nodes[host], told.pids[host], reports[host].detail, self._unanswered)
-            )
-        elif session.cause or not told:
-            cause = session.cause or Cause("node_lost")
+            loss = NodeLost(told.nodes[host], told.pids[host], reports[host].detail, self._unanswered)
+            self._recorder.emit(loss)
+        elif (
+            session.cause
+            or not told
+            or (self._link and self._link.broken)
+            or self._unanswered > self._timing.join
+        ):
+            cause = session.cause or Cause("node_lost", f"The rendezvous store was lost: {trouble}")
         else:
-            return  # the store lives elsewhere, and the workers do not need it
+            return  # a store that lives elsewhere may answer again, and the workers do not need it
         session.conclude(decide(cause, reports, told.budget if told else None))
         self.remember(session)
         self._drop_link()
@@ -161,6 +174,15 @@ class Membership(RendezvousHandler):
             return link.records.propose("end", end)
 
         return briefly(agree, LINGER) or end
+
+    @property
+    def hosts_store(self) -> bool:
+        return bool(self._link and self._link.is_host)
+
+    def give_notice(self) -> None:
+        """A host that is leaving says so: a round formed on its store would be left without one."""
+        if (link := self._link) and link.is_host:
+            briefly(lambda: link.records.put(_CLOSING, True), 1.0)
 
     def depart(self, close: bool) -> None:
         """The last word with the store. Only the end of the job closes the rendezvous."""
@@ -208,17 +230,18 @@ class Membership(RendezvousHandler):
             raise RoundOver
         self._memory = roster.Memory(told.job, told.round, told.budget.spent)
         self._identity.settle(told.job, final=True)
+        self._may_host, self._was_frozen = True, False
         master = RendezvousStoreInfo(told.master_addr, told.master_port)
         return RendezvousInfo(cast(Store, store), session.rank, len(told.nodes), master)
 
     def _connect(self) -> Link:
-        patience = self._timing.join if self._may_host or not self._memory else self._timing.silence
+        patience = self._timing.silence if self._was_frozen else self._timing.join
         since, delay = time.monotonic(), STEP
         if self._memory:
             self._tell(RendezvousWaiting("store", self._params.endpoint, detail="it was lost"))
         while True:
             try:
-                connection = connect(self._params, self._may_host)
+                link = self._open_link()
                 break
             except NotYet as reason:
                 if self._cancelled or time.monotonic() - since > patience:
@@ -228,8 +251,6 @@ class Membership(RendezvousHandler):
                     ) from None
                 self._tell(RendezvousWaiting("store", self._params.endpoint, detail=str(reason)))
                 time.sleep(delay := min(2 * delay, max(0.5, self._timing.poll)))
-        one_host = is_loopback(self._params.local_addr)
-        link = Link(connection, self._params.run_id, self._timing, self._bell, one_host, self._recorder)
         if link.records.get("end", JobEnded) and not self._memory:
             link.close()
             raise RendezvousClosedError(
@@ -242,9 +263,21 @@ class Membership(RendezvousHandler):
         self._link = link
         return link
 
+    def _open_link(self) -> Link:
+        connection = connect(self._params, self._may_host and not self._was_frozen)
+        one_host = is_loopback(self._params.local_addr)
+        self._bell = self._bell or Doorbell(self._params.local_addr or own_address(self._store_address))
+        link = Link(connection, self._params.run_id, self._timing, self._bell, one_host, self._recorder)
+        if link.records.get(_CLOSING, bool):
+            link.close()
+            raise NotYet("its node is shutting down")
+        return link
+
     def _take_seat(self, link: Link) -> Seats:
         deadline = time.monotonic() + self._timing.join
         while not self._cancelled and link is self._link:
+            if link.records.get(_CLOSING, bool):
+                raise _StoreLost
             if dead := set(link.dead):
                 link.backend.evict(dead)
                 link.dead -= dead

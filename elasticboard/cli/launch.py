@@ -19,7 +19,9 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     demo_parser.add_argument("--list", action="store_true", help="list the scenarios")
 
     parser = commands.add_parser(
-        "launch", help="run your script on several nodes of this machine, with the dashboard"
+        "launch",
+        allow_abbrev=False,
+        help="run your script on several nodes of this machine, with the dashboard",
     )
     parser.set_defaults(run=launch)
     parser.add_argument("--nodes", type=int, default=2, metavar="N", help="default: 2")

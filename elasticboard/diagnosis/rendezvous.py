@@ -134,7 +134,7 @@ def lost_nodes(scene: Scene) -> Finding | None:
             {rank: scene.stuck[rank].where for rank in survivors if rank in scene.stuck}, "waited"
         ),
         summary=f"{ending.detail}.",
-        evidence=[f"It held {format_ranks(ranks)}.", *[cost] * (ending.action == "restart")],
+        evidence=[*[f"It held {format_ranks(ranks)}."] * bool(ranks), *[cost] * (ending.action == "restart")],
         advice="Check that host. When its agent is started again, it rejoins.",
         nodes=list(ending.gone),
         time=ending.time - ending.noticed_ago,

@@ -118,7 +118,8 @@ class Nodes:
             "on-hang": plan.on_hang,
             "hang-timeout": plan.hang_timeout,
         }
-        words = [f"--{flag}={value}" for flag, value in flags.items()] + ["--warm-spares"] * plan.warm_spares
+        words = [f"--{flag}={value}" for flag, value in flags.items()] + ["--drain-on-sigterm"]
+        words += ["--warm-spares"] * plan.warm_spares
         return [
             sys.executable,
             "-P",
@@ -136,9 +137,10 @@ class Nodes:
         return self.running[name]
 
     def drain(self, node: NodeProcess) -> None:
-        node.asked_to_go, node.start_again = True, False
         frozen = node.frozen
-        node.agent.terminate()
+        if not node.asked_to_go:  # a second signal would cut a save short
+            node.agent.terminate()
+        node.asked_to_go, node.start_again = True, False
         if frozen:
             node.send_all(signal.SIGCONT)
 

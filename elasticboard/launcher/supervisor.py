@@ -20,7 +20,8 @@ from elasticboard.log import LogError, Recorder, open_log
 from elasticboard.state import answered_by_launcher, refusal
 
 POLL = 0.05  # seconds
-STOP_GRACE = 8.0  # seconds for nodes to leave by themselves before they are killed
+STOP_GRACE = 12.0  # seconds for nodes to finish a save and leave before they are killed
+STRAY_GRACE = 4.0  # the same for a node that is still there when the job has ended
 
 
 class Supervisor:
@@ -111,7 +112,7 @@ class Supervisor:
         self._recorder.round = job.round_number
         if job.end:
             self._over_since = self._over_since or now
-            if now - self._over_since > STOP_GRACE / 2:  # a node is frozen, or came too late
+            if now - self._over_since > STRAY_GRACE:  # a node is frozen, or came too late
                 self._stop = "the job has ended"
 
     def _collect(self) -> None:

@@ -49,7 +49,7 @@ def seen(node):
                 "--nproc_per_node=2",
                 "--role=trainer",
                 "report.py",
-                "--flag",
+                "--b",
                 "a b",
                 "--on-hang=x",
             ],

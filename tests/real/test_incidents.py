@@ -1,6 +1,7 @@
 """The classic failures of elastic training, on agents that are started as on a cluster."""
 
 import signal
+import sys
 
 import pytest
 
@@ -63,6 +64,34 @@ def test_the_node_that_hosts_the_rendezvous_is_killed(site):
     assert trains(site.feed, 1, first.number).number == 2
     assert main(["stop"]) == 0
     assert (site.exit_codes(other), site.moment.state, site.moment.job.restarts) == ([1], "stopped", 0)
+
+
+def test_no_round_forms_on_the_store_of_a_host_that_is_leaving(site):
+    flags = c10d(free_port(), "1:2", "last_call_timeout=30")
+    script = site.script("""
+        import os, signal, sys, time
+        slow = sys.argv[1] == "slow"
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(time.sleep(3 * slow) or open(f"handled-{slow}", "a").close()))
+        open(sys.argv[1], "w").close()
+        while not os.path.exists("stop"):
+            time.sleep(0.05)
+    """)
+    wrapper = "--no-python", "sh", "-c", f"{sys.executable} {script} $0; exit $?"
+    host = site.start(*flags, *wrapper, "slow")
+    wait_for(lambda: site.moment.job.all(ev.RendezvousWaiting), "the host to be up")
+    other = site.start(*flags, "--log-dir=output", *wrapper, "quick")
+    wait_for(lambda: (site.folder / "slow").exists() and (site.folder / "quick").exists(), "both workers")
+    host.agent.terminate()
+    trains(site.feed, 1, after=1, steps=0)
+    assert (site.exit_codes(host), len(list(site.folder.glob("output/*/attempt_0.before_version_2")))) == (
+        [1],
+        1,
+    )
+    assert (site.folder / "handled-True").exists()
+    back = site.start(*flags, *wrapper, "quick")
+    trains(site.feed, 2, after=2, steps=0)
+    (site.folder / "stop").touch()
+    assert (site.exit_codes(other, back), len(open_log().jobs())) == ([0, 0], 1)
 
 
 def test_one_budget_for_the_job_and_no_success_after_a_peer_has_failed(site):

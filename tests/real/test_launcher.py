@@ -93,6 +93,12 @@ def test_no_process_survives_its_owner(site, no_leaks, victim):
     wait_for(lambda: not no_leaks(), "every process to end")
 
 
+def test_a_node_that_is_drained_finishes_its_save(site):
+    with Cluster(Plan(script=STEPPER, args=(".", "2"), nodes=1)) as cluster:
+        wait_for(lambda: (round := cluster.feed.refresh().job.round) and round.saves(), "a save")
+    assert cluster.feed.refresh().job.round.saves()[0].outcome == "ok"
+
+
 def test_each_node_gets_gpus_of_its_own(site):
     script = site.script("""
         import os, subprocess
