@@ -17,7 +17,7 @@ from elasticboard.launcher.cluster import Order
 from elasticboard.launcher.gpus import visible_gpus
 from elasticboard.launcher.nodes import LIVE_NODES_KEY, NodeProcess, Nodes, Refused
 from elasticboard.log import LogError, Recorder, open_log
-from elasticboard.state import answered_by_launcher, refusal
+from elasticboard.state import answered_by_launcher, refusal, result_of
 
 POLL = 0.05  # seconds
 STOP_GRACE = 12.0  # seconds for nodes to finish a save and leave before they are killed
@@ -135,7 +135,9 @@ class Supervisor:
             for command in self._commands.poll():
                 moment = self._feed.refresh()
                 self._recorder.round = moment.job.round_number
-                if command.id not in self._seen and answered_by_launcher(moment.job, command, moment.now):
+                # An agent's restart ends the round, which must not make the command the launcher's.
+                answered = command.id in self._seen or result_of(moment.job, command)
+                if not answered and answered_by_launcher(moment.job, command, moment.now):
                     try:
                         if reason := refusal(moment.job, command, moment.now, self._nodes.names):
                             raise Refused(reason)
