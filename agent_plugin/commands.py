@@ -11,7 +11,7 @@ from agent_plugin.monitor.safety import harmless
 from agent_plugin.workers import EVIDENCE_DEADLINE
 from elasticboard.events import Command, CommandResult, NodeLost
 from elasticboard.log import CommandReader
-from elasticboard.state import answered_by_launcher, refusal, result_of
+from elasticboard.state import answered_by_launcher, needs_workers, refusal, result_of
 
 POLL = 0.2  # seconds
 
@@ -63,7 +63,7 @@ class Commands:
             return
         if not reason and command.node not in ("", name):
             reason = f"{command.node} is not running."
-        if not reason and command.verb in ("restart", "stacks") and not in_round:
+        if not reason and needs_workers(command) and not in_round:
             reason = "No workers are running."
         hosting = (
             command.node == name and node.agent and node.agent.membership.hosts_store and len(present) > 1

@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from agent_plugin.membership import Cause
 from agent_plugin.monitor import NodeMonitor
@@ -17,7 +18,15 @@ from elasticboard.log import LogError, Recorder
 ALERT_EVERY = 0.15  # seconds between looks while a rank here stands still
 CALM_EVERY = 1.0
 DUTY = 0.05  # the share of a core that following a large job may take while all is calm
+UNUSUAL_AFTER = 6.0  # seconds, and twice its longest time, before a wait that recurs is told again
 LAST_LOOK = 2.5  # seconds that the end of a job waits for its verdict
+
+
+@dataclass
+class _Raised:
+    finding: ev.Finding
+    since: float
+    due: float | None  # when to print it
 
 
 def _say(text: str) -> None:
@@ -34,7 +43,7 @@ class Reporter:
         self._round = 0
         self._end_round: Callable[[Cause], None] | None = None  # set while this node leads a round
         self._ended: list[int] = []  # rounds whose end is ours to tell
-        self._raised: dict[str, tuple[ev.Finding, float]] = {}
+        self._raised: dict[str, _Raised] = {}
         self._stall: tuple[ev.StallBegan, float] | None = None
         self._wake = threading.Event()
         self._lock = threading.RLock()
@@ -114,7 +123,7 @@ class Reporter:
         if self._stall and (not end_round or self._stall[0].round != round):
             self._track_stall(None, resumed=False)
         self._raised = {
-            key: item for key, item in self._raised.items() if end_round and item[0].round == round
+            key: item for key, item in self._raised.items() if end_round and item.finding.round == round
         }
         if not end_round or not (moment := self.moment()) or not (current := moment.job.round):
             return
@@ -129,20 +138,33 @@ class Reporter:
         self._track_stall(current_stall(moment.job), resumed=True)
         self._announce(active, moment)
         for key in self._raised.keys() - {item.key for item in active}:
-            finding, since = self._raised.pop(key)
-            if not (finding.blocking and any(item.blocking and item.severity != "info" for item in active)):
-                self._recorder.emit(ev.FindingCleared(key, round_seconds(time.monotonic() - since)))
+            raised = self._raised.pop(key)
+            if not (
+                raised.finding.blocking and any(item.blocking and item.severity != "info" for item in active)
+            ):
+                self._recorder.emit(ev.FindingCleared(key, round_seconds(time.monotonic() - raised.since)))
         hang = next((item for item in active if item.blocking and item.severity == "error"), None)
         if hang and self._on_hang != "report":
             end_round(Cause("hang", hang.summary, self._on_hang))
 
     def _announce(self, findings: list[ev.Finding], moment: Moment) -> None:
-        for finding in findings:
-            if finding.severity != "info" and finding.key not in self._raised:
-                self._raised[finding.key] = finding, time.monotonic() - max(0.0, moment.now - finding.time)
-                if self._is_news(finding, moment):
-                    _say(f"{finding.severity.upper()} {finding}")
+        for finding in (item for item in findings if item.severity != "info"):
+            raised, now = self._raised.get(finding.key), time.monotonic()
+            if not raised or raised.finding.culprits != finding.culprits:
+                since = raised.since if raised else now - max(0.0, moment.now - finding.time)
+                news = self._is_news(finding, moment) or bool(raised and not raised.finding.culprits)
+                raised = self._raised[finding.key] = _Raised(finding, since, due=now if news else None)
+                if (
+                    finding.blocking and finding.severity == "warning" and not news
+                ):  # a wait that was harmless before is told if it outlasts itself
+                    before = [
+                        item.lasted for item in moment.job.all(ev.FindingCleared) if item.key == finding.key
+                    ]
+                    raised.due = since + max(UNUSUAL_AFTER, 2 * max(before, default=0.0))
                 self._recorder.emit(ev.FindingRaised(finding, round=finding.round))
+            if raised.due is not None and now >= raised.due:
+                raised.due = None
+                _say(f"{finding.severity.upper()} {finding}")
 
     def _is_news(self, finding: ev.Finding, moment: Moment) -> bool:
         """An error is told once a round. A warning that comes again is told once in all."""

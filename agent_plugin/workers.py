@@ -112,6 +112,7 @@ class Workers:
         self.note_exits()
         if len(self._exits) < len(self.pids) and (self.failed or self._monitor.troubled):
             self.take_evidence()
+        self._monitor.stopping()
         for local, pid in self.pids.items():
             with contextlib.suppress(psutil.Error):
                 if local not in self._exits and psutil.Process(pid).status() == psutil.STATUS_STOPPED:

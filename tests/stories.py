@@ -68,7 +68,9 @@ class Story:
             self.add(rank, ev.TrainingBegan())
         return self.later(seconds).pulse(self.ranks, step=steps, issued=2 * steps, step_time=0.1)
 
-    def snapshot(self, ranks, frames, reason="stall", idle=3.0, still=None, step=50, repeats=1, **fields):
+    def snapshot(
+        self, ranks, frames, reason="stall", idle=3.0, still=None, step=50, repeats=1, threads=(), **fields
+    ):
         groups = {name: pack_ranks(members) for name, members in {"0": self.ranks, **self.groups}.items()}
         issued = {
             f"{item.backend}:{item.group}": item.position
@@ -77,7 +79,7 @@ class Story:
         }
         fields["positions"] = fields.get("positions", {}) | issued
         for rank in ranks:
-            stacks = (ev.Stack(tuple(frames)),)
+            stacks = tuple(ev.Stack(tuple(stack)) for stack in (frames, *threads))
             own = {
                 "step": step,
                 "issued": 777,
@@ -104,8 +106,8 @@ class Story:
         frames = fields.pop("frames", [library(C10D, op), line(at, guard=guard)])
         return self.snapshot(ranks, frames, collectives=(*earlier, pending), **fields)
 
-    def transferring(self, rank, op, peer, tag=0, at=30, **fields):
-        posted = ev.Transfers("0", peer, sent=int(op == "send"), received=int(op == "recv"))
+    def transferring(self, rank, op, peer, tag=0, at=30, count=1, **fields):
+        posted = ev.Transfers("0", peer, sent=count * (op == "send"), received=count * (op == "recv"))
         last = ev.Transfer(op, "0", peer, tag)
         return self.snapshot(
             [rank], [library(C10D, op), line(at)], transfers=(posted,), transfer=last, **fields

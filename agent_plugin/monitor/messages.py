@@ -26,6 +26,7 @@ class Tick(Message):
     enqueued: int = 0
     completed: int = 0
     calls: int = 0
+    forwards: int = 0
     stack: int = 0  # a hash of the training thread's stack
     where: Place | None = None
     waiting: bool = False

@@ -48,7 +48,7 @@ class NodeMonitor:
         self._closed = threading.Event()
         self._pulsing = threading.Lock()
         self._changed = self._kept = self._sampled = time.monotonic()
-        self._stalled = self._trained = False
+        self._stalled = self._trained = self._stopping = False
         self._switchboard = Switchboard(
             f"{self.folder}/{contract.SOCKET}", recorder, self._find, self._deliver
         )
@@ -65,7 +65,7 @@ class NodeMonitor:
         now = time.monotonic()
         workers = [Worker(f"{round}-{rank}", round, rank, Pace(now)) for rank in ranks]
         self._workers = {worker.token: worker for worker in workers}
-        self._changed, self._trained = now, False
+        self._changed, self._trained, self._stopping = now, False, False
         sources.forget()
         return [{contract.WORKER_VARIABLE: worker.token} for worker in workers]
 
@@ -98,6 +98,10 @@ class NodeMonitor:
     def take_evidence(self, reason: evidence.Reason, deadline: float) -> None:
         """Snapshots of all live workers. Returns by the deadline, whatever happens."""
         self._do(lambda: self._take(self._live(), reason), deadline)
+
+    def stopping(self) -> None:
+        """What workers do while they are stopped is no evidence, and must not replace any."""
+        self._stopping = True
 
     def errors(self) -> dict[int, ev.Error]:
         """Uncaught exceptions of this round, also of workers that have not exited yet."""
@@ -161,7 +165,9 @@ class NodeMonitor:
         began = time.monotonic()
         answers = self._switchboard.ask(workers, ANSWER_PATIENCE)
         for worker, answer in zip(workers, answers, strict=True):
-            if not (reason == "stall" and worker.pace.moved > began):
+            # It has moved on, or is only slow to answer: it will be asked again if need be.
+            spoiled = worker.pace.moved > began or not (answer or worker.silent(time.monotonic()))
+            if not (reason == "stall" and (spoiled or self._stopping)):
                 self._recorder.emit(evidence.snapshot(worker, reason, answer, self.folder))
 
     def _look(self) -> None:
@@ -171,7 +177,7 @@ class NodeMonitor:
                     self._see_abort_through(worker)
         now = time.monotonic()
         due = [worker for worker in self._live() if not worker.aborting and worker.needs_evidence(now)]
-        self._take(due, "stall")
+        self._take([] if self._stopping else due, "stall")
         if not self._trained and any(worker.pace.tick.step for worker in self._live()):
             self._trained = True
             self._recorder.emit(ev.TrainingBegan())

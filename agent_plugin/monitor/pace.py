@@ -5,6 +5,7 @@ All times are this node's monotonic clock.
 
 from collections import Counter, deque
 from itertools import pairwise
+from typing import NamedTuple
 
 from agent_plugin.monitor.messages import Tick
 from agent_plugin.probe.frames import Place
@@ -17,15 +18,21 @@ WINDOW = 5.0  # seconds of samples behind `share_waiting`, and at least WINDOW_S
 WINDOW_STEPS = 6
 
 
+class Share(NamedTuple):
+    waiting: float
+    samples: int
+    busy_at: Place | None  # the commonest place of the other samples
+
+
 class Pace:
     def __init__(self, now: float) -> None:
         self.tick = Tick()
         self.heard = self.moved = self.stack_changed = now
         self.first_step = 0.0
-        self._synced_step = 0
+        self._synced = self.tick
         self._steps: deque[tuple[float, int]] = deque(maxlen=16)  # when each new count was first seen
         self._pauses: deque[tuple[float, float]] = deque(maxlen=16)
-        self._samples: deque[tuple[float, int, bool, Place | None]] = deque(maxlen=4_000)
+        self._samples: deque[tuple[float, int, bool, Place | None]] = deque(maxlen=2_000)
 
     def add(self, tick: Tick, now: float) -> None:
         last, self.tick, self.heard = self.tick, tick, now
@@ -36,8 +43,11 @@ class Pace:
             if last.step and now - self.moved > STALL_AFTER / 2:
                 self._pauses.append((now, now - self.moved))
             self.moved = now
-        if (tick.enqueued, tick.calls) != (last.enqueued, last.calls):
-            self._synced_step = tick.step
+        calls = tick.enqueued + tick.calls - self._synced.enqueued - self._synced.calls
+        # Once DDP has been in use, a metric that is reduced now and then does not pass for a gradient sync.
+        needed = (tick.step - self._synced.step) / 2 if tick.forwards else 0
+        if tick.forwards != last.forwards or calls > needed:
+            self._synced = tick
         if tick.step != last.step:
             self._steps.append((now, tick.step))
             self.first_step = self.first_step or now
@@ -46,7 +56,7 @@ class Pace:
 
     @property
     def unsynced(self) -> int:
-        return self.tick.step - self._synced_step
+        return self.tick.step - self._synced.step
 
     @property
     def step_time(self) -> float:
@@ -65,9 +75,14 @@ class Pace:
         usual = 1.5 * pauses[-3] if len(pauses) >= 3 else 0.0
         return max(STALL_AFTER, min(usual, max(STALL_AFTER_MOST, 3 * self.step_time)))
 
-    def share_waiting(self, now: float) -> tuple[float, Place | None] | None:
-        """The share of samples spent waiting, and the commonest other place. Needs regular steps."""
+    def share_waiting(self, now: float) -> Share | None:
+        """Over a long window where that agrees with a short one: small differences need many samples."""
         span = max(WINDOW, WINDOW_STEPS * self.step_time)
+        short, long = self._share(now, span), self._share(now, 3 * span)
+        return long if short and long and abs(short.waiting - long.waiting) < 0.15 else short
+
+    def _share(self, now: float, span: float) -> Share | None:
+        """None unless the steps are regular."""
         samples = list(self._samples)
         if not samples or now - samples[0][0] < span:
             return None
@@ -76,4 +91,5 @@ class Pace:
         if len(samples) < 16 or longest_step > len(samples) / 3:
             return None
         busy = Counter(where for _, _, waiting, where in samples if not waiting)
-        return 1 - busy.total() / len(samples), next((where for where, _ in busy.most_common(1)), None)
+        place = next((where for where, _ in busy.most_common(1)), None)
+        return Share(1 - busy.total() / len(samples), len(samples), place)

@@ -12,6 +12,8 @@ from elasticboard.events.text import pack_ranks
 
 MAX_FILE = 2 << 20  # bytes; anything larger is generated
 MAX_JUMPS = 6
+_JUMPS = ast.Break | ast.Continue | ast.Return | ast.Raise | ast.Expr
+_JUMP = re.compile(r"(break|continue|return|raise SystemExit|exit|quit)\b")
 MAX_SOURCE = 200  # characters of a line
 _RANK_TEST = re.compile(
     r"rank|is_(main|master|primary|leader|chief|root)|global_zero|process_(index|zero)", re.I
@@ -52,13 +54,14 @@ def _rank_branches(file: str) -> list[tuple[int, int, str]]:
 
 @functools.lru_cache(maxsize=64)
 def _jump_lines(file: str, line: int) -> list[int] | None:
-    """The break, continue and return statements in the loops around a line. None if it is in no loop."""
+    """The statements that leave the loops around a line. None if it is in no loop."""
     loops = (node for node in ast.walk(_tree(file)) if isinstance(node, ast.For | ast.While))
     if not (
         outermost := next((loop for loop in loops if loop.lineno <= line <= (loop.end_lineno or 0)), None)
     ):
         return None
-    jumps = (node for node in ast.walk(outermost) if isinstance(node, ast.Break | ast.Continue | ast.Return))
+    statements = (node for node in ast.walk(outermost) if isinstance(node, _JUMPS))
+    jumps = (node for node in statements if _JUMP.match(ast.unparse(node)))
     return sorted(jump.lineno for jump in jumps)[:MAX_JUMPS]
 
 

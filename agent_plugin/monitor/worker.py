@@ -134,7 +134,7 @@ class Worker:
         tick, cpu_time = self.pace.tick, self.cpu_time()
         then, spent = self._cpu
         self._cpu = now, cpu_time
-        waiting, busy_at = self.pace.share_waiting(now) or (None, tick.where)
+        waiting, samples, busy_at = self.pace.share_waiting(now) or (None, 0, tick.where)
         if waiting is not None and waiting > HARDLY_WAITS:
             busy_at = None
         return RankPulse(
@@ -148,6 +148,7 @@ class Worker:
             idle=round(now - self.pace.moved, 1),
             still=round(self._still(now), 1),
             waiting=None if waiting is None else round(waiting, 2),
+            samples=samples,
             busy_at=convert(annotate(self.ownership.frame(busy_at)), Frame) if busy_at else None,
             cpu=round(max(0.0, cpu_time - spent) / (now - then), 2) if then and now > then else 0.0,
             memory=self.memory[-1][1] if self.memory else 0,

@@ -11,6 +11,7 @@ from .channel import Message
 Place = tuple[str, int, str]  # file, line, function
 
 MAX_FRAMES = 100
+MAX_CAUSES = 4
 MAX_TEXT = 8_000  # characters of a traceback; the end says the most
 _PLUGIN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _PACKAGES = ("/site-packages/", "/dist-packages/")
@@ -56,13 +57,20 @@ class Ownership:
         return next((self.frame(place) for place in places if self.is_user(place[0])), None)
 
     def error(self, error: BaseException) -> Message:
+        causes: list[Message] = []
+        link = error
+        while len(causes) < MAX_CAUSES and (cause := link.__cause__ or link.__context__):
+            causes.append(self._one_error(link := cause))
+        text = "".join(traceback.format_exception(error))[-MAX_TEXT:]
+        return self._one_error(error) | {"traceback": text, "causes": causes}
+
+    def _one_error(self, error: BaseException) -> Message:
         steps = traceback.walk_tb(error.__traceback__)
         places = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in steps]
         return {
             "type": type(error).__name__,
             "message": str(error)[:2_000],
             "frames": self.frames(reversed(places)),
-            "traceback": "".join(traceback.format_exception(error))[-MAX_TEXT:],
         }
 
 

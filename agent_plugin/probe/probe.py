@@ -94,6 +94,7 @@ class Probe:
         if not self._audited:
             self._audited = True
             sys.addaudithook(self._audit)
+            self._progress.watch_printed_errors()
             sys.exit = self._telling(sys.exit, last_words=False)  # type: ignore[assignment]
             os._exit = self._telling(os._exit, last_words=True)  # type: ignore[assignment]
             os._exit.__module__ = "os"  # where pickle finds the stand-in
@@ -154,6 +155,7 @@ class Probe:
             "enqueued": enqueued,
             "completed": completed,
             "calls": progress.calls,
+            "forwards": progress.forwards,
             "stack": hash(tuple(places)),
             "where": next((place for place in places if self._ownership.is_user(place[0])), None),
             "waiting": top.endswith("distributed_c10d.py")

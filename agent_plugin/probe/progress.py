@@ -5,17 +5,28 @@ import inspect
 import os
 import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlparse
 
 from . import torch_compat
 from .channel import Channel, Message
-from .frames import Ownership, walk
+from .frames import Ownership, Place, walk
 
 GROUP_CALLS_KEPT = 16
+
+
+class Transfer(NamedTuple):
+    op: str
+    group: str
+    peer: int
+    tag: int
+    size: int
+    usual: int
+    place: Place | None
 
 
 class Progress:
@@ -24,6 +35,8 @@ class Progress:
         self._ownership = ownership
         self._on_init = on_init
         self._stepped: set[int] = set()
+        self._printed: tuple[int, Message | None] = 0, None
+        self._sizes: dict[tuple[str, str, int], int] = {}
         self.steps = 0
         self.forwards = 0
         self.calls = 0  # sends, receives and group creations, begun or ended
@@ -35,7 +48,7 @@ class Progress:
         self.group_calls: deque[Message] = deque(maxlen=GROUP_CALLS_KEPT)
         self.group_call_count = 0
         self.transfers: dict[tuple[str, int], list[int]] = {}  # (group, rank in it) -> [sent, received]
-        self.transfer: tuple[str, str, int, int] | None = None
+        self.transfer: Transfer | None = None
         self.retired_groups: set[tuple[str, int]] = set()  # of an earlier init_process_group
 
     def watch_optimizers(self, optimizer: ModuleType) -> None:
@@ -48,6 +61,25 @@ class Progress:
             self._stepped.add(id(stepped))
 
         optimizer.register_optimizer_step_post_hook(torch_compat.outside_graphs(count))
+
+    def watch_printed_errors(self) -> None:
+        """`traceback.print_exc` and `logging.exception` both end here."""
+        print_exception = traceback.print_exception
+
+        @functools.wraps(print_exception)
+        def wrapper(*args: Any, **kwargs: Any) -> None:
+            error = next((item for item in args[:2] if isinstance(item, Exception)), None)
+            if error and self._channel.open and threading.get_ident() == self.thread:
+                with self._channel.harmless("an exception"):
+                    self._printed = self.steps, self._ownership.error(error)
+            print_exception(*args, **kwargs)
+
+        traceback.print_exception = wrapper
+
+    @property
+    def printed(self) -> Message | None:
+        step, error = self._printed
+        return error if step == self.steps else None
 
     def watch_groups(self, c10d: ModuleType) -> None:
         for name, note in (
@@ -145,7 +177,12 @@ class Progress:
             try:
                 peer, tag = (-1, args[1]) if name == "recv_anysource" else args[1:3]
                 self.transfers.setdefault((group.group_name, peer), [0, 0])[column] += 1
-                self.transfer = op, group.group_name, peer, tag
+                size, usual = args[0][0].nbytes, self._sizes.get((op, group.group_name, peer), 0)
+                self._sizes[op, group.group_name, peer] = size
+                place = next(
+                    (place for place in walk(sys._getframe(1)) if self._ownership.is_user(place[0])), None
+                )
+                self.transfer = Transfer(op, group.group_name, peer, tag, size, usual, place)
             except (
                 ValueError,
                 IndexError,

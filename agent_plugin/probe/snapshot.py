@@ -96,9 +96,12 @@ def _operations(progress: Progress, stack: list[Place], owner: Ownership) -> Mes
             for (group, peer), (sent, received) in transfers
         ],
     }
-    if progress.transfer:
-        op, group, peer, tag = progress.transfer
-        found["transfer"] = {"op": op, "group": group, "peer": _global_rank(groups, group, peer), "tag": tag}
+    if last := progress.transfer:
+        where = owner.frame(last.place) if last.place else None
+        found["transfer"] = last._asdict() | {
+            "peer": _global_rank(groups, last.group, last.peer),
+            "where": where,
+        }
     return found
 
 
@@ -116,6 +119,7 @@ def take(progress: Progress, owner: Ownership) -> Message:
         "forwards": progress.forwards,
         "stacks": stacks,
         "error": owner.error(error) if error else None,
+        "printed": progress.printed,
         "group_calls": list(progress.group_calls),
         "group_call_count": progress.group_call_count,
         "init": progress.init,

@@ -1,9 +1,11 @@
 """Every private name of torch that the worker's side uses."""
 
+import contextlib
 import json
 import pickle
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -17,6 +19,8 @@ _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 
 # There are two Flight Recorders, and no test on a CPU notices when the second is forgotten.
 RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")
+
+_dumping = threading.RLock()
 
 
 class Entry(NamedTuple):
@@ -53,11 +57,30 @@ def counters() -> dict[tuple[str, int], tuple[int, int]]:
     return found
 
 
+@contextlib.contextmanager
+def _without_inductor() -> Iterator[None]:
+    """To name frames, the recorder asks for `torch._inductor`, whose lazy import takes 1 s and 70 MB."""
+    names, thread = vars(sys.modules["torch"]), threading.get_ident()
+
+    def guarded(name: str) -> object:
+        if name == "_inductor" and threading.get_ident() == thread:
+            raise AttributeError(name)
+        return lazy(name)
+
+    with _dumping:
+        lazy, names["__getattr__"] = names["__getattr__"], guarded
+        try:
+            yield
+        finally:
+            names["__getattr__"] = lazy
+
+
 def entries() -> tuple[list[Entry], dict[str, list[int]]]:
     """The recorded operations, oldest first, and the groups that the recorder knows (none on gloo)."""
     found, groups = [], {}
     for name, dump in _dumps(""):
-        trace = pickle.loads(dump(True, True, False))  # made in this process a moment ago
+        with _without_inductor():
+            trace = pickle.loads(dump(True, True, False))  # made in this process a moment ago
         for group, config in trace.get("pg_config", {}).items():
             if ranks := json.loads(config.get("ranks") or "[]"):
                 groups[group] = ranks

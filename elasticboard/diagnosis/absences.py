@@ -24,7 +24,7 @@ def _patience(scene: Scene) -> float:
     return max(WARN_AFTER, 2 * max((pulse.step_time for pulse in scene.pulses.values()), default=0.0))
 
 
-def _timed_out(scene: Scene, finding: Finding, ranks: list[int], waited: float) -> Finding:
+def timed_out(scene: Scene, finding: Finding, ranks: list[int], waited: float) -> Finding:
     """The one error that is policy."""
     still = min((scene.pulses[rank].still if rank in scene.pulses else 0.0 for rank in ranks), default=0.0)
     if min(waited, still) < scene.hang_timeout:
@@ -105,7 +105,7 @@ def missing_ranks(scene: Scene, waits: Waits) -> Iterator[Finding]:
         time=min(map(scene.began, point.arrived)),
     )
     exempt = severity == "error" or unknown or any(doing.exempt for doing in named.values())
-    yield finding if exempt else _timed_out(scene, finding, sorted(named), waited)
+    yield finding if exempt else timed_out(scene, finding, sorted(named), waited)
 
 
 def stalled_transport(scene: Scene, waits: Waits) -> Iterator[Finding]:
@@ -146,7 +146,7 @@ def stalled_transport(scene: Scene, waits: Waits) -> Iterator[Finding]:
             advice=advice,
             time=min(map(scene.began, point.arrived)),
         )
-        yield _timed_out(scene, finding, point.arrived, waited)
+        yield timed_out(scene, finding, point.arrived, waited)
         return
 
 
@@ -203,5 +203,5 @@ def no_progress(scene: Scene, waits: Waits) -> Iterator[Finding]:
     yield (
         finding
         if any(item.exempt for item in doing.values())
-        else _timed_out(scene, finding, others or live, waited)
+        else timed_out(scene, finding, others or live, waited)
     )

@@ -10,6 +10,7 @@ from elasticboard.events import Frame, Location, Snapshot, user_frame
 from elasticboard.events.text import format_duration
 
 SILENT_NODE = 2.5  # seconds by which a node's pulse lags the job's newest before that is worth saying
+SERIES_MOST = 120.0  # seconds for which one save or load after another explains a wait
 SAVE_AT_REST = 5.0  # seconds without I/O or a change of stack before a save no longer explains a wait
 
 
@@ -113,6 +114,12 @@ def _checkpointing(scene: Scene, snapshot: Snapshot) -> Activity | None:
     now = max(snapshot.time, pulse.time if pulse else 0.0)  # all three are that node's clock
     if last.ended and (now - last.ended.time > 2 or last.ended.time < snapshot.time - snapshot.idle - 1):
         return None
+    polling = (
+        not last.is_save
+        and sum(item.path == last.path and item.began.step == last.began.step for item in mine) > 3
+    )
+    if last.outcome == "failed" or polling or (last.ended and snapshot.idle > SERIES_MOST):
+        return None
     if not last.ended and last.began.api == "dcp.async_save":
         return None
     still = scene.pulses[snapshot.rank].still if snapshot.rank in scene.pulses else 0.0
@@ -138,7 +145,7 @@ def _from_outside(snapshot: Snapshot) -> Activity | None:
             "It is inside the kernel and cannot be killed. Check mounts, disks and the GPU driver (`dmesg`)."
         )
         return Activity("is in uninterruptible sleep (D state)", advice, snapshot.where, seen)
-    if snapshot.silent:
+    if snapshot.silent >= 1:
         busy = f", while it uses {snapshot.cpu:.0%} of a core" if snapshot.cpu >= 0.2 else ""
         fact = f"No other Python thread has run in it for {format_duration(snapshot.silent)}{busy}."
         advice = (

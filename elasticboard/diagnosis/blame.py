@@ -13,6 +13,7 @@ from elasticboard.events import Collective, Error, Location, Snapshot, user_fram
 from elasticboard.events.text import format_ranks, plural
 from elasticboard.state import Round
 
+EXITS = ("exit", "Exit", "quit")
 _CONTROL_FLOW = ("StopIteration", "GeneratorExit")
 
 
@@ -65,7 +66,7 @@ def _in_backward(snapshot: Snapshot) -> bool:
     return any(frame.function == "backward" for frame in snapshot.frames)
 
 
-def _skipped_backward(snapshots: Mapping[int, Snapshot]) -> Blame | None:
+def _skipped_backward(snapshots: Mapping[int, Snapshot], camps: list[list[int]]) -> Blame | None:
     """With equally many reductions behind them, a rank that has run more forward passes has dropped one."""
     if not any(map(_in_backward, snapshots.values())) or len({item.step for item in snapshots.values()}) > 1:
         return None
@@ -73,7 +74,8 @@ def _skipped_backward(snapshots: Mapping[int, Snapshot]) -> Blame | None:
     if len(sides) < 2 or not min(sides):
         return None
     culprits = sorted(rank for count, ranks in sides.items() if count > min(sides) for rank in ranks)
-    if any(_in_backward(snapshots[rank]) for rank in culprits):
+    # A rank whose companions have dropped none made a harmless forward pass at some time.
+    if culprits not in camps or any(_in_backward(snapshots[rank]) for rank in culprits):
         return None
     return Blame(
         culprits,
@@ -102,7 +104,7 @@ def blame(
     """`suspects` replaces the minority, where the shape of the waits says more than numbers do."""
     sides = sorted(sides, key=len)
     involved = {rank: snapshots[rank] for side in sides for rank in side}
-    if direct := _unwinding(involved) or _skipped_backward(involved):
+    if direct := _unwinding(involved) or _skipped_backward(involved, sides):
         return direct
     if suspects is None:
         outvoted = len(sides) > 1 and len(sides[-1]) > len(sides[-2])

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from elasticboard.diagnosis import mismatches, startup
+from elasticboard.diagnosis import startup
+from elasticboard.diagnosis.blame import EXITS, detours
 from elasticboard.diagnosis.checkpoints import unreadable_checkpoint
 from elasticboard.diagnosis.effects import is_effect, is_timeout
 from elasticboard.diagnosis.exits import uneven_end
@@ -18,6 +19,7 @@ from elasticboard.diagnosis.phrases import (
     subject,
 )
 from elasticboard.diagnosis.scene import Scene
+from elasticboard.diagnosis.sizes import different_models, wrong_sizes
 from elasticboard.diagnosis.waits import Waits, in_blocking_call
 from elasticboard.events import Error, Finding, Frame, WorkerExited, user_frame
 from elasticboard.events.text import format_bytes, format_duration, format_ranks
@@ -63,13 +65,9 @@ def failures(scene: Scene, waits: Waits) -> dict[int, Failure]:
             continue
         # NCCL's watchdog ends a rank that has waited too long with an abort.
         timed_out = bool(ended and ended.signal == "SIGABRT" and rank in waits.of and waits.of[rank].blocked)
-        found[rank] = Failure(
-            rank,
-            raised.error if raised else None,
-            ended,
-            event.time,
-            is_effect(raised.error) if raised else timed_out,
-        )
+        last = round.snapshots.get(rank)
+        error = raised.error if raised else last.printed if last and ended and ended.code else None
+        found[rank] = Failure(rank, error, ended, event.time, is_effect(error) if error else timed_out)
     return found
 
 
@@ -123,7 +121,12 @@ def _first_cause(scene: Scene, failed: dict[int, Failure]) -> Finding:
     first = causes[ranks[0]]
     where, ended, note = first.where, first.ended, ""
     facts: list[str] = []
+    origins = [] if first.error or not ended or ended.signal else detours(scene.round.snapshots, ranks, EXITS)
     if first.error:
+        if earliest := next(reversed(first.error.causes), None):
+            origin = user_frame(earliest.frames)
+            facts.append(sentence(f"it came from {earliest.type}{at(origin)}: {earliest.gist}"))
+            origins = locations(dict.fromkeys(ranks, origin), f"raised {earliest.type} first")
         kind, did = (
             "worker_exception",
             f"raised {first.error.type}{at(where)}: {first.error.gist}",
@@ -161,7 +164,7 @@ def _first_cause(scene: Scene, failed: dict[int, Failure]) -> Finding:
         kind=kind,
         severity="error",
         culprits=some_but_not_all(ranks, scene.world_size),
-        locations=locations({rank: causes[rank].where for rank in ranks}, note),
+        locations=locations({rank: causes[rank].where for rank in ranks}, note) + origins,
         summary=sentence(f"{format_ranks(ranks)} {did}".removesuffix(": ")),
         evidence=facts,
         advice=advice,
@@ -221,17 +224,11 @@ def crash(scene: Scene, failed: dict[int, Failure], hang: Finding | None) -> Fin
         (item for item in startup.contradictions(scene, snapshots, failed=True) if item.severity == "error"),
         None,
     )
-    if not finding and (mismatch := next(mismatches.mismatches(scene, snapshots), None)):
-        finding = mismatches.describe(scene, snapshots, mismatch, "Mismatched collective", "error")
-        if aborted := [
-            failure.rank for failure in causes if failure.ended and failure.ended.signal == "SIGABRT"
-        ]:
-            fact = f"{subject(aborted, 'aborted')} on a message of the wrong size, which befalls the receiver"
-            finding = replace(finding, evidence=[*finding.evidence, sentence(fact)])
+    aborted = [failure.rank for failure in causes if failure.ended and failure.ended.signal == "SIGABRT"]
+    errors = {failure.rank: failure.error for failure in causes}
+    finding = finding or wrong_sizes(scene, aborted) or different_models(scene, errors)
     if not finding and causes:
-        finding = unreadable_checkpoint(
-            scene, {failure.rank: failure.error for failure in causes}
-        ) or _first_cause(scene, failed)
+        finding = unreadable_checkpoint(scene, errors) or _first_cause(scene, failed)
     if not finding and hang and not any(map(scene.has_left, scene.round.workers)):
         finding = replace(hang, severity="error")
     stacks = {rank: failure.error.frames if failure.error else () for rank, failure in failed.items()}

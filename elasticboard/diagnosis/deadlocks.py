@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from elasticboard.diagnosis.absences import timed_out
 from elasticboard.diagnosis.blame import Blame, blame, checkpoint_differences, parting
 from elasticboard.diagnosis.phrases import at, clauses, group_name, locations, sentence, sides_by, subject
 from elasticboard.diagnosis.scene import EVIDENCE_DUE, Scene
 from elasticboard.diagnosis.waits import Waits
-from elasticboard.events import Finding, GroupCall, Severity
+from elasticboard.events import Finding, GroupCall, Severity, Snapshot
 from elasticboard.events.text import format_ranks
 
 LONGEST_TESTED = 16  # ranks of a cycle; in a longer one, no single rank is looked for
@@ -96,18 +97,43 @@ def disputed_groups(scene: Scene, waits: Waits) -> Iterator[Finding]:
         return
 
 
-def _on_every_cycle(waits: Waits, ranks: set[int], cycle: list[int]) -> list[int]:
+def _stray(scene: Scene, waits: Waits, ranks: set[int], cycle: list[int]) -> list[int]:
     """Ranks that follow one program cannot wait in a circle, so every cycle has the stray one."""
     if len(cycle) > LONGEST_TESTED:
         return []
     pivots = [rank for rank in cycle if not waits.cycle(ranks - {rank})]
-    return pivots if len(pivots) == 1 else []
+    if len(pivots) == 1:
+        return pivots
+    # Of the two ends of a send or receive, it is the one that stands alone at its line...
+    lines = list(sides_by(ranks, lambda rank: waits.of[rank].where).values())
+    if (
+        all(waits.of[rank].point.position for rank in cycle)
+        or len(lines) != 2
+        or len(lines[0]) != 1
+        or len(lines[1]) < 2
+    ):
+        return []
+    [alone] = lines[0]
+    point = waits.of[alone].point
+    # ...unless that is its usual exchange, which its partner may just as well have left out.
+    usual = any(
+        max(item.sent, item.received) > 1
+        for item in scene.stuck[alone].transfers
+        if item.peer in point.missing
+    )
+    return [alone] if alone in pivots and (point.position or not usual) and point.op != "new_group" else []
+
+
+def _has_helpers(snapshot: Snapshot) -> bool:
+    """Another thread of the script may yet make the call that the others wait for."""
+    return any(frame.user for stack in snapshot.stacks[1:] for frame in stack.frames)
 
 
 def wait_cycles(scene: Scene, waits: Waits) -> Iterator[Finding]:
     """Each rank is blocked in an operation that another of them has yet to issue."""
     ranks, proven = waits.deadlocked, True
-    if not ranks:  # a GPU's queue, or a wait on one of several operations, makes it likely but not certain
+    # A GPU's queue, a wait on one of several operations, or a second thread makes it likely, not certain.
+    if not ranks or any(_has_helpers(scene.stuck[rank]) for rank in waits.cycle(ranks)):
         ranks = {
             rank for rank in waits.of if scene.stuck[rank].repeats and scene.idle(rank) >= EVIDENCE_DUE / 2
         }
@@ -122,7 +148,7 @@ def wait_cycles(scene: Scene, waits: Waits) -> Iterator[Finding]:
     inner = {rank for point in met for rank in point.arrived}
     inner |= {rank for point in met for rank in point.awaits if rank in ranks}
     sides = sides_by(inner, lambda rank: waits.of[rank].point)
-    verdict = blame(scene.stuck, list(sides.values()), _on_every_cycle(waits, ranks, cycle))
+    verdict = blame(scene.stuck, list(sides.values()), _stray(scene, waits, ranks, cycle))
     parts = [
         f"{subject(side, 'is', 'are')} in {point.op}"
         + (f" of {group_name(point.group)}" if point.position or point.op == "new_group" else "")
@@ -148,7 +174,7 @@ def wait_cycles(scene: Scene, waits: Waits) -> Iterator[Finding]:
         *checkpoint_differences(scene.round, involved),
         *parting(involved),
     ]
-    yield _finding(
+    finding = _finding(
         scene,
         waits,
         "wait_cycle",
@@ -157,6 +183,7 @@ def wait_cycles(scene: Scene, waits: Waits) -> Iterator[Finding]:
         f"{'Deadlock' if proven else 'Likely deadlock'}: {clauses(parts)}.{verdict.headline}",
         "error" if proven else "warning",
     )
+    yield finding if proven else timed_out(scene, finding, cycle, min(map(scene.idle, cycle)))
 
 
 def mismatched_tags(scene: Scene, waits: Waits) -> Iterator[Finding]:

@@ -19,9 +19,14 @@ def _from_torch(error: Error) -> bool:
     return error.type.startswith("Dist") or inside or bool(_DISTRIBUTED.search(error.message))
 
 
+def _says(error: Error, pattern: re.Pattern[str]) -> bool:
+    """A script may catch torch's error and raise one of its own."""
+    return any(_from_torch(link) and pattern.search(link.message) for link in (error, *error.causes))
+
+
 def is_timeout(error: Error) -> bool:
-    return _from_torch(error) and bool(_TIMED_OUT.search(error.message))
+    return _says(error, _TIMED_OUT)
 
 
 def is_effect(error: Error) -> bool:
-    return is_timeout(error) or (_from_torch(error) and bool(_PEER_GONE.search(error.message)))
+    return is_timeout(error) or _says(error, _PEER_GONE)

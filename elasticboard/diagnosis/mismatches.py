@@ -34,8 +34,12 @@ _DTYPES = {
 }
 
 
-def _payload(call: Collective) -> tuple[int, tuple[str, ...]] | None:
-    return (sum(map(math.prod, call.sizes)), call.dtypes) if call.op in _EQUAL_INPUTS else None
+def _payload(call: Collective, aborted: bool = False) -> tuple[int, tuple[str, ...]] | None:
+    return (
+        (sum(map(math.prod, call.sizes)), call.dtypes)
+        if call.op in _EQUAL_INPUTS or (aborted and call.op == "gather")
+        else None
+    )
 
 
 def _tensor(call: Collective) -> str:
@@ -58,7 +62,7 @@ class Mismatch:
         return len({call.op for call in self.calls.values()}) > 1
 
 
-def mismatches(scene: Scene, snapshots: Mapping[int, Snapshot]) -> Iterator[Mismatch]:
+def mismatches(scene: Scene, snapshots: Mapping[int, Snapshot], aborted: bool = False) -> Iterator[Mismatch]:
     """The first one in each group; what follows it is its effect."""
     calls: dict[tuple[str, str, str, int], dict[int, Collective]] = {}
     for rank, snapshot in snapshots.items() if scene.one_world else ():
@@ -68,7 +72,7 @@ def mismatches(scene: Scene, snapshots: Mapping[int, Snapshot]) -> Iterator[Mism
                 calls.setdefault(key, {}).setdefault(rank, call)
     reported = set()
     for (backend, group, members, _), made in sorted(calls.items(), key=lambda item: item[0]):
-        sides = sides_by(made, lambda rank: (made[rank].op, _payload(made[rank])))  # noqa: B023
+        sides = sides_by(made, lambda rank: (made[rank].op, _payload(made[rank], aborted)))  # noqa: B023
         if len(sides) == 1:
             rooted = [rank for rank, call in made.items() if call.root is not None]
             sides = sides_by(rooted, lambda rank: (made[rank].op, (made[rank].root or 0, ())))  # noqa: B023
@@ -86,7 +90,7 @@ def describe(
     verdict = blame(involved, mismatch.sides)
     sides = sorted(mismatch.sides, key=lambda side: side[0] not in verdict.culprits)
     same_line = len(set(where.values())) == 1
-    roots = not mismatch.of_operations and len(set(map(_payload, calls.values()))) == 1
+    roots = not mismatch.of_operations and len({_payload(call, True) for call in calls.values()}) == 1
     if roots:
         parts = [
             f"{subject(side, 'takes', 'take')} the group's rank {calls[side[0]].root} as the root of "

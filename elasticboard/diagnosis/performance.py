@@ -8,8 +8,8 @@ from elasticboard.diagnosis.scene import Scene
 from elasticboard.events import Finding
 from elasticboard.events.text import format_duration, format_ranks
 
-HARDLY_WAITS = 0.2  # shares of a rank's time, from some thirty samples, so the gap must be wide
-MOSTLY_WAITS = 0.55
+HARDLY_WAITS = 0.2  # the share of a rank's time
+CHANCE = 2.2  # over the root of the number of samples: a gap between two shares that is no accident
 NOTICEABLE = 0.03  # seconds a step; less is the scheduler's doing
 UNSYNCED_STEPS = 20
 UNSYNCED_SECONDS = 1.5
@@ -22,7 +22,9 @@ def stragglers(scene: Scene) -> Iterator[Finding]:
         for rank, share in shares.items()
         if share <= HARDLY_WAITS and scene.pulses[rank].unsynced < UNSYNCED_STEPS
     )
-    waiting = sorted(rank for rank, share in shares.items() if share >= MOSTLY_WAITS)
+    floor = median(shares[rank] for rank in slow) if slow else 1.0
+    needed = {rank: floor + CHANCE / max(scene.pulses[rank].samples, 16) ** 0.5 for rank in shares}
+    waiting = sorted(rank for rank, share in shares.items() if share >= needed[rank] and share > HARDLY_WAITS)
     if not slow or len(slow) > len(waiting) or len(slow) + len(waiting) < 0.9 * scene.world_size:
         return
     share = median(shares[rank] for rank in waiting) - max(shares[rank] for rank in slow)
@@ -78,7 +80,7 @@ def unsynced_steps(scene: Scene) -> Iterator[Finding]:
             "communicating, so the replicas may be drifting apart"
         ),
         evidence=[
-            f"The last collective came at about step {since:,}. "
+            f"The last one came at about step {since:,}. "
             "Local SGD and CUDA graphs look the same and are fine."
         ],
         advice="Call the DDP wrapper and not `model.module`, and check that `no_sync()` ends.",

@@ -62,7 +62,7 @@ class Scene:
     def exit_place(self, rank: int) -> Frame | None:
         ended, latest = self.round.exits.get(rank), self.round.snapshots.get(rank)
         if latest and latest.reason == "exit" and latest.where:
-            return latest.where
+            return latest.left_at if latest.left_at and "())" in latest.where.source else latest.where
         told = user_frame(ended.frames) if ended and ended.exact else None
         return told or (latest.left_at if latest else None)
 

@@ -97,6 +97,7 @@ def _lesser(scene: Scene, current: bool) -> Iterator[Finding]:
         for item in startup.contradictions(scene, scene.round.snapshots, failed=False)
         if not item.blocking
     )
+    yield from exits.swallowed_failure(scene)
     yield from mismatches.silent_mismatch(scene)
     yield from checkpoints.shared_path(scene)
     yield from checkpoints.different_checkpoints(scene)
@@ -177,10 +178,12 @@ def current_stall(job: Job) -> StallBegan | None:
     known = round.open_stall
     if known and (known.group, known.op, known.position) in meetings:
         return known
-    for (group, op, position), arrived in sorted(meetings.items(), key=lambda item: -len(item[1])):
-        if all(scene.stuck[rank].repeats for rank in arrived):
-            point = waits.of[arrived[0]].point
-            missing = sorted({*point.awaits, *point.arrived} - set(arrived))  # or in another operation there
-            waited = max(map(scene.idle, arrived))
-            return StallBegan(group, op, position, tuple(arrived), tuple(missing), waited, round=round.number)
-    return None
+    if not meetings:
+        return None
+    (group, op, position), arrived = max(meetings.items(), key=lambda item: len(item[1]))
+    if not all(scene.stuck[rank].repeats for rank in arrived):
+        return None
+    point = waits.of[arrived[0]].point
+    missing = sorted({*point.awaits, *point.arrived} - set(arrived))  # or in another operation there
+    waited = max(map(scene.idle, arrived))
+    return StallBegan(group, op, position, tuple(arrived), tuple(missing), waited, round=round.number)

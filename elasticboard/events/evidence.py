@@ -40,6 +40,9 @@ class Transfer(Value, frozen=True):
     group: str
     peer: int
     tag: int = 0
+    size: int = 0  # bytes
+    usual: int = 0  # the size of the one before, with this peer
+    where: Frame | None = None
 
 
 class GroupCall(Value, frozen=True):
@@ -83,6 +86,7 @@ class Snapshot(Event, frozen=True):
     stacks: tuple[Stack, ...] = ()  # the training thread first
     children: tuple[Stack, ...] = ()
     error: Error | None = None  # being handled or unwound by the training thread
+    printed: Error | None = None  # caught and printed or logged since the last step
     collectives: tuple[Collective, ...] = ()  # the pending and the latest ones, oldest first
     positions: dict[str, int] = {}  # "backend:group" -> position of the latest collective
     groups: dict[str, str] = {}  # name -> members, see `pack_ranks`

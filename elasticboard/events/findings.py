@@ -44,7 +44,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     def key(self) -> str:
         """Equal for the same trouble at another time."""
         place = self.locations[-1].place if self.locations and self.blocking else ""
-        return f"{self.kind} {format_ranks(self.culprits)} {place}".strip()
+        in_turns = self.kind == "missing_rank" and self.severity != "error"  # ranks may take turns at a chore
+        return " ".join(filter(None, (self.kind, "" if in_turns else format_ranks(self.culprits), place)))
 
     def __str__(self) -> str:
         lines = [self.summary]

@@ -37,6 +37,7 @@ class Error(Value, frozen=True):
     message: str = ""
     frames: tuple[Frame, ...] = ()  # innermost first
     traceback: str = ""
+    causes: tuple["Error", ...] = ()  # what it was raised from or during, the earliest last
 
     @property
     def gist(self) -> str:

@@ -17,9 +17,10 @@ from elasticboard.launcher.cluster import Order
 from elasticboard.launcher.gpus import visible_gpus
 from elasticboard.launcher.nodes import LIVE_NODES_KEY, NodeProcess, Nodes, Refused
 from elasticboard.log import LogError, Recorder, open_log
-from elasticboard.state import answered_by_launcher, refusal, result_of
+from elasticboard.state import answered_by_launcher, needs_workers, refusal, result_of
 
 POLL = 0.05  # seconds
+AGENTS_FIRST = 3.0  # seconds
 STOP_GRACE = 12.0  # seconds for nodes to finish a save and leave before they are killed
 STRAY_GRACE = 4.0  # the same for a node that is still there when the job has ended
 
@@ -34,6 +35,7 @@ class Supervisor:
         self._feed = Feed(log, order.job)
         self._commands = log.commands(order.job)
         self._seen: set[str] = set()
+        self._unanswered: dict[ev.Command, float] = {}
         self._listener = socket.socket()
         self._listener.bind(("127.0.0.1", 0))
         self._nodes = Nodes(order, self._listener.getsockname()[1], gpus)
@@ -133,20 +135,31 @@ class Supervisor:
     def _read_commands(self) -> None:
         try:
             for command in self._commands.poll():
-                moment = self._feed.refresh()
-                self._recorder.round = moment.job.round_number
-                # An agent's restart ends the round, which must not make the command the launcher's.
-                answered = command.id in self._seen or result_of(moment.job, command)
-                if not answered and answered_by_launcher(moment.job, command, moment.now):
-                    try:
-                        if reason := refusal(moment.job, command, moment.now, self._nodes.names):
-                            raise Refused(reason)
-                        self._recorder.emit(ev.CommandResult(command, True, self._carry_out(command)))
-                    except Refused as reason:
-                        self._recorder.emit(ev.CommandResult(command, False, str(reason)))
-                self._seen.add(command.id)
+                if command.id not in self._seen:
+                    self._seen.add(command.id)
+                    # The agents' answer to a restart and the end of their round reach the log in any order.
+                    self._unanswered[command] = time.monotonic() + AGENTS_FIRST * needs_workers(command)
+            for command, due in list(self._unanswered.items()):
+                if time.monotonic() >= due and self._answer(command):
+                    del self._unanswered[command]
         except (LogError, OSError):  # the log is gone for now, and the job goes on without buttons
             return
+
+    def _answer(self, command: ev.Command) -> bool:
+        """False while it is the agents' turn."""
+        moment = self._feed.refresh()
+        self._recorder.round = moment.job.round_number
+        if result_of(moment.job, command):
+            return True
+        if not answered_by_launcher(moment.job, command, moment.now) and moment.now <= command.expires:
+            return False
+        try:
+            if reason := refusal(moment.job, command, moment.now, self._nodes.names):
+                raise Refused(reason)
+            self._recorder.emit(ev.CommandResult(command, True, self._carry_out(command)))
+        except Refused as reason:
+            self._recorder.emit(ev.CommandResult(command, False, str(reason)))
+        return True
 
     def _carry_out(self, command: ev.Command) -> str:
         nodes = self._nodes

@@ -10,7 +10,14 @@ from elasticboard.state.accounting import (
     step_rate,
 )
 from elasticboard.state.checkpoints import Checkpoint
-from elasticboard.state.commands import answered_by_launcher, needs_launcher, refusal, result_of, unavailable
+from elasticboard.state.commands import (
+    answered_by_launcher,
+    needs_launcher,
+    needs_workers,
+    refusal,
+    result_of,
+    unavailable,
+)
 from elasticboard.state.job import Job
 from elasticboard.state.nodes import Life, NodeState
 from elasticboard.state.rounds import Round, Stall
@@ -29,6 +36,7 @@ __all__ = [
     "incidents",
     "last_good_checkpoint",
     "needs_launcher",
+    "needs_workers",
     "refusal",
     "result_of",
     "step_offsets",

@@ -28,9 +28,9 @@ def step_offsets(job: Job) -> dict[int, int]:
 
 
 def current_step(job: Job) -> int:
-    if not (round := job.round):
-        return 0
-    return step_offsets(job)[round.number] + round.steps
+    """After a restart it stays where it was, until the workers have loaded a checkpoint or made a step."""
+    offsets = step_offsets(job)
+    return next((step for round in reversed(job.rounds) if (step := offsets[round.number] + round.steps)), 0)
 
 
 def step_rate(job: Job) -> float:

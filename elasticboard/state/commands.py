@@ -13,6 +13,10 @@ def needs_launcher(verb: Verb, node: str) -> bool:
     return verb in ("scale", "freeze", "thaw") or (verb == "restart" and bool(node))
 
 
+def needs_workers(command: Command) -> bool:
+    return command.verb == "stacks" or (command.verb == "restart" and not command.node)
+
+
 def unavailable(job: Job, verb: Verb, node: str, now: float) -> str | None:
     """Why nobody would carry out such a command at all."""
     if outcome := job.outcome(now):
@@ -54,6 +58,5 @@ def result_of(job: Job, command: Command) -> CommandResult | None:
 
 def answered_by_launcher(job: Job, command: Command, now: float) -> bool:
     """Under a launcher, the agents answer only what must happen inside a running round."""
-    inside = command.verb == "stacks" or (command.verb == "restart" and not command.node)
     running = job.round and not job.round.ending and "active" in job.node_states(now).values()
-    return bool(job.launcher) and not (inside and running)
+    return bool(job.launcher) and not (needs_workers(command) and running)

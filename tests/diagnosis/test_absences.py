@@ -86,6 +86,11 @@ def test_the_time_out_needs_a_rank_without_any_sign_of_life(frames, still, kind)
     )
 
 
+def test_retrying_a_load_is_no_expected_wait():
+    story = two_wait().checkpoint(1, "load", "/c.pt", "failed").snapshot([1], [line(7, "time.sleep(1)")])
+    assert (story.verdict.severity, story.verdict.culprits) == ("warning", [1])
+
+
 def test_a_long_evaluation_on_every_rank_is_nothing():
     assert Story(2).snapshot([0, 1], [line(7)], idle=900, still=0.5).findings == []
 

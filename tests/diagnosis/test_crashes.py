@@ -1,7 +1,7 @@
 import pytest
 
 from elasticboard import events as ev
-from tests.stories import Story, call, line, lines_of
+from tests.stories import C10D, PEER_GONE, Story, call, library, line, lines_of
 
 
 @pytest.mark.parametrize("skew", [0, 300])
@@ -42,6 +42,47 @@ def test_a_short_time_out_names_the_rank_that_was_elsewhere():
     story = Story(2).raises([0], "RuntimeError", "Rank 1 failed to pass monitoredBarrier in 500 ms", at=9)
     finding = story.snapshot([1], [line(7)], "stop").ends().verdict
     assert (finding.kind, finding.culprits, lines_of(finding, 1)) == ("missing_rank", [1], [7])
+
+
+def test_exceptions_that_the_script_wraps_are_judged_by_their_cause():
+    story = Story(3)
+    for rank in range(3):
+        cause = ev.Error("KeyError", "'x'", (line(17),)) if rank == 1 else ev.Error("RuntimeError", PEER_GONE)
+        story.add(
+            rank, ev.WorkerRaised(rank, ev.Error("RuntimeError", "step failed", (line(20),), causes=(cause,)))
+        )
+    assert (story.ends().verdict.culprits, lines_of(story.verdict, 1)) == ([1], [20, 17])
+
+
+@pytest.mark.parametrize("code", [0, 1])
+def test_an_exception_that_is_printed_before_an_exit(code):
+    story = Story(2).snapshot([1], [line(30)], "exit", printed=ev.Error("KeyError", "'x'", (line(17),)))
+    finding = story.add(1, ev.WorkerExited(1, 1, code=code)).lose_connection([0]).ends().verdict
+    assert (finding.kind, finding.culprits, lines_of(finding, 1)) == ("worker_exception", [1], [17])
+
+
+def test_exit_of_main_is_no_early_exit():
+    story = Story(3).snapshot([0, 2], [line(30, "sys.exit(main())")], "exit").lose_connection([1])
+    assert story.ends().verdict.culprits == [1]
+
+
+def test_the_sender_of_a_message_that_is_larger_than_usual():
+    story = Story(2).snapshot(
+        [0], [line(9)], "stop", transfer=ev.Transfer("send", "0", 1, size=24, usual=16, where=line(8))
+    )
+    story.snapshot(
+        [1],
+        [library(C10D, "recv"), line(11)],
+        "crash",
+        transfer=ev.Transfer("recv", "0", 0, size=16, usual=16),
+    )
+    finding = story.add(1, ev.WorkerExited(1, 1, signal="SIGABRT")).ends().verdict
+    assert (finding.kind, finding.culprits, lines_of(finding, 0)) == ("size_mismatch", [0], [8])
+
+
+def test_everyone_complains_when_rank_0s_model_is_the_odd_one():
+    message = "params[0] with sizes [4] appears not to match sizes of the same param in process 0."
+    assert Story(3).raises([1, 2], "RuntimeError", message, at=9).ends().verdict.culprits == [0]
 
 
 def test_effects_alone_cannot_tell():

@@ -53,6 +53,13 @@ def test_an_extra_batch_is_not_taken_for_a_skipped_backward():
     assert story.blocked([1, 2], "barrier", 55, forwards=49).verdict.culprits == [0]
 
 
+def test_a_harmless_forward_pass_long_ago_decides_nothing():
+    story = Story(3).blocked([1], "all_reduce", 55, frames=BACKWARD, forwards=21)
+    assert story.blocked([0], "barrier", 55, forwards=21).blocked(
+        [2], "barrier", 55, forwards=20
+    ).verdict.culprits == [1]
+
+
 def test_a_majority_that_hides_an_exception_is_the_culprit():
     error = ev.Error("IndexError", "bad label", (line(17),))
     finding = Story(3).blocked([0], "all_reduce", 9).blocked([1, 2], "barrier", 9, at=25, error=error).verdict
@@ -125,13 +132,27 @@ def test_a_ring_of_sends_has_no_culprit():
     assert (story.verdict.kind, story.verdict.severity, story.verdict.culprits) == ("wait_cycle", "error", [])
 
 
-def test_a_receive_too_many_and_a_send_too_few_look_the_same():
-    finding = Story(3).blocked([0, 1], "barrier", 3).transferring(2, "recv", 0).verdict
-    assert (finding.severity, finding.culprits, "rank 2 is in recv from rank 0" in finding.summary) == (
-        "error",
-        [],
-        True,
+def test_a_stray_receive_is_named_but_a_usual_one_may_lack_its_send():
+    story = Story(3).blocked([0, 1], "barrier", 3).transferring(2, "recv", 0)
+    assert (story.verdict.severity, story.verdict.culprits) == ("error", [2])
+    assert story.transferring(2, "recv", 0, count=40).verdict.culprits == []
+
+
+def test_the_head_of_a_pipeline_that_went_ahead():
+    story = (
+        Story(3)
+        .blocked([0], "barrier", 3)
+        .transferring(1, "recv", 0, count=40)
+        .transferring(2, "recv", 1, count=40)
     )
+    assert story.verdict.culprits == [0]
+
+
+def test_a_second_thread_may_yet_break_a_cycle():
+    story = Story(2)
+    for rank in range(2):
+        story.transferring(rank, "recv", 1 - rank, idle=6, threads=[[line(9, "time.sleep(8)")]])
+    assert (story.verdict.kind, story.verdict.severity) == ("wait_cycle", "warning")
 
 
 def test_tags_that_differ():

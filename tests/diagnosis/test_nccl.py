@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import msgspec
 import pytest
+import torch  # noqa: F401  (the probe only ever runs beside it)
 
 from agent_plugin.monitor.sources import complete
 from agent_plugin.probe import snapshot, torch_compat

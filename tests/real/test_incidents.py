@@ -71,7 +71,10 @@ def test_no_round_forms_on_the_store_of_a_host_that_is_leaving(site):
     script = site.script("""
         import os, signal, sys, time
         slow = sys.argv[1] == "slow"
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(time.sleep(3 * slow) or open(f"handled-{slow}", "a").close()))
+        def leave(*_):
+            time.sleep(3 * slow)
+            sys.exit(open(f"handled-{slow}", "a").close())
+        signal.signal(signal.SIGTERM, leave)
         open(sys.argv[1], "w").close()
         while not os.path.exists("stop"):
             time.sleep(0.05)
