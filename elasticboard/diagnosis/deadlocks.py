@@ -6,7 +6,7 @@ from elasticboard.diagnosis.absences import timed_out
 from elasticboard.diagnosis.blame import Blame, blame, checkpoint_differences, parting
 from elasticboard.diagnosis.phrases import at, clauses, group_name, locations, sentence, sides_by, subject
 from elasticboard.diagnosis.scene import EVIDENCE_DUE, Scene
-from elasticboard.diagnosis.waits import Waits
+from elasticboard.diagnosis.waits import Point, Waits
 from elasticboard.events import Finding, GroupCall, Severity, Snapshot
 from elasticboard.events.text import format_ranks
 
@@ -104,24 +104,20 @@ def _stray(scene: Scene, waits: Waits, ranks: set[int], cycle: list[int]) -> lis
     pivots = [rank for rank in cycle if not waits.cycle(ranks - {rank})]
     if len(pivots) == 1:
         return pivots
-    # Of the two ends of a send or receive, it is the one that stands alone at its line...
-    lines = list(sides_by(ranks, lambda rank: waits.of[rank].where).values())
-    if (
-        all(waits.of[rank].point.position for rank in cycle)
-        or len(lines) != 2
-        or len(lines[0]) != 1
-        or len(lines[1]) < 2
-    ):
+    if all(waits.of[rank].point.position for rank in cycle):
         return []
-    [alone] = lines[0]
-    point = waits.of[alone].point
-    # ...unless that is its usual exchange, which its partner may just as well have left out.
-    usual = any(
-        max(item.sent, item.received) > 1
-        for item in scene.stuck[alone].transfers
-        if item.peer in point.missing
-    )
-    return [alone] if alone in pivots and (point.position or not usual) and point.op != "new_group" else []
+    # Of the two ends of a send or receive, it is the one that stands alone. A rank in its usual exchange
+    # never does: its partner may just as well have left that out.
+    usual = {rank for rank in ranks if _in_usual_exchange(scene.stuck[rank], waits.of[rank].point)}
+    camps = list(sides_by(ranks, lambda rank: rank in usual or waits.of[rank].where).values())
+    if len(camps) != 2 or len(camps[0]) != 1 or len(camps[1]) < 2:
+        return []
+    return [rank for rank in camps[0] if rank in pivots and rank not in usual]
+
+
+def _in_usual_exchange(snapshot: Snapshot, point: Point) -> bool:
+    counts = (max(item.sent, item.received) for item in snapshot.transfers if item.peer in point.missing)
+    return point.op.startswith(("send", "recv")) and max(counts, default=0) > 1
 
 
 def _has_helpers(snapshot: Snapshot) -> bool:

@@ -76,8 +76,8 @@ def unsynced_steps(scene: Scene) -> Iterator[Finding]:
         severity="warning",
         culprits=some_but_not_all(drifting, scene.world_size),
         summary=sentence(
-            f"{subject(drifting, 'has', 'have')} made {pulse.unsynced:,} optimizer steps without "
-            "communicating, so the replicas may be drifting apart"
+            f"{subject(drifting, 'has', 'have')} made {pulse.unsynced:,} optimizer steps without a "
+            "gradient sync, so the replicas may be drifting apart"
         ),
         evidence=[
             f"The last one came at about step {since:,}. "

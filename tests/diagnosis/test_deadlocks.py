@@ -143,7 +143,7 @@ def test_the_head_of_a_pipeline_that_went_ahead():
         Story(3)
         .blocked([0], "barrier", 3)
         .transferring(1, "recv", 0, count=40)
-        .transferring(2, "recv", 1, count=40)
+        .transferring(2, "recv", 1, at=33, count=40)
     )
     assert story.verdict.culprits == [0]
 
