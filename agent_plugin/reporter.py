@@ -29,6 +29,10 @@ class _Raised:
     due: float | None  # when to print it
 
 
+def _age(since: float) -> float:
+    return round(time.monotonic() - since, 1)
+
+
 def _say(text: str) -> None:
     sys.stderr.write(f"\n[elasticboard] {text}\n")  # a progress bar or a prompt may have left its line open
     sys.stderr.flush()
@@ -89,9 +93,8 @@ class Reporter:
             self._track_stall(None, resumed=not failed)
             if speak and self._recorder.flush(0.5) and (moment := self.moment()):
                 findings = [item for item in moment.findings if item.round == self._round]
-                found += [item for item in findings if failed and item.active and item.severity == "error"][
-                    :1
-                ]
+                errors = [item for item in findings if failed and item.active and item.severity == "error"]
+                found += errors[:1]
                 if found and self._is_news(found[0], moment):
                     self.verdict = found[0]
                     self._recorder.emit(ev.FindingRaised(found[0]))
@@ -142,7 +145,7 @@ class Reporter:
             if not (
                 raised.finding.blocking and any(item.blocking and item.severity != "info" for item in active)
             ):
-                self._recorder.emit(ev.FindingCleared(key, round_seconds(time.monotonic() - raised.since)))
+                self._recorder.emit(ev.FindingCleared(key, _age(raised.since)))
         hang = next((item for item in active if item.blocking and item.severity == "error"), None)
         if hang and self._on_hang != "report":
             end_round(Cause("hang", hang.summary, self._on_hang))
@@ -152,19 +155,22 @@ class Reporter:
             raised, now = self._raised.get(finding.key), time.monotonic()
             if not raised or raised.finding.culprits != finding.culprits:
                 since = raised.since if raised else now - max(0.0, moment.now - finding.time)
-                news = self._is_news(finding, moment) or bool(raised and not raised.finding.culprits)
-                raised = self._raised[finding.key] = _Raised(finding, since, due=now if news else None)
-                if (
-                    finding.blocking and finding.severity == "warning" and not news
-                ):  # a wait that was harmless before is told if it outlasts itself
-                    before = [
-                        item.lasted for item in moment.job.all(ev.FindingCleared) if item.key == finding.key
-                    ]
-                    raised.due = since + max(UNUSUAL_AFTER, 2 * max(before, default=0.0))
+                named_at_last = bool(raised and not raised.finding.culprits)
+                due = now if named_at_last else self._due(finding, moment, since)
+                raised = self._raised[finding.key] = _Raised(finding, since, due)
                 self._recorder.emit(ev.FindingRaised(finding, round=finding.round))
             if raised.due is not None and now >= raised.due:
                 raised.due = None
                 _say(f"{finding.severity.upper()} {finding}")
+
+    def _due(self, finding: ev.Finding, moment: Moment, since: float) -> float | None:
+        """A wait that was harmless before is told again only if it outlasts itself."""
+        if self._is_news(finding, moment):
+            return since
+        if not finding.blocking or finding.severity == "error":
+            return None
+        before = [item.lasted for item in moment.job.all(ev.FindingCleared) if item.key == finding.key]
+        return since + max(UNUSUAL_AFTER, 2 * max(before, default=0.0))
 
     def _is_news(self, finding: ev.Finding, moment: Moment) -> bool:
         """An error is told once a round. A warning that comes again is told once in all."""
@@ -192,14 +198,10 @@ class Reporter:
             known, since = self._stall
             if stall and (stall.group, stall.op, stall.position) == (known.group, known.op, known.position):
                 return
-            lasted = round_seconds(time.monotonic() - since)
+            lasted = _age(since)
             self._recorder.emit(
                 ev.StallEnded(known.group, known.op, known.position, lasted, resumed, round=known.round)
             )
         self._stall = (stall, time.monotonic() - stall.waited) if stall else None
         if stall:
             self._recorder.emit(stall)
-
-
-def round_seconds(seconds: float) -> float:
-    return round(seconds, 1)

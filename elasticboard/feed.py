@@ -92,6 +92,7 @@ class Feed:
         origin: str,
         round: int | None = None,
         issued: float | None = None,
+        lifetime: float = COMMAND_LIFETIME,
     ) -> Command:
         """Hand a command over; its result appears in the log.
 
@@ -103,7 +104,7 @@ class Feed:
         command = Command(
             id=secrets.token_hex(6),
             verb=verb,
-            expires=(moment.now if issued is None else issued) + COMMAND_LIFETIME,
+            expires=(moment.now if issued is None else issued) + lifetime,
             round=moment.job.round_number if round is None else round,
             node=node,
             count=count,

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable, Collection
 from typing import cast
@@ -33,6 +32,7 @@ from agent_plugin.membership.connect import (
 from agent_plugin.membership.decision import Budget, Cause, Report, decide
 from agent_plugin.membership.link import Link
 from agent_plugin.membership.liveness import Doorbell
+from agent_plugin.membership.notices import TELL_AFTER, Notices
 from agent_plugin.membership.patience import STEP, briefly, patiently
 from agent_plugin.membership.records import STORE_ERRORS
 from agent_plugin.membership.session import RoundOver, RoundStore, Session
@@ -41,11 +41,8 @@ from elasticboard.events import JobEnded, NodeLost, RendezvousWaiting
 from elasticboard.events.text import format_duration
 from elasticboard.log import Recorder
 
-TELL_AFTER = 3.0  # seconds of waiting before it is worth a line on stderr
 LINGER = 4.0  # seconds that the store's host stays, at most, for the others to learn how the job ended
 PAUSE_NOTICED = 2.0  # seconds; a longer gap between two looks means that this node was frozen
-
-
 _CLOSING = "closing"
 
 
@@ -77,9 +74,8 @@ class Membership(RendezvousHandler):
         self._memory: roster.Memory | None = None
         self._expected: Collection[str] | int = ()
         self._worker_store: TCPStore | None = None
-        self._told: RendezvousWaiting | None = None
-        self._printed: RendezvousWaiting | None = None
-        self._began = self._checked = time.monotonic()
+        self._notices = Notices(recorder)
+        self._checked = time.monotonic()
         self._unanswered = 0.0
         self._may_host = True
         self._was_frozen = False
@@ -90,13 +86,13 @@ class Membership(RendezvousHandler):
 
     def join(self, rendezvous: Callable[[], None], check: Callable[[], None]) -> None:
         """Run torch's `rendezvous`, which calls `next_rendezvous`, until it gives a round or RoundOver."""
-        self._began, self._told = time.monotonic(), None
+        self._notices = Notices(self._recorder)
 
         def check_all() -> None:
             check()
             if reason := self._store_trouble():
                 raise _StoreLost(reason)
-            if not self._link and time.monotonic() - self._began > self._timing.join + 5:
+            if not self._link and self._notices.waited > self._timing.join + 5:
                 raise RendezvousTimeoutError(f"The rendezvous host {self._params.endpoint} does not answer.")
 
         while True:
@@ -127,7 +123,7 @@ class Membership(RendezvousHandler):
                 self.session.conclude(decide(Cause("node_lost"), [], None))  # ends waits in a stray thread
             self._link, self.session, self._unanswered = None, None, 0.0
             self._expected = self._expected if isinstance(self._expected, int) else len(self._expected)
-            self._began = time.monotonic()
+            self._notices = Notices(self._recorder)
             link.close()
 
     def look_after(self, session: Session) -> None:
@@ -195,15 +191,15 @@ class Membership(RendezvousHandler):
             while session and not session.decision:  # the others may still be at the roll call
                 time.sleep(self._timing.poll)
             waiting = close and link.is_host and session and link.backend.outsiders(session.seats)
-            link.backend.close() if close else link.backend.leave()
+            if close:
+                link.backend.close()
+            else:
+                link.backend.leave()
             if session and (decision := session.decision):
                 session.records.add("departed", 1)
-                # On the host, the store ends with this process.
-                counter, others = (
-                    ("departed" if close else "informed"),
-                    len(session.seats.ids) - len(decision.gone),
-                )
-                while link.is_host and session.records.add(counter, 0) < others + (0 if close else 1):
+                staying = len(session.seats.ids) - len(decision.gone)
+                counter, needed = ("departed", staying) if close else ("informed", staying + 1)
+                while link.is_host and session.records.add(counter, 0) < needed:  # the store ends with us
                     time.sleep(self._timing.poll)
             if waiting:
                 time.sleep(0.5 + 2 * self._timing.idle_poll)
@@ -238,7 +234,7 @@ class Membership(RendezvousHandler):
         patience = self._timing.silence if self._was_frozen else self._timing.join
         since, delay = time.monotonic(), STEP
         if self._memory:
-            self._tell(RendezvousWaiting("store", self._params.endpoint, detail="it was lost"))
+            self._notices.tell(RendezvousWaiting("store", self._params.endpoint, detail="it was lost"))
         while True:
             try:
                 link = self._open_link()
@@ -249,7 +245,7 @@ class Membership(RendezvousHandler):
                     raise RendezvousTimeoutError(
                         f"Gave up after {waited} on the rendezvous host {self._params.endpoint}: {reason}."
                     ) from None
-                self._tell(RendezvousWaiting("store", self._params.endpoint, detail=str(reason)))
+                self._notices.tell(RendezvousWaiting("store", self._params.endpoint, detail=str(reason)))
                 time.sleep(delay := min(2 * delay, max(0.5, self._timing.poll)))
         if link.records.get("end", JobEnded) and not self._memory:
             link.close()
@@ -290,35 +286,19 @@ class Membership(RendezvousHandler):
                     raise JobOver(end) from None
                 raise
             except RendezvousTimeoutError:
-                state = self._told.describe() if self._told else "No round formed"
+                state = latest.describe() if (latest := self._notices.latest) else "No round formed"
                 raise RendezvousTimeoutError(
                     f"Gave up after {format_duration(self._timing.join)}. {state}."
                 ) from None
             if isinstance(step, Seats):
                 return step
             link.others = step.others
-            self._tell(step.event)
+            self._notices.tell(step.event)
             if step.event.awaiting == "vacancy":
                 deadline = time.monotonic() + self._timing.join
-            long_wait = time.monotonic() - self._began > TELL_AFTER
+            long_wait = self._notices.waited > TELL_AFTER
             time.sleep(2 * self._timing.idle_poll if long_wait else self._timing.poll)
         raise RoundOver
-
-    def _tell(self, waiting: RendezvousWaiting) -> None:
-        enough = waiting.awaiting == "nodes" and waiting.present >= waiting.needed
-        told = self._told
-        # In a large job the count changes with every look; a tenth more is news.
-        similar = (
-            told
-            and told.awaiting == waiting.awaiting == "nodes"
-            and abs(told.present - waiting.present) * 10 < waiting.needed
-        )
-        if waiting != told and not similar:
-            self._told = waiting
-            self._recorder.emit(waiting)
-        if self._told != self._printed and not enough and time.monotonic() - self._began > TELL_AFTER:
-            self._printed = self._told
-            print(f"[elasticboard] {self._recorder.node}: {waiting.describe()}.", file=sys.stderr)
 
     def _open_master(self, round: int) -> tuple[str, int]:
         address = self._params.local_addr or socket.getfqdn()

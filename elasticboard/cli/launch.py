@@ -67,7 +67,8 @@ def _run(args: argparse.Namespace, scenario: str | None) -> int:
     from elasticboard.launcher import Cluster, LaunchError, Plan, scenario_plan
     from elasticboard.server.process import Dashboard
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs deaf to SIGINT
+        signal.signal(number, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
         try:
             options = {name: getattr(args, name) for name in Plan.__struct_fields__ if hasattr(args, name)}

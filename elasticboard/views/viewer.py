@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from elasticboard.events import Command, Verb
-from elasticboard.feed import CommandError, Moment
+from elasticboard.feed import COMMAND_LIFETIME, CommandError, Moment
 from elasticboard.log import JobEntry, LogError
 from elasticboard.state import Job
 from elasticboard.views.board import VIEWS, alone, board, top_bar
@@ -25,6 +25,7 @@ from elasticboard.views.scene import Attempt, Focus, Scene, View
 
 FRESH = 0.5  # seconds for which viewers share one reading of the log
 LISTED_FRESH = 3.0  # the same for the list of jobs
+QUEUED_TOO_LONG = 5.0  # seconds behind a running cell, after which a click would come as a surprise
 ATTEMPTS = 10
 IN_URL = ("job", "view", "rank", "time", "round")
 
@@ -209,8 +210,15 @@ class Viewer:
                 raise CommandError(self.locked)
             feed = self.catalog.feed(press.job)
             issued = press.issued if 0 < press.issued < now else now
+            queued = self.origin == "notebook" and now - issued > QUEUED_TOO_LONG
             command = feed.send(
-                press.verb, press.node, press.count, origin=self.origin, round=press.round, issued=issued
+                press.verb,
+                press.node,
+                press.count,
+                origin=self.origin,
+                round=press.round,
+                issued=issued,
+                lifetime=QUEUED_TOO_LONG if queued else COMMAND_LIFETIME,
             )
             attempt = replace(attempt, command=command)
         except (CommandError, LogError) as error:

@@ -14,7 +14,7 @@ START = 1_700_000_000
 
 
 def frame(line, source, function="main"):
-    return ev.Frame("/work/train.py", line, function, user=True, source=source)
+    return ev.Frame("/home/me/train.py", line, function, user=True, source=source)
 
 
 def library(*functions):

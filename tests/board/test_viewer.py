@@ -64,6 +64,12 @@ def test_a_click_that_waited_in_a_queue_has_expired(story, tmp_path):
     assert "expired" in refusal(story.moment(20).job, sent(tmp_path)[0], time.time())
 
 
+def test_a_click_that_waited_for_a_cell_expires_sooner(story, tmp_path):
+    inline = Viewer(Catalog(open_log(tmp_path)), Focus(), origin="notebook")
+    inline.handle(click(issued=time.time() - viewer.QUEUED_TOO_LONG - 1))
+    assert "expired" in refusal(story.moment(20).job, sent(tmp_path)[0], time.time())
+
+
 def test_a_browser_cannot_lengthen_a_commands_life(story, tmp_path):
     viewer_of(tmp_path).handle(click(issued=time.time() + 3600))
     assert sent(tmp_path)[0].expires <= time.time() + COMMAND_LIFETIME

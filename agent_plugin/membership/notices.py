@@ -1,0 +1,38 @@
+"""Says whom a node is waiting for: in the log at once, and on stderr when it takes a while."""
+
+import sys
+import time
+
+from elasticboard.events import RendezvousWaiting
+from elasticboard.log import Recorder
+
+TELL_AFTER = 3.0  # seconds
+
+
+class Notices:
+    """For one wait."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._began = time.monotonic()
+        self._printed: RendezvousWaiting | None = None
+        self.latest: RendezvousWaiting | None = None
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self._began
+
+    def _is_news(self, waiting: RendezvousWaiting) -> bool:
+        if (latest := self.latest) and latest.awaiting == waiting.awaiting == "nodes" and latest != waiting:
+            # In a large job the count changes with every look, so it takes a tenth more.
+            return 10 * abs(latest.present - waiting.present) >= waiting.needed
+        return waiting != latest
+
+    def tell(self, waiting: RendezvousWaiting) -> None:
+        if self._is_news(waiting):
+            self.latest = waiting
+            self._recorder.emit(waiting)
+        enough = waiting.awaiting == "nodes" and waiting.present >= waiting.needed
+        if self.latest != self._printed and not enough and self.waited > TELL_AFTER:
+            self._printed = self.latest
+            print(f"[elasticboard] {self._recorder.node}: {waiting.describe()}.", file=sys.stderr)
