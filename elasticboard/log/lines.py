@@ -46,6 +46,9 @@ class LineFollower(Generic[T]):
                         self._overlong = not line.endswith(b"\n")
                     elif line.endswith(b"\n"):
                         yield from self._parse(line)
+                    elif b"\r" in line.strip():  # an editor has changed the line ends
+                        for part in line.split(b"\r"):
+                            yield from self._parse(part)
                     elif whole := self._parse(line, count=False):
                         yield from whole
                     else:

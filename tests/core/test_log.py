@@ -123,7 +123,7 @@ def test_unknown_kinds_and_fields_of_a_later_version_are_skipped(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-16", "\r\n")]
+    ("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-8", "\r"), ("utf-16", "\r\n")]
 )
 def test_a_log_that_an_editor_saved_again_reads_the_same(tmp_path, encoding, newline):
     write("log", a_story().records)
