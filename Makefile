@@ -2,12 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint browser
+.PHONY: demo test lint browser servers
 
 demo: .venv/.installed
 	$(BIN)/elasticboard demo $(SCENARIO)
 
-test: lint browser
+test: lint browser servers
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: .venv/.installed-dev
@@ -18,6 +18,9 @@ lint: .venv/.installed-dev
 
 browser: .venv/.installed-dev
 	@bash .ci/install-browser
+
+servers: .venv/.installed-dev
+	@bash .ci/install-servers
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

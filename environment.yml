@@ -16,4 +16,5 @@ dependencies:
   - jupyterlab
   - pip
   - pip:
+      - etcd3==0.12.0
       - --editable .

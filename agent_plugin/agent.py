@@ -149,6 +149,8 @@ class BoardAgent(LocalElasticAgent):
             session.changed.wait(min(spec.monitor_interval, 1.0))
             self._check_dismissal()
             self.membership.look_after(session)
+            if self.membership.parked and not session.cause:
+                self._step_out(session)
             if session.cause or session.finished or not (workers := self._workers):
                 continue
             workers.note_exits()
@@ -163,6 +165,11 @@ class BoardAgent(LocalElasticAgent):
             elif self._node.spares:
                 self._node.spares.replenish(self._node.monitor.training, time.monotonic() - self._round_began)
 
+    def _step_out(self, session: Session) -> None:
+        if self._workers:  # first, or the others would load half a file
+            self._workers.let_saves_finish(collective=True)
+        session.end(Cause("node_left", f"{session.node} left: it was parked"))
+
     def _settle(self, session: Session) -> Decision:
         """Evidence, then the roll call, and only then are workers stopped."""
         reason, workers = session.cause.reason if session.cause else None, self._workers
@@ -171,6 +178,8 @@ class BoardAgent(LocalElasticAgent):
             self._check_dismissal()
         if workers and reason in ("worker_failed", "hang", "node_lost"):
             workers.take_evidence()
+        if self.membership.parked:
+            session.report(Report(session.node, "left", "it was parked"))
         session.report(workers.report() if workers else Report(session.node))
         while not (decision := session.decision):
             session.changed.clear()
@@ -195,12 +204,14 @@ class BoardAgent(LocalElasticAgent):
                 restarts=decision.restarts,
                 gone=tuple(session.roster.nodes[rank] for rank in decision.gone),
                 noticed_ago=round(time.monotonic() - session.noticed, 3),
+                alone=decision.alone,
             )
         )
 
     def _stop(self, workers: Workers, session: Session, decision: Decision) -> None:
         planned = decision.reason in ("node_joined", "node_left", "command")
-        replaced = session.rank in decision.gone  # it was frozen: the job has moved on without it
+        # It was frozen or cut off, and the job has moved on without it.
+        replaced = session.rank in decision.gone and not self.membership.parked
         if decision.action != "fail" and not replaced:
             workers.let_saves_finish(collective=planned and not decision.gone)
         workers.note_exits()

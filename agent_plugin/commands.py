@@ -1,19 +1,21 @@
-"""Carries out, on a node, the commands that need no launcher."""
+"""Carries out, on a node, the commands that no launcher answers."""
 
+import contextlib
 import os
 import signal
 import threading
 import time
 
 from agent_plugin.agent import Node
-from agent_plugin.membership import Cause
+from agent_plugin.membership import Cause, Session
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.workers import EVIDENCE_DEADLINE
 from elasticboard.events import Command, CommandResult, NodeLost
-from elasticboard.log import CommandReader
-from elasticboard.state import answered_by_launcher, needs_workers, refusal, result_of
+from elasticboard.log import CommandReader, LogError
+from elasticboard.state import Job, answered_by_launcher, is_genuine, needs_workers, refusal, result_of
 
 POLL = 0.2  # seconds
+PRESENT = ("active", "waiting", "parked")
 
 
 class Commands:
@@ -21,66 +23,100 @@ class Commands:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._reader: tuple[str, CommandReader] | None = None
+        self._name = node.recorder.node
+        self._reader: CommandReader | None = None
+        self._job = ""  # whose earlier commands have been passed over
         self._seen: set[str] = set()
+        self._moving: list[Command] = []  # scales that name this node, until they are answered
         threading.Thread(target=self._run, name="elasticboard-commands", daemon=True).start()
 
     def _run(self) -> None:
         recorder = self._node.recorder
         while True:
             time.sleep(POLL)
-            with harmless(recorder, "read commands"):
-                if not recorder.job:
-                    continue
-                fresh = not self._reader or self._reader[0] != recorder.job
-                if not self._reader or fresh:
-                    self._reader = recorder.job, recorder.log.commands(recorder.job)
-                for command in self._reader[1].poll():
-                    # What was sent before this agent started was not meant for it.
-                    if command.id not in self._seen and not fresh:
-                        self._handle(command)
-                    self._seen.add(command.id)
+            # The recorder says what is wrong with a log, and no command is lost by trying later.
+            with harmless(recorder, "read commands"), contextlib.suppress(LogError):
+                if recorder.job:
+                    self._look(recorder.job)
+
+    def _look(self, job: str) -> None:
+        recorder = self._node.recorder
+        if not self._reader or job != self._job:  # what was sent before this agent started is not for it
+            self._reader = recorder.log.commands(job)
+            self._seen.update(command.id for command in self._reader.poll())
+            self._job = job
+        for command in self._reader.poll():
+            if command.id not in self._seen and is_genuine(command, job, recorder.clock.now()):
+                self._seen.add(command.id)
+                self._handle(command)
+        if self._moving and (moment := self._node.reporter.moment()):
+            command = self._moving[0]
+            if (result := result_of(moment.job, command)) or moment.now > command.expires:
+                self._moving.pop(0)
+            if result and result.done and self._node.agent:
+                self._node.agent.membership.parked = self._name in command.parks
+
+    @property
+    def _session(self) -> Session | None:
+        """The round that this node is in."""
+        session = self._node.agent.membership.session if self._node.agent else None
+        return session if session and session.roster and not session.decision else None
 
     def _handle(self, command: Command) -> None:
-        node, name = self._node, self._node.recorder.node
-        if command.verb == "stacks" and time.time() <= command.expires:
-            node.monitor.take_evidence("request", EVIDENCE_DEADLINE)
-        if command.verb == "stop" and time.time() <= command.expires:
-            node.stopped = True  # the round may be ending already, for another reason
-        session = node.agent.membership.session if node.agent else None
-        in_round = bool(session and session.roster and not session.decision)
-        if in_round and not node.reporter.leads and command.node != name:
+        node, name, session = self._node, self._name, self._session
+        if node.recorder.clock.now() <= command.expires:
+            if command.verb == "stacks":
+                node.monitor.take_evidence("request", EVIDENCE_DEADLINE)
+            node.stopped |= command.verb == "stop"  # the round may be ending already, for another reason
+            if command.verb == "scale" and name in command.parks + command.wakes:
+                self._moving.append(command)
+        if session and not node.reporter.leads and command.node != name:
             return
         if not (moment := node.reporter.moment()) or answered_by_launcher(moment.job, command, moment.now):
             return
         states = moment.job.node_states(moment.now)
-        present = [other for other, state in states.items() if state in ("active", "waiting")]
+        present = [other for other, state in states.items() if state in PRESENT]
         leading = node.reporter.leads or ("active" not in states.values() and present[:1] == [name])
-        reason = refusal(moment.job, command, moment.now)
         if result_of(moment.job, command) or not (
             command.node == name or (leading and command.node not in present)
         ):
             return
+        reason = refusal(moment.job, command, moment.now)
         if not reason and command.node not in ("", name):
-            reason = f"{command.node} is not running."
-        if not reason and needs_workers(command) and not in_round:
+            reason = f"{command.node} is not running. Only its scheduler can start it."
+        unparks = command.verb == "restart" and states.get(command.node) == "parked"
+        if not reason and (needs_workers(command) or command.verb == "restart") and not (session or unparks):
             reason = "No workers are running."
-        hosting = (
-            command.node == name and node.agent and node.agent.membership.hosts_store and len(present) > 1
-        )
-        note = f"{name} hosts the rendezvous, so the other nodes wait until it is back." if hosting else ""
-        node.recorder.emit(CommandResult(command, done=not reason, detail=reason or note))
+        detail = reason or self._effect(command, moment.job, moment.now, len(present))
+        node.recorder.emit(CommandResult(command, done=not reason, detail=detail))
         if not reason:
             self._carry_out(command)
 
+    def _effect(self, command: Command, job: Job, now: float, present: int) -> str:
+        states, agent = job.node_states(now), self._node.agent
+        if command.verb == "scale":
+            if not (moved := command.parks or command.wakes):
+                return "Nothing to change."
+            verb = "Parking" if command.parks else "Bringing back"
+            return f"{verb} {', '.join(moved[:8])}{', …' * (len(moved) > 8)}."
+        if command.verb == "restart" and command.node:
+            parked = states[command.node] == "parked"
+            return (
+                f"Bringing back {command.node}." if parked else "Its workers restart, and so do all others."
+            )
+        if command.node and agent and agent.membership.hosts_store and present > 1:
+            return f"{command.node} hosts the rendezvous, so the other nodes wait until it is back."
+        return ""
+
     def _carry_out(self, command: Command) -> None:
-        node = self._node
-        session = node.agent.membership.session if node.agent else None
+        node, session = self._node, self._session
         if command.verb in ("restart", "stop") and session:
             session.end(Cause("command", f"a {command.verb} was asked for", command.verb))
+        elif command.verb == "restart" and node.agent:
+            node.agent.membership.parked = False
         elif command.verb == "drain":
             node.drained = True
         elif command.verb == "kill":
-            node.recorder.emit(NodeLost(node.recorder.node, os.getpid(), "it was killed by a command"))
+            node.recorder.emit(NodeLost(self._name, os.getpid(), "it was killed by a command"))
             node.recorder.flush(2)
             os.kill(os.getpid(), signal.SIGKILL)

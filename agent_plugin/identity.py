@@ -9,7 +9,7 @@ import sys
 import threading
 from concurrent.futures import Future
 
-from elasticboard.log import Recorder, new_job_id
+from elasticboard.log import LogError, Recorder, new_job_id
 
 SHOW_AFTER = 1.0  # seconds without the store before a node shows itself under a provisional id
 
@@ -19,6 +19,12 @@ _held: list[socket.socket] = []
 def launch_key(*parts: object) -> str:
     """Equal on all nodes of one launch."""
     return hashlib.sha256(repr((parts, os.environ.get("SLURM_JOB_ID"))).encode()).hexdigest()[:16]
+
+
+def scheduled_name() -> str | None:
+    """What Slurm calls the job, with its number."""
+    name, number = os.environ.get("SLURM_JOB_NAME"), os.environ.get("SLURM_JOB_ID")
+    return f"{name[:40]}-{number}" if name and number else None
 
 
 def node_name(launch: str) -> str:
@@ -74,13 +80,13 @@ class JobIdentity:
         """The node exits without having reached the store; its story is still told."""
         if not self._settled.is_set():
             self.settle(self.proposal(), final=True)
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, LogError):
                 self._recorder.log.release(self._launch)
 
     def _renew(self, job: str) -> str:
         try:
             return self._recorder.log.claim(self._launch, job)
-        except OSError:  # the recorder says what is wrong with the log
+        except (OSError, LogError):  # the recorder says what is wrong with the log
             return job
 
     def _claim(self) -> None:
@@ -91,5 +97,5 @@ class JobIdentity:
             with self._attaching:
                 if not self._settled.is_set():
                     self._recorder.attach(job, final=False)
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, LogError):
             self._recorder.log.release(self._launch)

@@ -23,7 +23,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousPara
 from agent_plugin import torch_compat
 from agent_plugin.agent import BoardAgent, Departure, Node
 from agent_plugin.commands import Commands
-from agent_plugin.identity import JobIdentity, launch_key, node_name
+from agent_plugin.identity import JobIdentity, launch_key, node_name, scheduled_name
 from agent_plugin.membership import Membership
 from agent_plugin.membership.connect import is_loopback
 from agent_plugin.monitor import NodeMonitor
@@ -84,8 +84,8 @@ def parser() -> argparse.ArgumentParser:
         help="seconds after which a stall with no sign of life counts as a hang (default: %(default)g)",
     )
     add("--warm-spares", action=check_env, help="keep the next workers waiting with torch imported")
-    add("--board-name", metavar="NAME", help="the job's name (default: the script's)")
-    add("--board-node", metavar="NAME", help="this node's name (default: the host's)")
+    add("--board-name", metavar="NAME", help="the job's name (default: Slurm's, else the script's)")
+    add("--board-node", metavar="NAME", help="this node's name (default: Slurm's, else the host's)")
     add("--drain-on-sigterm", action=check_env, help="on SIGTERM, let a save finish, leave, and exit 0")
     add("--board-job", help=argparse.SUPPRESS)  # the embedded launcher's
     return flags
@@ -117,7 +117,8 @@ class _Launch:
     def handler(self, params: RendezvousParameters) -> Membership:
         args = self._args
         script = args.training_script
-        name = args.board_name or (script if args.module else os.path.splitext(os.path.basename(script))[0])
+        stem = script if args.module else os.path.splitext(os.path.basename(script))[0]
+        name = args.board_name or scheduled_name() or stem
         host, _, port = params.endpoint.rpartition(":")
         host = socket.gethostname() if is_loopback(host) else host
         launch = launch_key(params.backend, params.run_id, host, port, params.max_nodes, name)

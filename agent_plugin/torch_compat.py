@@ -5,8 +5,8 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from types import FrameType
 from typing import Any
 
@@ -91,8 +91,38 @@ class DynamicSteps:
         self._lock: threading.Lock = handler._heartbeat_lock
         self.store: Store = handler._store
         self.id = repr(handler._this_node)
+        self._expire_by_own_clock()
         # It only labels telemetry, and reads the source of every frame on each call.
         dynamic_rendezvous.get_method_name = functools.partial(str, "rendezvous")
+
+    def _expire_by_own_clock(self) -> None:
+        """torch expires a keep-alive by its date, so a fast clock or a store's outage would expel everyone.
+
+        Here one expires when this node has seen it stand still. Members of a completed round send none:
+        each would rewrite the whole state, and they watch each other's heartbeats anyway.
+        """
+        holder, settings, expel = self._holder, self._holder._settings, self._holder._sanitize
+        expiry = settings.keep_alive_interval.total_seconds() * settings.keep_alive_max_attempt
+        holder._settings = replace(settings, keep_alive_interval=timedelta(3650), keep_alive_max_attempt=1)
+        first_seen: dict[tuple[int, datetime], float] = {}
+        looked = 0.0
+
+        def sanitize() -> None:
+            nonlocal first_seen, looked
+            state, now = holder.state, time.monotonic()
+            if now - looked >= 1:
+                known, first_seen = first_seen if now - looked < expiry else {}, {}
+                for node, beat in state.last_heartbeats.items():
+                    if not (state.complete and node in state.participants):
+                        first_seen[node.pid, beat] = known.get((node.pid, beat), now)
+                looked = now
+            if overdue := {key for key, since in first_seen.items() if now - since > expiry}:
+                for node, beat in state.last_heartbeats.items():
+                    if (node.pid, beat) in overdue and not (state.complete and node in state.participants):
+                        state.last_heartbeats[node] = _LONG_AGO
+            expel()
+
+        holder._sanitize = sanitize
 
     def view(self) -> RendezvousView:
         with self._lock:
@@ -126,7 +156,6 @@ class DynamicSteps:
                     return action
             return _Action.FINISH
 
-        self._handler._stop_heartbeats()
         self._run(decide, 0.0)
 
     def evict(self, nodes: Collection[str], round: int | None = None) -> None:
@@ -156,15 +185,7 @@ class DynamicSteps:
             return _Action.FINISH
 
         self._run(decide, deadline)
-        view = self._view(self._holder.state)
-        if view.complete and self.id in view.participants:
-            self._handler._start_heartbeats()
-        return view
+        return self._view(self._holder.state)
 
     def close(self) -> None:
-        self._handler._stop_heartbeats()
         self._run(dynamic_rendezvous._RendezvousCloseOp(), time.monotonic() + 5)
-
-    def abandon(self) -> None:
-        """Stop the keep-alives without waiting for a store that may never answer."""
-        threading.Thread(target=self._handler._stop_heartbeats, daemon=True).start()

@@ -8,11 +8,12 @@ from functools import cached_property
 
 from elasticboard.diagnosis import JobState, diagnose, job_state
 from elasticboard.events import Command, CommandResult, Finding, Verb
-from elasticboard.log import Log, LogError, Source, open_log
-from elasticboard.state import Job, result_of, unavailable
+from elasticboard.log import JobClock, Log, LogError, Source, open_log
+from elasticboard.state import Job, result_of, scale_moves, unavailable
 
 COMMAND_LIFETIME = 20.0  # seconds; what nobody has picked up by then would come as a surprise
 RESULT_GRACE = 15.0  # seconds more for carrying it out and logging the result
+IN_STEP = 2.0  # seconds; a job last heard of longer ago, or in the future, may be on another clock
 POLL = 0.1  # seconds, while waiting for a result
 
 
@@ -53,7 +54,8 @@ class Feed:
         self._reader = log.reader(job)
         self._lock = threading.Lock()
         self._read_at = float("-inf")
-        self._moment = Moment(Job(job), time.time())
+        self.clock = JobClock(log, job)
+        self._moment = Moment(Job(job), self.clock.now())
 
     @classmethod
     def open(cls, source: Source | None = None, job: str | None = None) -> "Feed":
@@ -79,7 +81,11 @@ class Feed:
         with self._lock:
             if time.monotonic() - self._read_at >= max_age:
                 batch = self._reader.poll()
-                self._moment = Moment(self._moment.job.extended(batch.records, batch.damaged), time.time())
+                job = self._moment.job.extended(batch.records, batch.damaged)
+                self._moment = Moment(job, self.clock.now())
+                if abs(self._moment.now - job.heard) > IN_STEP and not self._moment.finished:
+                    self.clock.follow()
+                    self._moment = Moment(job, self.clock.now())
                 self._read_at = time.monotonic()
             return self._moment
 
@@ -96,11 +102,13 @@ class Feed:
     ) -> Command:
         """Hand a command over; its result appears in the log.
 
-        A button passes the `round` that it showed and the time at which it was pressed.
+        A button passes the `round` that it showed and the time, on the job's clock, of the click.
         """
         moment = self.refresh()
         if reason := unavailable(moment.job, verb, node, moment.now):
             raise CommandError(reason)
+        parking = verb == "scale" and not moment.job.launcher
+        parks, wakes = scale_moves(moment.job, count, moment.now) if parking else ((), ())
         command = Command(
             id=secrets.token_hex(6),
             verb=verb,
@@ -109,13 +117,16 @@ class Feed:
             node=node,
             count=count,
             origin=origin,
+            job=self.job_id,
+            parks=parks,
+            wakes=wakes,
         )
         self.log.send(self.job_id, command)
         return command
 
     def wait(self, command: Command) -> CommandResult:
         """The logged result, done or refused."""
-        deadline = max(command.expires, time.time()) + RESULT_GRACE
+        deadline = max(command.expires, self.clock.now()) + RESULT_GRACE
         while True:
             moment = self.refresh()
             if result := result_of(moment.job, command):

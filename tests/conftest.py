@@ -1,9 +1,12 @@
+import contextlib
 import os
 import secrets
 import time
 
 import psutil
 import pytest
+
+from benchmarks.etcd_server import ETCD, Etcd
 
 MARK = "ELASTICBOARD_TEST_MARK"
 
@@ -40,3 +43,25 @@ def own_folder(tmp_path, monkeypatch):
     """No test sees the developer's log or leaves files in the checkout."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("ELASTICBOARD_LOG", raising=False)
+
+
+def need_etcd():
+    if not ETCD:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("etcd is not installed: run `make servers`")
+
+
+@pytest.fixture(scope="session")
+def shared_etcd(tmp_path_factory):
+    """For tests that leave it running and keep to a prefix of their own."""
+    need_etcd()
+    with Etcd(tmp_path_factory.mktemp("etcd")) as etcd:
+        yield etcd
+
+
+@pytest.fixture
+def start_etcd(tmp_path, no_leaks):
+    need_etcd()
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(
+            Etcd(tmp_path / f"etcd-{secrets.token_hex(2)}", *args, **options)
+        )

@@ -65,12 +65,12 @@ class Backend(Protocol):
 
 
 class Dynamic:
-    """c10d, and any other backend of torch's DynamicRendezvousHandler."""
+    """c10d, etcd3, and any other backend of torch's DynamicRendezvousHandler."""
 
     def __init__(self, params: RendezvousParameters) -> None:
         if params.backend in ("etcd", "etcd-v2"):
             raise ValueError(
-                f"--rdzv-backend={params.backend} speaks the v2 API that etcd has removed. Use c10d."
+                f"--rdzv-backend={params.backend} speaks the v2 API that etcd has removed. Use etcd3."
             )
         handler = get_rendezvous_handler(params)
         if not isinstance(handler, DynamicRendezvousHandler):
@@ -91,7 +91,8 @@ class Dynamic:
         self._steps.close()
 
     def abandon(self) -> None:
-        self._steps.abandon()
+        if self._params.backend == "etcd3":
+            self.store.leave()  # type: ignore[attr-defined]
 
     def retire(self, seats: Seats, gone: Collection[str]) -> None:
         self._steps.evict(set(gone) - {self.id}, seats.epoch)

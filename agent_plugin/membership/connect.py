@@ -7,13 +7,18 @@ import socket
 from dataclasses import dataclass
 
 from torch.distributed import TCPStore
-from torch.distributed.elastic.rendezvous import RendezvousParameters
+from torch.distributed.elastic.rendezvous import (
+    RendezvousConnectionError,
+    RendezvousError,
+    RendezvousParameters,
+)
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import DEFAULT_PORT
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from agent_plugin.membership.backends import Backend, Dynamic, Static
 from agent_plugin.membership.records import STORE_ERRORS
 from agent_plugin.torch_compat import is_this_machine
+from elasticboard.etcd import parse_address
 
 
 class NotYet(Exception):
@@ -40,8 +45,11 @@ def store_address(params: RendezvousParameters) -> tuple[str, int] | None:
     return None
 
 
-def own_address(store: tuple[str, int] | None) -> str:
+def own_address(params: RendezvousParameters) -> str:
     """This node's end of its route to the store. A host's own name often resolves to loopback."""
+    store = store_address(params)
+    if params.backend == "etcd3":
+        store = parse_address(params.endpoint, params.config).endpoints[0]
     with contextlib.suppress(OSError):
         if store:
             family, *_, address = socket.getaddrinfo(store[0], store[1] or 1, type=socket.SOCK_DGRAM)[0]
@@ -64,7 +72,23 @@ def _knock(host: str, port: int) -> str | None:
     return None
 
 
-def connect(params: RendezvousParameters, may_host: bool) -> Connection:
+def _connect_etcd(params: RendezvousParameters, again: bool) -> Connection:
+    """etcd is a service that should be up, so only a node that has reached it before waits for it."""
+    attempt = copy.copy(params)
+    # A call outlasts any outage: the agent's own thread judges how long the store may be silent.
+    attempt.config = params.config | {"read_timeout": 10**9, "rejoin": again}
+    try:
+        return Connection(Dynamic(attempt), is_host=False)
+    except RendezvousConnectionError as error:
+        if again:
+            raise NotYet(str(error).rstrip(".")) from None
+        raise RendezvousError(error) from None
+
+
+def connect(params: RendezvousParameters, may_host: bool, again: bool) -> Connection:
+    """`again`: this node has been connected before."""
+    if params.backend == "etcd3":
+        return _connect_etcd(params, again)
     if not (address := store_address(params)):
         return Connection(Dynamic(params), is_host=False)
     host, port = address

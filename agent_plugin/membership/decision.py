@@ -33,6 +33,7 @@ class Decision(Struct, frozen=True):
     spent: bool
     restarts: int
     gone: tuple[int, ...]  # group ranks
+    alone: bool = False  # one node made it without the store
 
 
 class Budget(Struct, frozen=True):

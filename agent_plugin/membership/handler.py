@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import cast
 
+from msgspec.structs import replace
 from torch.distributed import Store, TCPStore
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
@@ -44,6 +45,7 @@ from elasticboard.log import Recorder
 LINGER = 4.0  # seconds that the store's host stays, at most, for the others to learn how the job ended
 PAUSE_NOTICED = 2.0  # seconds; a longer gap between two looks means that this node was frozen
 _CLOSING = "closing"
+_PARKING = "parking"
 
 
 class JobOver(Exception):
@@ -81,6 +83,7 @@ class Membership(RendezvousHandler):
         self._was_frozen = False
         self._cancelled = False
         self.session: Session | None = None
+        self.parked = False  # it is to stay out of every round; any thread may set this
 
     # The agent's own thread.
 
@@ -145,10 +148,13 @@ class Membership(RendezvousHandler):
             or (self._link and self._link.broken)
             or self._unanswered > self._timing.join
         ):
-            cause = session.cause or Cause("node_lost", f"The rendezvous store was lost: {trouble}")
+            cause = session.cause or Cause("node_lost")
+            if cause.reason in ("node_lost", "worker_failed") and not reports[session.rank].primary:
+                # Connection errors in this node's workers are then more of the same, and cost no restart.
+                cause = Cause("node_lost", f"The rendezvous store was lost: {trouble}")
         else:
             return  # a store that lives elsewhere may answer again, and the workers do not need it
-        session.conclude(decide(cause, reports, told.budget if told else None))
+        session.conclude(replace(decide(cause, reports, told.budget if told else None), alone=True))
         self.remember(session)
         self._drop_link()
 
@@ -190,7 +196,9 @@ class Membership(RendezvousHandler):
         def say_goodbye() -> None:
             while session and not session.decision:  # the others may still be at the roll call
                 time.sleep(self._timing.poll)
-            waiting = close and link.is_host and session and link.backend.outsiders(session.seats)
+            closing = close and link.is_host and session
+            waiting = closing and session and link.backend.outsiders(session.seats)
+            waiting = waiting or (closing and link.records.get(_PARKING, bool))
             if close:
                 link.backend.close()
             else:
@@ -260,9 +268,9 @@ class Membership(RendezvousHandler):
         return link
 
     def _open_link(self) -> Link:
-        connection = connect(self._params, self._may_host and not self._was_frozen)
+        connection = connect(self._params, self._may_host and not self._was_frozen, bool(self._memory))
         one_host = is_loopback(self._params.local_addr)
-        self._bell = self._bell or Doorbell(self._params.local_addr or own_address(self._store_address))
+        self._bell = self._bell or Doorbell(self._params.local_addr or own_address(self._params))
         link = Link(connection, self._params.run_id, self._timing, self._bell, one_host, self._recorder)
         if link.records.get(_CLOSING, bool):
             link.close()
@@ -274,6 +282,10 @@ class Membership(RendezvousHandler):
         while not self._cancelled and link is self._link:
             if link.records.get(_CLOSING, bool):
                 raise _StoreLost
+            if self.parked:
+                self._stay_parked(link)
+                deadline = time.monotonic() + self._timing.join
+                continue
             if dead := set(link.dead):
                 link.backend.evict(dead)
                 link.dead -= dead
@@ -299,6 +311,19 @@ class Membership(RendezvousHandler):
             long_wait = self._notices.waited > TELL_AFTER
             time.sleep(2 * self._timing.idle_poll if long_wait else self._timing.poll)
         raise RoundOver
+
+    def _stay_parked(self, link: Link) -> None:
+        """A parked node that hosts the store goes on doing so."""
+        link.backend.leave()
+        link.records.put(_PARKING, True)
+        link.others, self._may_host = frozenset(), False
+        self._notices.tell(RendezvousWaiting("parked"))
+        while self.parked and not self._cancelled and link is self._link:
+            if end := link.records.get("end", JobEnded):
+                time.sleep(LINGER * link.is_host)
+                raise JobOver(end)
+            time.sleep(2 * self._timing.idle_poll)
+        self._notices, self._expected = Notices(self._recorder), ()
 
     def _open_master(self, round: int) -> tuple[str, int]:
         address = self._params.local_addr or socket.getfqdn()

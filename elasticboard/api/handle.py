@@ -110,7 +110,7 @@ class Handle:
         that: False, True, or the Jupyter server's base URL.
         """
         if self._dashboard is None or not self._dashboard.running:
-            self._dashboard = Dashboard(self._feed.log.source, job=self._feed.job_id)
+            self._dashboard = Dashboard(self._feed.log.location, job=self._feed.job_id)
             cells.own("dashboard", self._dashboard.close)
         return Page(self._dashboard, proxy, height)
 

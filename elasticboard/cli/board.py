@@ -42,7 +42,7 @@ def _serve(args: argparse.Namespace) -> int:
 
     try:
         serve(
-            log.source,
+            log.location,
             job=job,
             port=args.port,
             address=args.address,

@@ -79,7 +79,7 @@ def _run(args: argparse.Namespace, scenario: str | None) -> int:
             say(f"Job {feed.job_id} is logged in {feed.log.source}")
             if not args.no_dashboard:
                 board = stack.enter_context(
-                    Dashboard(feed.log.source, job=feed.job_id, port=args.port, address=args.address)
+                    Dashboard(feed.log.location, job=feed.job_id, port=args.port, address=args.address)
                 )
                 say(f"Dashboard: {board.url}")
         except (LaunchError, ValueError, OSError) as error:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from elasticboard.diagnosis import (
     absences,
     checkpoints,
+    clocks,
     crashes,
     deadlocks,
     exits,
@@ -146,6 +147,7 @@ def diagnose(job: Job, now: float) -> list[Finding]:
         *rendezvous.waiting_nodes(job, now),
         *rendezvous.late_master(job),
         *rendezvous.failed_agents(job, now),
+        *clocks.skewed_clocks(job),
     ]
     findings = history.with_passing_trouble(job, findings, succeeded)
     return sorted(
@@ -155,6 +157,7 @@ def diagnose(job: Job, now: float) -> list[Finding]:
             not item.active,
             _RANKING[item.severity],
             not item.blocking,
+            item.kind == "clock_skew",
             -item.round,
         ),
     )

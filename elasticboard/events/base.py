@@ -16,7 +16,7 @@ def _kind(class_name: str) -> str:
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind", tag=_kind):
     """One line of the log. The recorder fills in these fields."""
 
-    time: float = 0.0  # seconds since the epoch, by the writer's clock; never goes back within a writer
+    time: float = 0.0  # seconds since the epoch, on the job's clock (see log/clock.py)
     node: str = ""  # empty for the launcher
     writer: str = ""  # one process's stream; a node that is started again has a new one
     seq: int = 0
@@ -28,7 +28,7 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="k
 
     @property
     def order(self) -> tuple[float, str, int]:
-        """Sort key for display. Nothing that is concluded from a log depends on it."""
+        """Sort key for display."""
         return self.time, self.writer, self.seq
 
 

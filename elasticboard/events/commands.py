@@ -15,6 +15,9 @@ class Command(Value, frozen=True):
     node: str = ""
     count: int = 0  # of nodes, for `scale`
     origin: str = ""  # page, notebook, python or cli
+    job: str = ""  # a command that is copied to another job does nothing there
+    parks: tuple[str, ...] = ()  # the agents that a `scale` without a launcher takes out of the job
+    wakes: tuple[str, ...] = ()  # or brings back
 
     def describe(self) -> str:
         return f"scale to {self.count}" if self.verb == "scale" else f"{self.verb} {self.node}".strip()

@@ -67,10 +67,22 @@ class NodeLost(Event, frozen=True):
         return f"{self.target} was lost: {self.detail}"
 
 
+class ClockSkewed(Event, frozen=True):
+    """A writer has found its host's clock to differ from the job's, and makes up for that."""
+
+    ahead: float  # seconds; negative if it is behind, 0 if it agrees again
+
+    def describe(self) -> str:
+        if not self.ahead:
+            return "This host's clock agrees with the job's again"
+        side = "ahead of" if self.ahead > 0 else "behind"
+        return f"This host's clock is {format_duration(abs(self.ahead))} {side} the job's"
+
+
 class RendezvousWaiting(Event, frozen=True):
     """A node waits for its next round. Logged again whenever the picture changes."""
 
-    awaiting: Literal["store", "nodes", "vacancy", "seat"]
+    awaiting: Literal["store", "nodes", "vacancy", "seat", "parked"]
     endpoint: str = ""
     present: int = 0
     needed: int = 0
@@ -83,6 +95,8 @@ class RendezvousWaiting(Event, frozen=True):
                 return f"Waiting for the rendezvous host {self.endpoint}: {self.detail}"
             case "vacancy":
                 return "Standing by: the job has its maximum number of nodes"
+            case "parked":
+                return "Parked until the job is scaled up"
             case "seat":
                 return f"Waiting for its place: {self.detail}"
         return f"In the rendezvous: {plural(self.present, 'node')} present, {self.needed} needed"
@@ -173,6 +187,7 @@ class RoundEnded(Event, frozen=True):
     restarts: int = 0  # spent so far, this one included
     gone: tuple[str, ...] = ()  # nodes that were lost or left
     noticed_ago: float = 0.0  # seconds between this node's first knowledge and the decision
+    alone: bool = False  # this node could not reach the rendezvous store, and decided by itself
 
     def describe(self) -> str:
         verb = {"restart": "Restarting", "succeed": "Done", "fail": "Failing", "stop": "Stopping"}

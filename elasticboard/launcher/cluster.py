@@ -61,7 +61,7 @@ class Cluster:
             raise LaunchError(f"Cannot write the log in {log.source}: {error.strerror}.") from None
         scratch = tempfile.mkdtemp(prefix="elasticboard-")
         with tempfile.TemporaryFile() as order, tempfile.TemporaryFile() as complaint:
-            order.write(msgspec.json.encode(Order(plan, log.source, job, os.getpid(), scratch)))
+            order.write(msgspec.json.encode(Order(plan, log.location, job, os.getpid(), scratch)))
             order.seek(0)
             self._supervisor = subprocess.Popen(
                 [sys.executable, "-P", "-m", "elasticboard.launcher.supervisor", str(complaint.fileno())],

@@ -85,6 +85,7 @@ class Nodes:
             defaults
             | dict(os.environ)
             | plan.env
+            | {"PET_BOARD_LOG": order.source}  # it may hold a password, and anybody can read a command line
             | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
         )
         if plan.scenario:
@@ -111,7 +112,6 @@ class Nodes:
             "local-addr": "127.0.0.1",
             "log-dir": folder,
             "tee": 3,
-            "board-log": order.source,
             "board-job": order.job,
             "board-name": plan.job_name,
             "board-node": name,

@@ -17,7 +17,7 @@ from elasticboard.launcher.cluster import Order
 from elasticboard.launcher.gpus import visible_gpus
 from elasticboard.launcher.nodes import LIVE_NODES_KEY, NodeProcess, Nodes, Refused
 from elasticboard.log import LogError, Recorder, open_log
-from elasticboard.state import answered_by_launcher, needs_workers, refusal, result_of
+from elasticboard.state import answered_by_launcher, is_genuine, needs_workers, refusal, result_of
 
 POLL = 0.05  # seconds
 AGENTS_FIRST = 3.0  # seconds
@@ -135,7 +135,8 @@ class Supervisor:
     def _read_commands(self) -> None:
         try:
             for command in self._commands.poll():
-                if command.id not in self._seen:
+                genuine = is_genuine(command, self._order.job, self._recorder.clock.now())
+                if genuine and command.id not in self._seen:
                     self._seen.add(command.id)
                     # The agents' answer to a restart and the end of their round reach the log in any order.
                     self._unanswered[command] = time.monotonic() + AGENTS_FIRST * needs_workers(command)

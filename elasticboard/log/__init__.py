@@ -2,6 +2,7 @@
 
 import os
 
+from elasticboard.log.clock import JobClock
 from elasticboard.log.directory import DirectoryLog
 from elasticboard.log.protocol import FORMAT_VERSION, Batch, CommandReader, JobEntry, Log, LogError, Reader
 from elasticboard.log.recorder import Recorder, new_job_id, safe_name
@@ -10,6 +11,7 @@ __all__ = [
     "FORMAT_VERSION",
     "Batch",
     "CommandReader",
+    "JobClock",
     "JobEntry",
     "Log",
     "LogError",
@@ -27,6 +29,11 @@ Source = str | os.PathLike[str]
 def open_log(source: Source | None = None) -> Log:
     """The log at `source`, else at $ELASTICBOARD_LOG, else in ./elasticboard-logs. Does no I/O."""
     location = os.fspath(source or os.environ.get("ELASTICBOARD_LOG") or "elasticboard-logs")
-    if "://" in location:
-        raise LogError(f"Cannot open a log at {location.partition('://')[0]}://…: give a directory.")
+    if location.startswith("etcd://"):
+        from elasticboard.log.etcd import EtcdLog
+
+        return EtcdLog(location)
+    if "://" in location or location.startswith("etcd:/"):
+        scheme = location.partition(":")[0]
+        raise LogError(f"Cannot open a log at {scheme}:…. Give a directory, or etcd://HOST:PORT/PREFIX.")
     return DirectoryLog(location)

@@ -10,18 +10,20 @@ import msgspec
 from elasticboard.events import Command, Pulse, Record
 from elasticboard.events.codec import DamagedLine, decode, decode_command, encode
 from elasticboard.log.lines import MAX_LINE, LineFollower
-from elasticboard.log.protocol import FORMAT_VERSION, Batch, JobEntry, LogError
+from elasticboard.log.protocol import (
+    CLAIM_LIFETIME,
+    Batch,
+    Header,
+    JobEntry,
+    LogError,
+    check_job_id,
+    new_header,
+)
 
 HEADER = "job.json"
 COMMANDS = "commands.jsonl"
 EVENTS, PULSES, LATEST = ".events.jsonl", ".pulses.jsonl", ".latest.json"
-CLAIM_LIFETIME = 10.0  # seconds; waiting nodes renew their claim far more often
-
-
-class _Header(msgspec.Struct):
-    format: str
-    version: float
-    created: float = 0.0
+CLOCK = ".clock"
 
 
 def _small_file(path: Path) -> bytes:
@@ -29,14 +31,14 @@ def _small_file(path: Path) -> bytes:
         return file.read(MAX_LINE).removeprefix(b"\xef\xbb\xbf")
 
 
-def _header(folder: Path) -> _Header | None:
+def _header(folder: Path) -> Header | None:
     """None where the folder holds no job. Streams without a readable header still open."""
     with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        header = msgspec.json.decode(_small_file(folder / HEADER), type=_Header)
+        header = msgspec.json.decode(_small_file(folder / HEADER), type=Header)
         return header if header.format == "elasticboard" else None
     with contextlib.suppress(OSError):
         if streams := list(folder.glob(f"*{EVENTS}")):
-            return _Header("elasticboard", FORMAT_VERSION, min(path.stat().st_mtime for path in streams))
+            return new_header(min(path.stat().st_mtime for path in streams))
     return None
 
 
@@ -56,9 +58,10 @@ class DirectoryLog:
     def source(self) -> str:
         return str(self._root)
 
+    location = source
+
     def _folder(self, job: str) -> Path:
-        if not job or "/" in job or "\0" in job or job.startswith("."):
-            raise LogError(f"{job!r} is not a job id.")
+        check_job_id(job)
         return self._root if job == self._root.name and _header(self._root) else self._root / job
 
     def jobs(self) -> list[JobEntry]:
@@ -82,12 +85,8 @@ class DirectoryLog:
         return sorted(found, key=lambda job: (job.created, job.id), reverse=True)
 
     def reader(self, job: str) -> "_Reader":
-        header = _header(self._folder(job))
-        if header and header.version >= FORMAT_VERSION + 1:
-            raise LogError(
-                f"Job {job} is in log format {header.version:g}, and this elasticboard reads format "
-                f"{FORMAT_VERSION}. Upgrade elasticboard to open it."
-            )
+        if header := _header(self._folder(job)):
+            header.check(job)
         return _Reader(self._folder(job))
 
     def writer(self, job: str, writer: str) -> "_Writer":
@@ -118,6 +117,41 @@ class DirectoryLog:
     def release(self, launch: str) -> None:
         (self._root / f".waiting-{launch}").unlink(missing_ok=True)
 
+    def read_clock(self, job: str) -> bytes | None:
+        try:
+            with (self._folder(job) / CLOCK).open("rb", buffering=0) as file:
+                return file.read(64)
+        except OSError:
+            return None
+
+    def write_clock(self, job: str, tick: bytes, first: bool) -> None:
+        """In place: NFS shows a file's new content at the next open, but may hide a rename."""
+        folder = self._folder(job)
+        if first:
+            folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            descriptor = os.open(folder / CLOCK, os.O_WRONLY | os.O_CREAT | os.O_EXCL * first, 0o666)
+            with open(descriptor, "wb", buffering=0) as file:
+                file.write(tick)
+
+    def remove(self, job: str) -> None:
+        """Files that somebody else has put in the job's folder stay."""
+        folder = self._folder(job)
+        try:
+            streams = [path for path in folder.iterdir() if path.name.endswith((EVENTS, PULSES, LATEST))]
+            for path in (
+                *streams,
+                *folder.glob(".*.tmp"),
+                folder / CLOCK,
+                folder / COMMANDS,
+                folder / HEADER,
+            ):
+                path.unlink(missing_ok=True)
+            if not any(folder.iterdir()) and not folder.is_symlink():
+                folder.rmdir()
+        except OSError as error:
+            raise LogError(f"Cannot delete {error.filename}: {error.strerror}.") from None
+
 
 class _Writer:
     def __init__(self, folder: Path, name: str) -> None:
@@ -129,8 +163,7 @@ class _Writer:
         """Runs before every write, so that a log that was deleted comes back."""
         if not (self._folder / HEADER).exists():
             self._folder.mkdir(parents=True, exist_ok=True)
-            header = _Header("elasticboard", FORMAT_VERSION, time.time())
-            _replace(self._folder / HEADER, encode(header), self._name)
+            _replace(self._folder / HEADER, encode(new_header()), self._name)
             (self._folder / COMMANDS).touch()  # NFS can hide a new file from other hosts for a minute
 
     def append(self, records: list[Record]) -> None:
@@ -152,7 +185,8 @@ class _Writer:
         for suffix in (EVENTS, PULSES, LATEST):
             (self._folder / f"{self._name}{suffix}").unlink(missing_ok=True)
         with contextlib.suppress(OSError):
-            if {path.name for path in self._folder.iterdir()} <= {HEADER, COMMANDS}:
+            if {path.name for path in self._folder.iterdir()} <= {HEADER, COMMANDS, CLOCK}:
+                (self._folder / CLOCK).unlink(missing_ok=True)
                 (self._folder / HEADER).unlink()
                 (self._folder / COMMANDS).unlink()
                 self._folder.rmdir()

@@ -1,15 +1,42 @@
 """What any place that holds logs must offer."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Protocol
+
+import msgspec
 
 from elasticboard.events import Command, Pulse, Record
 
 FORMAT_VERSION = 1
+CLAIM_LIFETIME = 10.0  # seconds; waiting nodes renew their claim far more often
 
 
 class LogError(Exception):
     """A log cannot be read or written. The message names the cause and is meant for the user."""
+
+
+class Header(msgspec.Struct):
+    format: str
+    version: float
+    created: float = 0.0
+
+    def check(self, job: str) -> None:
+        if self.version >= FORMAT_VERSION + 1:
+            raise LogError(
+                f"Job {job} is in log format {self.version:g}, and this elasticboard reads format "
+                f"{FORMAT_VERSION}. Upgrade elasticboard to open it."
+            )
+
+
+def new_header(created: float | None = None) -> Header:
+    return Header("elasticboard", FORMAT_VERSION, time.time() if created is None else created)
+
+
+def check_job_id(job: str) -> str:
+    if not job or "/" in job or "\0" in job or job.startswith("."):
+        raise LogError(f"{job!r} is not a job id.")
+    return job
 
 
 @dataclass(frozen=True)
@@ -48,7 +75,12 @@ class Writer(Protocol):
 
 class Log(Protocol):
     @property
-    def source(self) -> str: ...
+    def source(self) -> str:
+        """For people: it holds no credentials."""
+
+    @property
+    def location(self) -> str:
+        """What opens this log again. Never to be shown, logged or put on a command line."""
 
     def jobs(self) -> list[JobEntry]:
         """Newest first."""
@@ -69,3 +101,11 @@ class Log(Protocol):
 
     def release(self, launch: str) -> None:
         """End the claim: the next launch with the same command is a new job."""
+
+    def read_clock(self, job: str) -> bytes | None: ...
+
+    def write_clock(self, job: str, tick: bytes, first: bool) -> None:
+        """Ticks are of one length. With `first`, one that is there already stands."""
+
+    def remove(self, job: str) -> None:
+        """Delete a job for good."""

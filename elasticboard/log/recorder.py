@@ -10,7 +10,8 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from elasticboard.events import Event, Pulse, Record
+from elasticboard.events import ClockSkewed, Event, Pulse, Record
+from elasticboard.log.clock import TICK, JobClock
 from elasticboard.log.protocol import Log, Writer
 
 R = TypeVar("R", bound=Record)
@@ -42,8 +43,9 @@ class Recorder:
         self.job: str | None = None
         self.round = 0
         self.dropped = 0
+        self.clock = JobClock(log)
+        self._told_offset = 0.0
         self._seq = 0
-        self._time = 0.0
         self._queue: deque[Record] = deque()
         self._latest: Pulse | None = None
         self._early: list[Record] | None = []  # written again if the job turns out to be another
@@ -90,10 +92,9 @@ class Recorder:
 
     def _stamp(self, record: R) -> R:
         self._seq += 1
-        self._time = max(self._time, round(time.time(), 3))
         return replace(
             record,
-            time=self._time,
+            time=round(self.clock.local(), 3),
             node=self.node,
             writer=self.writer,
             seq=self._seq,
@@ -112,6 +113,10 @@ class Recorder:
     def _has_work(self) -> bool:
         return self.job is not None and bool(self._queue or self._latest)
 
+    def _on_job_clock(self, record: R) -> R:
+        offset = self.clock.offset
+        return replace(record, time=round(record.time + offset, 3)) if offset else record
+
     def _run(self) -> None:
         stream: Writer | None = None
         stream_job, warned = None, False
@@ -119,7 +124,9 @@ class Recorder:
             with self._changed:
                 self._busy = False
                 self._changed.notify_all()
-                self._changed.wait_for(lambda: self._closed or self._has_work())
+                self._changed.wait_for(
+                    lambda: self._closed or self._has_work(), TICK if self.clock.keeps else None
+                )
                 if self._closed or self.job is None:
                     return
                 job, queue, records, latest = self.job, self._queue, list(self._queue), self._latest
@@ -129,17 +136,22 @@ class Recorder:
                     if stream is not None:
                         stream.discard()
                     stream, stream_job = self.log.writer(job, self.writer), job
-                stream.append(records)
+                self.clock.tend(job)
+                if self.clock.offset != self._told_offset:
+                    self._told_offset = self.clock.offset
+                    self.emit(ClockSkewed(-self.clock.offset))
+                stream.append([self._on_job_clock(record) for record in records])
                 with self._changed:
                     for _ in records:
                         queue.popleft()
                 if latest:
-                    stream.publish(latest)
+                    stream.publish(self._on_job_clock(latest))
             except Exception as error:  # watching must not harm training
                 if not warned:
                     warned = True
                     print(
-                        f"[elasticboard] Cannot write to {self.log.source}: {error}. Training goes on; "
+                        f"[elasticboard] Cannot write to {self.log.source}: {str(error).rstrip('.')}. "
+                        "Training goes on; "
                         f"up to {QUEUE_LIMIT} records are kept until the log is back.",
                         file=sys.stderr,
                     )

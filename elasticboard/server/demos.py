@@ -21,7 +21,7 @@ class Demos:
             plan = scenario_plan(scenario)  # only a name comes from the browser, never a path or a command
             with self._lock:
                 self._stop(shown)
-                self._cluster = Cluster(plan, self._catalog.log.source, quiet=True)
+                self._cluster = Cluster(plan, self._catalog.log.location, quiet=True)
                 return self._cluster.feed.job_id
         except (ValueError, LaunchError) as error:
             raise CommandError(str(error)) from None

@@ -21,7 +21,6 @@ class ServeError(OSError):
 class Order(msgspec.Struct):
     """What the owner asks of the child."""
 
-    source: str
     job: str | None
     port: int | None
     address: str | None
@@ -58,11 +57,12 @@ class Dashboard:
     def __init__(
         self, source: str, *, job: str | None = None, port: int | None = None, address: str | None = None
     ) -> None:
-        order = msgspec.json.encode(Order(source, job, port, address)).decode()
+        order = msgspec.json.encode(Order(job, port, address)).decode()
         reaper = Reaper()
         self._answer: Answer | None = None
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", "elasticboard.server.standalone", order],
+            env=os.environ | {"ELASTICBOARD_LOG": source},  # it may hold a password
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C and a kernel's interrupt are for the owner alone

@@ -42,7 +42,7 @@ def _listen(site: Site, address: str, port: int | None, prefix: str, origins: Se
 
 
 def serve(
-    source: str,
+    source: str | None,
     *,
     announce: Callable[[str], None],
     job: str | None = None,
@@ -77,7 +77,7 @@ def _serve_for_owner(order: Order) -> int:
 
     try:
         serve(
-            order.source,
+            None,
             job=order.job,
             port=order.port,
             address=order.address,

@@ -12,10 +12,12 @@ from elasticboard.state.accounting import (
 from elasticboard.state.checkpoints import Checkpoint
 from elasticboard.state.commands import (
     answered_by_launcher,
-    needs_launcher,
+    is_genuine,
     needs_workers,
+    node_range,
     refusal,
     result_of,
+    scale_moves,
     unavailable,
 )
 from elasticboard.state.job import Job
@@ -34,11 +36,13 @@ __all__ = [
     "current_step",
     "goodput",
     "incidents",
+    "is_genuine",
     "last_good_checkpoint",
-    "needs_launcher",
     "needs_workers",
+    "node_range",
     "refusal",
     "result_of",
+    "scale_moves",
     "step_offsets",
     "step_rate",
     "unavailable",

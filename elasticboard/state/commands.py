@@ -3,14 +3,44 @@
 from collections.abc import Collection
 
 from elasticboard.events import Command, CommandResult, Verb
+from elasticboard.events.text import plural
 from elasticboard.state.job import Job
 
 NEEDS_NODE = ("kill", "drain", "freeze", "thaw")
+NEEDS_LAUNCHER = ("freeze", "thaw")  # only it can signal a node from outside
+LONGEST_LIFE = 60.0  # seconds; a command that claims more was not made by `Feed.send`
 
 
-def needs_launcher(verb: Verb, node: str) -> bool:
-    """Only a launcher can start processes, or signal a node from outside."""
-    return verb in ("scale", "freeze", "thaw") or (verb == "restart" and bool(node))
+def node_range(job: Job) -> tuple[int, int]:
+    told = job.launcher or job.config
+    return (told.min_nodes, told.max_nodes) if told else (1, 1)
+
+
+def scale_moves(job: Job, count: int, now: float) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The agents to park, and the parked ones to bring back, so that `count` are left in the job."""
+    states = job.node_states(now)
+    taking_part = [name for wanted in ("active", "waiting") for name in states if states[name] == wanted]
+    parked = [name for name, state in states.items() if state == "parked"]
+    return tuple(taking_part[count:]), tuple(parked[: max(0, count - len(taking_part))])
+
+
+def _scale_refusal(job: Job, command: Command, now: float) -> str | None:
+    low, high = node_range(job)
+    if not low <= command.count <= high:
+        return f"{command.count} is out of range: the job runs on {low} to {high} nodes."
+    if job.launcher:
+        return None
+    running = sum(state in ("active", "waiting", "parked") for state in job.node_states(now).values())
+    if command.count > running:
+        return f"The job has {plural(running, 'agent')}, parked ones included. Start more with its scheduler."
+    if (command.parks, command.wakes) != scale_moves(job, command.count, now):
+        return "The job's nodes have changed since it was issued. Look again, then repeat it."
+    return None
+
+
+def is_genuine(command: Command, job: str, now: float) -> bool:
+    """False for one that was copied from another job, or made to last. Those get no answer."""
+    return command.job == job and command.expires - now <= LONGEST_LIFE
 
 
 def needs_workers(command: Command) -> bool:
@@ -23,7 +53,7 @@ def unavailable(job: Job, verb: Verb, node: str, now: float) -> str | None:
         return f"The job has ended ({outcome})."
     if job.is_silent(now):
         return "No node of this job is writing to the log."
-    if needs_launcher(verb, node) and not job.launcher:
+    if verb in NEEDS_LAUNCHER and not job.launcher:
         return "That needs the embedded launcher, and this job's nodes were started by something else."
     return None
 
@@ -34,15 +64,13 @@ def refusal(job: Job, command: Command, now: float, nodes: Collection[str] | Non
         return reason
     if now > command.expires:
         return f"It expired {now - command.expires:.0f} s ago."
-    if command.round < job.round_number and command.verb not in ("stacks", "stop"):
+    if command.round != job.round_number and command.verb not in ("stacks", "stop"):
         return (
             f"It was issued against rendezvous version {command.round}, and the job is at "
             f"{job.round_number}. Look again, then repeat it."
         )
-    if command.verb == "scale" and (launcher := job.launcher):
-        low, high = launcher.min_nodes, launcher.max_nodes
-        if not low <= command.count <= high:
-            return f"{command.count} is out of range: the job runs on {low} to {high} nodes."
+    if command.verb == "scale" and (reason := _scale_refusal(job, command, now)):
+        return reason
     if command.verb in NEEDS_NODE and not command.node:
         return f"{command.verb} needs a node's name."
     known = job.nodes if nodes is None else nodes

@@ -7,7 +7,8 @@ from elasticboard import events as ev
 
 SILENT_AFTER = 15.0  # seconds without a pulse; pulses come every second
 
-NodeState = Literal["waiting", "active", "exited", "dead", "lost"]  # dead: another process saw it go
+# dead: another process saw it go. lost: it is silent in the log.
+NodeState = Literal["waiting", "active", "parked", "exited", "dead", "lost"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class Life:
             case ev.NodeExited():
                 return replace(life, exited=record)
             case ev.RendezvousWaiting():
-                return replace(life, waiting=record, waiting_since=life.waiting_since or record.time)
+                was_parked = life.waiting and life.waiting.awaiting == "parked"
+                since = record.time if was_parked else life.waiting_since or record.time
+                return replace(life, waiting=record, waiting_since=since)
             case ev.RoundStarted():
                 return replace(life, waiting=None, waiting_since=0.0)
         return life
@@ -45,4 +48,6 @@ class Life:
             return "dead"
         if now - self.heard > SILENT_AFTER:
             return "lost"
+        if self.waiting and self.waiting.awaiting == "parked":
+            return "parked"
         return "waiting" if self.waiting or not self.round else "active"

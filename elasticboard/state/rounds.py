@@ -94,7 +94,8 @@ class Round:
     @property
     def ending(self) -> ev.RoundEnded | None:
         """As told by a node that took part in the decision, not by one that woke up later."""
-        return min(self.endings.values(), key=lambda end: (end.node in end.gone, end.order), default=None)
+        endings = self.endings.values()
+        return min(endings, key=lambda end: (end.alone, end.node in end.gone, end.order), default=None)
 
     @property
     def open_stall(self) -> ev.StallBegan | None:

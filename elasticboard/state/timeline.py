@@ -98,7 +98,8 @@ def _changes(
             changes.append((min(began, ends[round.number]), "training", round.number))
         if ends[round.number] < last:
             changes.append((ends[round.number], "down", 0))
-    if since := job.lives[started.writer].waiting_since:
+    life = job.lives[started.writer]
+    if life.waiting and life.waiting.awaiting != "parked" and (since := life.waiting_since):
         changes.append((since, "rendezvous", 0))
     yield from (change for change in changes if change[0] < end)
     yield end, "down", 0

@@ -6,7 +6,7 @@ from elasticboard.events import CommandResult, Verb
 from elasticboard.events.text import plural
 from elasticboard.feed import RESULT_GRACE
 from elasticboard.scenarios import SCENARIOS
-from elasticboard.state import result_of, unavailable
+from elasticboard.state import node_range, result_of, unavailable
 from elasticboard.views.markup import Html, tag
 from elasticboard.views.parts import Tone, capital, card, pill, when
 from elasticboard.views.scene import Attempt, Scene
@@ -35,13 +35,14 @@ def why_not(scene: Scene, verb: Verb, node: str = "") -> str | None:
     job = scene.job
     if reason := unavailable(job, verb, node, scene.now):
         return reason
-    if verb == "scale" and job.launcher and job.launcher.min_nodes == job.launcher.max_nodes:
-        return f"This job runs on exactly {plural(job.launcher.min_nodes, 'node')}."
+    low, high = node_range(job)
+    if verb == "scale" and low == high:
+        return f"This job runs on exactly {plural(low, 'node')}."
     if verb in ("stacks", "restart") and not node and not job.round:
         return "No worker has started yet."
     if node and node not in job.nodes:
         return f"There is no node {node}."
-    if node and verb in ("kill", "drain", "freeze", "thaw"):
+    if node and (verb != "restart" or not job.launcher):
         state = job.node_states(scene.now)[node]
         # A frozen node counts as dead to its peers, but its processes are still there.
         if state == "exited" or (state == "dead" and (verb == "drain" or not is_frozen(scene, node))):
@@ -144,22 +145,20 @@ def _node_rows(scene: Scene, demo: bool) -> list[Html]:
 def controls(scene: Scene) -> Html:
     job, launcher = scene.job, scene.job.launcher
     demo = bool(launcher and launcher.scenario)
+    low, high = node_range(job)
     size = tag(
         "input",
         type="number",
         name="count",
         aria_label="Number of nodes",
-        value=len(job.round.members) if job.round else launcher.nodes if launcher else 1,
-        min=launcher.min_nodes if launcher else 1,
-        max=launcher.max_nodes if launcher else None,
+        value=len(job.round.members) if job.round else launcher.nodes if launcher else low,
+        min=low,
+        max=high,
     )
-    limits = ""
-    if launcher:
-        least = "exactly" if launcher.min_nodes == launcher.max_nodes else f"{launcher.min_nodes} to"
-        limits = f"{least} {plural(launcher.max_nodes, 'node')}"
+    limits = f"{'exactly' if low == high else f'{low} to'} {plural(high, 'node')}"
+    if parked := sum(state == "parked" for state in job.node_states(scene.now).values()):
+        limits += f"; {parked:,} parked"
     reason = why_not(scene, "stop")
-    if not reason and not launcher:
-        reason = "Scaling and restarting a node need the embedded launcher; this job has another."
     return card(
         "controls",
         "Controls",

@@ -86,7 +86,11 @@ def rank_map(scene: Scene, round: Round) -> Html:
 
 def _waiting(scene: Scene) -> Html:
     states = scene.job.node_states(scene.now)
-    lives = [life for name, life in scene.job.nodes.items() if life.waiting and states[name] == "waiting"]
+    lives = [
+        life
+        for name, life in scene.job.nodes.items()
+        if life.waiting and states[name] in ("waiting", "parked")
+    ]
     if not lives or scene.moment.finished:
         return Html()
     rows = (

@@ -209,15 +209,16 @@ class Viewer:
             if self.locked:
                 raise CommandError(self.locked)
             feed = self.catalog.feed(press.job)
-            issued = press.issued if 0 < press.issued < now else now
-            queued = self.origin == "notebook" and now - issued > QUEUED_TOO_LONG
+            age = now - press.issued if 0 < press.issued < now else 0.0
+            queued = self.origin == "notebook" and age > QUEUED_TOO_LONG
+            attempt = replace(attempt, time=feed.clock.now())
             command = feed.send(
                 press.verb,
                 press.node,
                 press.count,
                 origin=self.origin,
                 round=press.round,
-                issued=issued,
+                issued=attempt.time - age,
                 lifetime=QUEUED_TOO_LONG if queued else COMMAND_LIFETIME,
             )
             attempt = replace(attempt, command=command)

@@ -139,8 +139,8 @@ def test_a_real_hang_is_explained_on_the_first_screen(tmp_path, visit, no_leaks)
         expect(figure(page, "Rendezvous")).to_have_text("v2")
         expect(page.locator(".incidents")).to_be_visible()
 
-        told = job.events().query("kind == 'finding_raised'").time.iloc[0].timestamp()
-        replay = visit(f"{url}&job={job.id}&time={told + 0.01}")
+        hung = job.events().query("kind == 'round_ended'").time.iloc[0].timestamp() - 0.5
+        replay = visit(f"{url}&job={job.id}&time={hung}")
         expect(replay.locator(".state")).to_contain_text("hung")
         expect(figure(replay, "Rendezvous")).to_have_text("v1")
 

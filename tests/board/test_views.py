@@ -189,7 +189,8 @@ def test_a_button_that_cannot_work_has_a_reason():
     assert why_not(scene_of(live), "kill", "node-0") == "node-0 is not running."
     assert why_not(scene_of(live), "kill", "node-9") == "There is no node node-9."
     assert why_not(scene_of(live, locked="View only."), "stacks") == "View only."
-    assert "embedded launcher" in why_not(scene_of(foreign), "scale")
+    assert "embedded launcher" in why_not(scene_of(foreign), "freeze", "node-1")
+    assert why_not(scene_of(foreign), "restart", "node-0") == "node-0 is not running."
     assert "has ended" in why_not(scene_of(ended), "stop")
     assert "replay" in why_not(Scene(live.at(live.now - 5), live, Focus()), "stop")
 

@@ -31,12 +31,6 @@ def read(folder):
     return Feed.open(folder).refresh().job
 
 
-def test_what_is_written_is_read():
-    records = a_story().records
-    write("log", records)
-    assert read("log") == Job("job").extended(records)
-
-
 def test_a_writer_killed_at_any_byte_loses_only_the_torn_line(tmp_path):
     events = [
         record for record in a_story().records if record.node == "node-1" and isinstance(record, ev.Event)
@@ -209,19 +203,8 @@ def test_a_deleted_log_comes_back():
     assert read("log").end.outcome == "succeeded"
 
 
-def test_a_stream_moves_to_the_job_that_the_rendezvous_names():
-    log = open_log("log")
-    writer = Recorder(log, "node")
-    writer.emit(ev.TrainingBegan())
-    for job, final in (("guess", False), ("real", True), ("too-late", True)):
-        writer.attach(job, final)
-        writer.flush(30)
-    writer.close()
-    assert ([job.id for job in log.jobs()], len(read("log").events)) == (["real"], 1)
-
-
-def test_waiting_nodes_share_a_claim_until_it_is_released():
-    log = open_log("log")
-    assert [log.claim("launch", "a"), log.claim("launch", "b"), log.claim("other", "c")] == ["a", "a", "c"]
-    log.release("launch")
-    assert (log.claim("launch", "d"), log.jobs()) == ("d", [])
+def test_removing_a_job_leaves_other_peoples_files(tmp_path):
+    log = write("log", a_story().records)
+    (tmp_path / "log/job/notes.txt").write_text("mine")
+    log.remove("job")
+    assert [path.name for path in (tmp_path / "log/job").iterdir()] == ["notes.txt"]

@@ -76,6 +76,7 @@ def test_a_save_that_is_cut_short_spoils_the_file_that_it_overwrote():
         ({"verb": "kill"}, "needs a node"),
         ({"expires": 1.0}, "expired"),
         ({"round": 1}, "against rendezvous version 1, and the job is at 2"),
+        ({"round": 3}, "against rendezvous version 3"),
         ({"round": 1, "verb": "stop"}, None),
     ],
 )
@@ -88,10 +89,19 @@ def test_a_command_is_refused_with_its_reason(change, reason):
     assert refusal is None if reason is None else reason in refusal
 
 
-def test_only_a_launcher_can_scale():
-    story = Story(2)
-    assert "launcher" in state.unavailable(story.job, "scale", "", story.now)
-    assert state.unavailable(story.job, "restart", "", story.now) is None
+def test_without_a_launcher_scaling_parks_agents_and_brings_them_back():
+    story = Story(4, min_nodes=1, max_nodes=6).new_round(3).add(3, ev.RendezvousWaiting("parked"))
+    job, now = story.job, story.now
+    moves = [state.scale_moves(job, count, now) for count in (1, 3, 4)]
+    assert moves == [(("node-1", "node-2"), ()), ((), ()), ((), ("node-3",))]
+
+    def refusal(count, **moved):
+        return state.refusal(job, ev.Command("a", "scale", now + 9, 2, count=count, **moved), now)
+
+    assert refusal(4, wakes=("node-3",)) is None
+    assert "4 agents, parked ones included" in refusal(5, wakes=("node-3",))
+    assert "nodes have changed" in refusal(2, parks=("node-0",))
+    assert "launcher" in state.unavailable(job, "freeze", "node-0", now)
 
 
 @settings(derandomize=True, database=None, deadline=None)

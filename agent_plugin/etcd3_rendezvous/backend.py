@@ -1,0 +1,80 @@
+"""The rendezvous state in one key, changed by compare and swap."""
+
+import random
+import time
+import zlib
+from datetime import timedelta
+from typing import Any
+
+from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousParameters, RendezvousStateError
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import RendezvousBackend, create_handler
+
+from agent_plugin.etcd3_rendezvous.keyspace import Keyspace, as_rendezvous_error
+from agent_plugin.etcd3_rendezvous.store import Etcd3Store
+from elasticboard.etcd import Client, EtcdError, parse_address
+
+DEFAULTS = {"connect_timeout": 3, "read_timeout": 60, "ttl": 600}  # seconds
+DEFAULT_PREFIX = "elasticboard-rendezvous"
+STORE_TIMEOUT = timedelta(seconds=300)  # as torch's own stores
+LONGEST_PAUSE = 1.0  # seconds
+
+
+class Etcd3Backend(RendezvousBackend):
+    def __init__(self, keyspace: Keyspace) -> None:
+        self._space = keyspace
+        self._key = keyspace.keys + b"state"
+        self._known: tuple[bytes, int] | None = None
+        self._collisions = 0
+
+    @property
+    def name(self) -> str:
+        return "etcd3"
+
+    def _learn(self, found: Any) -> tuple[bytes, int] | None:
+        try:
+            self._known = (zlib.decompress(found[0].value), found[0].mod_revision) if found else None
+        except zlib.error:
+            raise RendezvousStateError("The rendezvous state in etcd is damaged.") from None
+        return self._known
+
+    def get_state(self) -> tuple[bytes, int] | None:
+        """A state that has not changed is not sent again."""
+        client, known = self._space.client, self._known
+        same = client.unchanged(self._key, known[1] if known else 0)
+        with as_rendezvous_error():
+            reply = client.txn([], when=[same], otherwise=[client.get(self._key)])
+        return known if reply.succeeded else self._learn(reply.responses[0].response_range.kvs)
+
+    def set_state(self, state: bytes, token: Any = None) -> tuple[bytes, int, bool] | None:
+        client = self._space.client
+        revision, began = token if isinstance(token, int) else 0, time.monotonic()
+        put = client.put(self._key, zlib.compress(state, 1), self._space.lease)
+        with as_rendezvous_error():
+            reply = client.txn([put], when=[client.unchanged(self._key, revision)])
+        if reply.succeeded:
+            self._known, self._collisions = (state, reply.header.revision), 0
+            return (*self._known, True)
+        # torch tries again at once. Of n nodes that do, n - 1 lose again, so they are spread out.
+        self._collisions += 1
+        spread = (time.monotonic() - began) * 2 ** min(self._collisions, 10)
+        time.sleep(random.uniform(0, min(LONGEST_PAUSE, spread)))
+        return (*current, False) if (current := self.get_state()) else None
+
+
+def _seconds(params: RendezvousParameters, key: str) -> int:
+    if (value := params.get_as_int(key, DEFAULTS[key]) or 0) <= 0:
+        raise ValueError(f"--rdzv-conf {key} must be positive, not {value}.")
+    return value
+
+
+def create_etcd3_handler(params: RendezvousParameters) -> RendezvousHandler:
+    connect, read, ttl = (_seconds(params, key) for key in DEFAULTS)
+    try:
+        client = Client(parse_address(params.endpoint or "localhost", params.config), connect)
+    except EtcdError as error:
+        raise ValueError(str(error)) from None
+    prefix, rejoin = str(params.get("key_prefix", DEFAULT_PREFIX)), bool(params.get_as_bool("rejoin"))
+    with as_rendezvous_error():
+        keyspace = Keyspace(client, prefix, params.run_id, ttl, rejoin)
+    client.patience = read
+    return create_handler(Etcd3Store(keyspace, STORE_TIMEOUT), Etcd3Backend(keyspace), params)

@@ -1,0 +1,52 @@
+"""Copying a job from any log to a folder."""
+
+import os
+import shutil
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from elasticboard.events import Pulse, Record
+from elasticboard.events.codec import encode
+from elasticboard.log.directory import HEADER, DirectoryLog
+from elasticboard.log.protocol import Batch, Log, LogError, new_header
+from elasticboard.log.recorder import safe_name
+
+
+def _write(folder: DirectoryLog, job: str, records: list[Record]) -> None:
+    streams: defaultdict[str, dict[int, Record]] = defaultdict(dict)
+    for record in records:
+        known = streams[record.writer].get(record.seq)
+        # A pulse of the history comes again as the latest, and then has the workers' output.
+        if not (isinstance(known, Pulse) and any(rank.output for rank in known.ranks)):
+            streams[record.writer][record.seq] = record
+    folder.writer(job, "export").append([])
+    for name, stream in streams.items():
+        ordered = [record for _, record in sorted(stream.items())]
+        writer = folder.writer(job, ".".join(map(safe_name, name.rsplit(".", 1))))
+        writer.append([item for item in ordered if not isinstance(item, Pulse) or item.kept])
+        if pulses := [item for item in ordered if isinstance(item, Pulse)]:
+            writer.publish(pulses[-1])
+
+
+def export(log: Log, job: str, destination: str) -> tuple[Path, Batch]:
+    """The new job folder, which appears whole or not at all, and what went into it."""
+    if "://" in destination:
+        raise LogError("A job can only be exported to a folder.")
+    target = Path(destination).expanduser().absolute() / job
+    if os.path.lexists(target):
+        raise LogError(f"{target} exists already. Delete it, or export to another folder.")
+    created = next((entry.created for entry in log.jobs() if entry.id == job), None)
+    batch = log.reader(job).poll()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=target.parent))
+        try:
+            _write(DirectoryLog(scratch), job, batch.records)
+            (scratch / job / HEADER).write_bytes(encode(new_header(created)) + b"\n")
+            (scratch / job).rename(target)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    except OSError as error:
+        raise LogError(f"Cannot write to {target.parent}: {error.strerror}.") from None
+    return target, batch

@@ -1,0 +1,1 @@
+from tests.real.conftest import site  # noqa: F401

@@ -1,0 +1,67 @@
+"""Hosts as namespaces, joined by a switch that is one too. Each lives as long as a process of the test's."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+
+def need_root(*programs):
+    missing = [name for name in ("unshare", "nsenter", "ip", *programs) if not shutil.which(name)]
+    if os.geteuid() or missing:
+        pytest.skip(f"network namespaces need root, and these programs: {', '.join(missing) or 'all found'}")
+    if subprocess.run(["unshare", "--net", "--uts", "true"], capture_output=True).returncode:
+        pytest.skip("this machine does not let root make network namespaces")
+
+
+class Host:
+    def __init__(self, name):
+        command = ["unshare", "--net", "--uts", "sh", "-c", "echo; exec cat"]
+        self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._holder.stdout.readline()
+        self.name, self.pid = name, self._holder.pid
+        self.within = ("nsenter", f"--target={self.pid}", "--net", "--uts")
+        self.run(f"hostname {name} && ip link set lo up")
+
+    def run(self, script):
+        subprocess.run([*self.within, "sh", "-c", script], check=True)
+
+    def close(self):
+        self._holder.communicate()
+
+
+class Network:
+    """The switch has the address 10.77.0.1, and is where etcd and the person at the keyboard are."""
+
+    address = "10.77.0.1"
+
+    def __init__(self):
+        self.switch = Host("switch")
+        self.switch.run(f"ip link add lan type bridge && ip addr add {self.address}/24 dev lan")
+        self.switch.run("ip link set lan up")
+        self.hosts = []
+
+    def add(self, name):
+        self.hosts.append(host := Host(name))
+        host.address = f"10.77.0.{1 + len(self.hosts)}"
+        self.switch.run(f"ip link add to-{name} type veth peer name eth0 netns {host.pid}")
+        self.switch.run(f"ip link set to-{name} master lan up")
+        host.run(f"ip addr add {host.address}/24 dev eth0 && ip link set eth0 up")
+        return host
+
+    def cut_off(self, host):
+        """Packets vanish on their way in, at both ends, so that no sender gets an error."""
+        for other in (self.switch, *self.hosts):
+            match = "iifname eth0" if other is host else f"ip saddr {host.address}"
+            other.run(
+                f"nft 'table ip cut {{ chain in {{ type filter hook input priority 0; {match} drop; }}; }}'"
+            )
+
+    def heal(self):
+        for host in (self.switch, *self.hosts):
+            host.run("nft delete table ip cut")
+
+    def close(self):
+        for host in (self.switch, *self.hosts):
+            host.close()
