@@ -7,12 +7,13 @@ import time
 
 import pytest
 
-from benchmarks.nodes import ELASTICBOARD, STEPPER, steps
+from benchmarks.nodes import ELASTICBOARD, STEPPER, rendezvous_store, steps
 from elasticboard import events as ev
 from elasticboard.feed import Feed
 from elasticboard.scenarios import SCENARIOS
 from tests.cluster.hosts import Network, need_root
 from tests.real.conftest import finds, trains
+from tests.real.test_incidents import c10d
 from tests.waiting import wait_for
 
 OUTAGE = 30  # seconds
@@ -95,13 +96,9 @@ def test_a_dead_member_an_outage_and_a_partition(network, start_etcd, site):
     assert (moment.state, moment.job.restarts, errors) == ("succeeded", 0, [("node_lost", [victim.name])])
 
 
-def test_clocks_five_minutes_apart_change_no_verdict_and_no_order(site, shared_etcd):
-    flags = (
-        "--nnodes=2:3",
-        "--rdzv-backend=etcd3",
-        f"--rdzv-endpoint={shared_etcd.endpoints}",
-        "--rdzv-id=skew",
-    )
+def test_clocks_five_minutes_apart_change_no_verdict_and_no_order(site):
+    store = rendezvous_store()
+    flags = c10d(store.port, "2:3", "is_host=0")
     for name, skew in (("slow", -300), ("right", 0), ("fast", 300)):
         script = SCENARIOS["nan_skip"].path
         site.start(*flags, f"--board-node={name}", script, launcher=(sys.executable, "-c", SKEWED, str(skew)))

@@ -1,0 +1,53 @@
+"""The files in docs/recipes."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from agent_plugin.run import parse
+from elasticboard.cli import main
+from elasticboard.log import open_log
+from elasticboard.scenarios import SCENARIOS
+from tests.cluster.hosts import need_root
+from tests.cluster.slurm import PROGRAMS, Slurm
+from tests.real.conftest import finds
+
+RECIPES = Path(__file__).parents[2] / "docs/recipes"
+
+
+@pytest.fixture
+def slurm(site):
+    need_root(*PROGRAMS)
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # its sockets' paths must be short
+        slurm = Slurm(Path(folder))
+        try:
+            slurm.start()
+            yield slurm
+        finally:
+            slurm.close()
+
+
+def test_a_hang_under_slurm_is_diagnosed_from_the_login_side(site, slurm, capsys):
+    script = SCENARIOS["nan_skip"].path
+    number = slurm.run("sbatch", "--parsable", "--job-name=my model", RECIPES / "train.sbatch", script)
+    finds(site.feed, "collective_mismatch")
+    assert main(["diagnose", "--json", "--job", f"my-model-{number}"]) == 1
+    told = json.loads(capsys.readouterr().out)
+    assert (told["state"], told["findings"][0]["culprits"]) == ("hung", [1])
+    assert (site.moment.job.name, list(site.moment.job.nodes)) == (f"my model-{number}", ["n1", "n2"])
+    slurm.cancel_all()
+    assert site.moment.state == "stopped"
+
+
+def test_the_manifests_commands_are_ones_that_exist():
+    documents = list(yaml.safe_load_all((RECIPES / "kubernetes.yaml").read_text()))
+    pods = {
+        item["kind"]: item["spec"]["template"]["spec"] for item in documents if "template" in item["spec"]
+    }
+    agent, board = (pods[kind]["containers"][0] for kind in ("Job", "Deployment"))
+    args = parse(agent["command"][2:])
+    assert (args.rdzv_backend, args.training_script) == ("etcd3", "train.py")
+    assert open_log(agent["env"][-1]["value"]).source == open_log(board["command"][2]).source
