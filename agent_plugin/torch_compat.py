@@ -1,6 +1,7 @@
 """Every private name of torch that the agent's side uses, apart from the methods that the agent overrides."""
 
 import functools
+import pickle
 import subprocess
 import threading
 import time
@@ -75,6 +76,20 @@ class RendezvousView:
     @property
     def everyone(self) -> frozenset[str]:
         return self.waiting | self.standing_by | frozenset(self.participants)
+
+
+@dataclass(frozen=True)
+class Gathering:
+    present: int
+    complete: bool
+    last_call: float  # seconds until the round forms without the rest; infinite below the minimum
+
+
+def gathering(state: bytes) -> Gathering:
+    """What a backend may want to know of the state that torch hands it."""
+    told = pickle.loads(state)
+    left = (told.deadline - datetime.now(UTC)).total_seconds() if told.deadline else float("inf")
+    return Gathering(len(told.participants), told.complete, left)
 
 
 class DynamicSteps:

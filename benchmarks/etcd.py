@@ -1,8 +1,9 @@
 """etcd3 beside c10d as a rendezvous, and etcd as a log. The agents are threads, a few to each process."""
 
 import argparse
+import math
 import multiprocessing
-import os
+import queue
 import random
 import secrets
 import statistics
@@ -21,6 +22,7 @@ from elasticboard.feed import Feed
 from elasticboard.log import Recorder, open_log
 
 PROCESSES = 4
+GIVE_UP = 90  # seconds
 RANKS = 8  # of each node
 KEPT_EVERY = 30  # seconds between the pulses that a long healthy job keeps
 
@@ -37,21 +39,25 @@ def _agents(backend, endpoint, run_id, size, own, start, results):
     with ThreadPoolExecutor(own) as pool:
         ranks = [info.rank for info in pool.map(lambda handler: handler.next_rendezvous(), handlers)]
     results.put((ranks, time.monotonic() - began))
-    start.wait()
-    os._exit(0)
+    time.sleep(GIVE_UP)
 
 
 def rendezvous_time(backend: str, endpoint: str, size: int) -> float:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch.distributed.elastic.rendezvous"])
-    start, results = context.Barrier(PROCESSES), context.SimpleQueue()
+    start, results = context.Barrier(PROCESSES), context.Queue()
     args = (backend, endpoint, secrets.token_hex(4), size, size // PROCESSES, start, results)
     processes = [context.Process(target=_agents, args=args, daemon=True) for _ in range(PROCESSES)]
     for process in processes:
         process.start()
-    told = [results.get() for _ in processes]
-    for process in processes:
-        process.join()
+    try:
+        told = [results.get(timeout=GIVE_UP) for _ in processes]
+    except queue.Empty:
+        return math.inf
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
     assert sorted(rank for ranks, _ in told for rank in ranks) == list(range(size))
     return max(seconds for _, seconds in told)
 

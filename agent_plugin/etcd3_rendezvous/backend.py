@@ -1,5 +1,6 @@
 """The rendezvous state in one key, changed by compare and swap."""
 
+import contextlib
 import random
 import time
 import zlib
@@ -11,6 +12,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import RendezvousBa
 
 from agent_plugin.etcd3_rendezvous.keyspace import Keyspace, as_rendezvous_error
 from agent_plugin.etcd3_rendezvous.store import Etcd3Store
+from agent_plugin.torch_compat import gathering
 from elasticboard.etcd import Client, EtcdError, parse_address
 
 DEFAULTS = {"connect_timeout": 3, "read_timeout": 60, "ttl": 600}  # seconds
@@ -20,7 +22,10 @@ LONGEST_PAUSE = 1.0  # seconds
 
 
 class Etcd3Backend(RendezvousBackend):
-    def __init__(self, keyspace: Keyspace) -> None:
+    def __init__(self, keyspace: Keyspace, linger: float) -> None:
+        """torch sleeps a second between looks. A joining node first waits `linger` seconds for the rest."""
+        self._linger = linger
+        self._formed = keyspace.keys + b"formed"
         self._space = keyspace
         self._key = keyspace.keys + b"state"
         self._known: tuple[bytes, int] | None = None
@@ -48,12 +53,22 @@ class Etcd3Backend(RendezvousBackend):
     def set_state(self, state: bytes, token: Any = None) -> tuple[bytes, int, bool] | None:
         client = self._space.client
         revision, began = token if isinstance(token, int) else 0, time.monotonic()
-        put = client.put(self._key, zlib.compress(state, 1), self._space.lease)
+        after, before = gathering(state), gathering(self._known[0]) if self._known else None
+        puts = [client.put(self._key, zlib.compress(state, 1), self._space.lease)]
+        if after.complete and not (before and before.complete):
+            puts.append(client.put(self._formed, b"", self._space.lease))
         with as_rendezvous_error():
-            reply = client.txn([put], when=[client.unchanged(self._key, revision)])
+            reply = client.txn(puts, when=[client.unchanged(self._key, revision)])
         if reply.succeeded:
             self._known, self._collisions = (state, reply.header.revision), 0
-            return (*self._known, True)
+            joined = not after.complete and after.present > (before.present if before else 0)
+            if joined and (seconds := min(self._linger, after.last_call)) > 0:
+                with as_rendezvous_error():
+                    watch = client.watch(self._formed, b"", reply.header.revision)
+                with contextlib.closing(watch):
+                    next(watch.changes(seconds), None)
+                self.get_state()
+            return (*self._known, True) if self._known else None
         # torch tries again at once. Of n nodes that do, n - 1 lose again, so they are spread out.
         self._collisions += 1
         spread = (time.monotonic() - began) * 2 ** min(self._collisions, 10)
@@ -77,4 +92,5 @@ def create_etcd3_handler(params: RendezvousParameters) -> RendezvousHandler:
     with as_rendezvous_error():
         keyspace = Keyspace(client, prefix, params.run_id, ttl, rejoin)
     client.patience = read
-    return create_handler(Etcd3Store(keyspace, STORE_TIMEOUT), Etcd3Backend(keyspace), params)
+    linger = (params.get_as_int("keep_alive_interval") or 5) * bool(params.get_as_bool("linger", True))
+    return create_handler(Etcd3Store(keyspace, STORE_TIMEOUT), Etcd3Backend(keyspace, min(linger, 5)), params)

@@ -1,7 +1,4 @@
-"""What restarts cost: steps across rounds, incidents and goodput.
-
-These are measurements for people. They compare different nodes' clocks, and no verdict rests on them.
-"""
+"""What restarts cost: steps across rounds, incidents and goodput."""
 
 from dataclasses import dataclass
 

@@ -1,7 +1,4 @@
-"""A job along the time axis: what each node was doing, what happened, and how fast it trained.
-
-Like the accounting, this is a picture for people. It mixes nodes' clocks, and no verdict rests on it.
-"""
+"""A job along the time axis: what each node was doing, what happened, and how fast it trained."""
 
 import bisect
 import itertools
