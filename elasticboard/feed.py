@@ -3,12 +3,13 @@
 import secrets
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from elasticboard.diagnosis import JobState, diagnose, job_state
 from elasticboard.events import Command, CommandResult, Finding, Verb
-from elasticboard.log import JobClock, Log, LogError, Source, open_log
+from elasticboard.following import Follower
+from elasticboard.log import Detail, JobClock, Log, LogError, Source, open_log
 from elasticboard.state import Job, result_of, scale_moves, unavailable
 
 COMMAND_LIFETIME = 20.0  # seconds; what nobody has picked up by then would come as a surprise
@@ -27,6 +28,7 @@ class Moment:
 
     job: Job
     now: float
+    follower: Follower | None = field(default=None, compare=False, repr=False)  # has what `job` leaves out
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -42,16 +44,22 @@ class Moment:
 
     def at(self, past: float) -> "Moment":
         """The same job as it was at an earlier time."""
-        return Moment(self.job.until(past), past)
+        job = self.follower.at(self.job, past) if self.follower else self.job.until(past)
+        return Moment(job, past, self.follower)
+
+    def with_round(self, number: int) -> "Moment":
+        """With all the evidence of an old round of a large job."""
+        job = self.follower.with_round(self.job, number) if self.follower else self.job
+        return self if job is self.job else Moment(job, self.now, self.follower)
 
 
 class Feed:
     """Safe to share between threads. It has none of its own: callers decide when to read."""
 
-    def __init__(self, log: Log, job: str) -> None:
+    def __init__(self, log: Log, job: str, detail: Detail = "overview") -> None:
         self.log = log
         self.job_id = job
-        self._reader = log.reader(job)
+        self._follower = Follower(log, job, detail)
         self._lock = threading.Lock()
         self._read_at = float("-inf")
         self.clock = JobClock(log, job)
@@ -80,12 +88,11 @@ class Feed:
         """Read what is new, unless that was done less than `max_age` seconds ago."""
         with self._lock:
             if time.monotonic() - self._read_at >= max_age:
-                batch = self._reader.poll()
-                job = self._moment.job.extended(batch.records, batch.damaged)
-                self._moment = Moment(job, self.clock.now())
+                job = self._follower.advance()
+                self._moment = Moment(job, self.clock.now(), self._follower)
                 if abs(self._moment.now - job.heard) > IN_STEP and not self._moment.finished:
                     self.clock.follow()
-                    self._moment = Moment(job, self.clock.now())
+                    self._moment = Moment(job, self.clock.now(), self._follower)
                 self._read_at = time.monotonic()
             return self._moment
 

@@ -12,6 +12,7 @@ from elasticboard.api.views import Views
 from elasticboard.diagnosis import JobState
 from elasticboard.events import Verb
 from elasticboard.feed import CommandError, Feed, Moment
+from elasticboard.log import Detail
 from elasticboard.server.process import Dashboard
 
 POLL = 0.2  # seconds, while waiting
@@ -28,6 +29,13 @@ class Handle:
 
     def _moment(self) -> Moment:
         present = self._feed.refresh()
+        return present if self._past is None else present.at(min(self._past, present.now))
+
+    def _whole(self, detail: Detail) -> Moment:
+        """A table is complete, however long a large job takes to read for it."""
+        present = self._feed.refresh()
+        if present.job.whole_since or (detail == "all" and present.job.thinned):
+            present = Feed(self._feed.log, self._feed.job_id, detail).refresh()
         return present if self._past is None else present.at(min(self._past, present.now))
 
     def _run(self, verb: Verb, node: str = "", count: int = 0) -> str:

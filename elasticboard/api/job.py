@@ -82,13 +82,13 @@ class Job(Handle):
         """A row for each event; `data` holds the fields that its kind has."""
         from elasticboard.api import frames
 
-        return frames.events(self._moment().job)
+        return frames.events(self._whole("events").job)
 
     def ranks(self, round: int | None = None) -> "DataFrame":
         """The rank map with each rank's state and load, of the latest round or of the given one."""
         from elasticboard.api import frames
 
-        moment = self._moment()
+        moment = self._moment() if round is None else self._moment().with_round(round)
         rounds = moment.job.rounds
         chosen = rounds[-1:] if round is None else [item for item in rounds if item.number == round]
         if round is not None and not chosen:
@@ -105,7 +105,7 @@ class Job(Handle):
         """A row for each save and load."""
         from elasticboard.api import frames
 
-        return frames.checkpoints(self._moment().job)
+        return frames.checkpoints(self._whole("events").job)
 
     def incidents(self) -> "DataFrame":
         """A row for each interruption, with where its seconds went."""
@@ -117,7 +117,7 @@ class Job(Handle):
         """Each rank's step and load over time, as far as the log keeps them."""
         from elasticboard.api import frames
 
-        return frames.pulses(self._moment().job)
+        return frames.pulses(self._whole("all").job)
 
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write one self-contained HTML file."""

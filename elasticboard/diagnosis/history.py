@@ -26,6 +26,11 @@ def _same_failure(first: Finding, second: Finding) -> bool:
     return first.kind == second.kind != "node_lost" and places[0] == places[1] and same_rank
 
 
+def is_count(fact: str) -> bool:
+    """Whether `fold_restarts` has added it."""
+    return "rounds in a row have ended this way" in fact or fact.startswith("The restart came after")
+
+
 def fold_restarts(job: Job, endings: list[Finding]) -> list[Finding]:
     """`endings` are what ended each round, in order. A failure that restarts did not cure is one finding."""
     steps = {round.number: round.steps for round in job.rounds}

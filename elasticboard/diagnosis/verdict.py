@@ -1,5 +1,6 @@
 """Runs the rules over each round and decides which finding tells its story."""
 
+import bisect
 from collections.abc import Iterator
 from itertools import chain
 
@@ -115,30 +116,53 @@ def _placed(finding: Finding, round: Round, active: bool) -> Finding:
     )
 
 
+def _remembered(job: Job, round: Round) -> tuple[Finding | None, list[Finding]]:
+    """A round whose evidence has not been read is known by what its leader said of it."""
+    raised = job.all(FindingRaised)
+    first = bisect.bisect_left(raised, round.span[0], key=lambda event: event.time)
+    last = bisect.bisect_right(raised, round.span[1], key=lambda event: event.time)
+    told = [event.finding for event in raised[first:last] if event.round == round.number]
+    story = next((finding for finding in reversed(told) if finding.severity == "error"), None)
+    if story:  # how often it happened is counted anew
+        story = replace(
+            story, count=1, evidence=[fact for fact in story.evidence if not history.is_count(fact)]
+        )
+    return story or rendezvous.lost_nodes(Scene(job, round)), []
+
+
+def _examined(job: Job, round: Round, now: float) -> tuple[Finding | None, list[Finding]]:
+    """The round's story, and what else is wrong in it."""
+    scene, current = Scene(job, round), round is job.round
+    if story := _story(scene, now):
+        story = replace(story, evidence=story.evidence + _aftermath(scene))
+    if story and story.severity == "error" and story.kind != "node_lost":
+        return story, []
+    return story, [_placed(item, round, current) for item in _lesser(scene, current)]
+
+
+def _has_trained(round: Round) -> bool:
+    return bool(round.steps) or any(pulse.completed >= 10 for pulse in round.rank_pulses().values())
+
+
 def diagnose(job: Job, now: float) -> list[Finding]:
     """Most important first. One incident is one finding; resolved ones stay, with `active` false."""
     succeeded, rounds = job.outcome(now) == "succeeded", job.rounds
-    running = [
-        round.number
-        for round in rounds
-        if round.steps or any(pulse.completed >= 10 for pulse in round.rank_pulses().values())
-    ]
+    trained = next((round.number for round in reversed(rounds) if _has_trained(round)), 0)
     stories: list[Finding] = []
     lesser: dict[str, Finding] = {}
     for round in rounds:
-        scene, current = Scene(job, round), round is rounds[-1]
-        if story := _story(scene, now):
+        current, key = round is rounds[-1], "remembered" if round.number in job.outlined else "examined"
+        # Once a later round has trained, only a record of its own can change what is said of a round.
+        if not (told := round.memo.get(key) if trained > round.number else None):
+            told = _remembered(job, round) if round.number in job.outlined else _examined(job, round, now)
+            if trained > round.number:
+                round.memo[key] = told
+        story, others = told
+        if story:
             # A failure is over when training has gone on. Only the latest can be what ended the job.
-            resolved = (
-                succeeded
-                or (bool(running) and running[-1] > round.number)
-                or (story.blocking and not current)
-            )
-            stories.append(
-                _placed(replace(story, evidence=story.evidence + _aftermath(scene)), round, not resolved)
-            )
-        if not (story and story.severity == "error" and story.kind != "node_lost"):
-            lesser |= {item.key: _placed(item, round, current) for item in _lesser(scene, current)}
+            resolved = succeeded or trained > round.number or (story.blocking and not current)
+            stories.append(_placed(story, round, not resolved))
+        lesser |= {item.key: item for item in others}
     stories = history.fold_restarts(job, stories)
     stories = [replace(story, active=False) for story in stories[:-1]] + stories[-1:]
     findings = [

@@ -1,6 +1,6 @@
 """The typed vocabulary of the log: events, pulses and commands."""
 
-from elasticboard.events.base import Event, Record
+from elasticboard.events.base import Event, Record, order
 from elasticboard.events.checkpoints import CheckpointBegan, CheckpointEnded, CheckpointMoved
 from elasticboard.events.commands import Command, CommandResult, Verb
 from elasticboard.events.evidence import (
@@ -82,5 +82,6 @@ __all__ = [
     "WorkerExited",
     "WorkerRaised",
     "WorkerStarted",
+    "order",
     "user_frame",
 ]

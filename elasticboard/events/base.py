@@ -1,19 +1,23 @@
 """What every record in the log has in common."""
 
+import operator
 import re
 
 from msgspec import Struct
 
+# Sort key for display, which also identifies a record.
+order = operator.attrgetter("time", "writer", "seq")
 
-class Value(Struct, frozen=True, omit_defaults=True):
-    """A part of a record."""
+
+class Value(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A part of a record. It forms no cycle, and the collector would spend seconds on a large job's."""
 
 
 def _kind(class_name: str) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", class_name).lower()
 
 
-class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind", tag=_kind):
+class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False, tag_field="kind", tag=_kind):
     """One line of the log. The recorder fills in these fields."""
 
     time: float = 0.0  # seconds since the epoch, on the job's clock (see log/clock.py)
@@ -28,7 +32,6 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="k
 
     @property
     def order(self) -> tuple[float, str, int]:
-        """Sort key for display."""
         return self.time, self.writer, self.seq
 
 

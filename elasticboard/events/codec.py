@@ -9,6 +9,7 @@ import msgspec
 from elasticboard.events.base import Event, Record
 from elasticboard.events.commands import Command
 from elasticboard.events.pulses import Pulse
+from elasticboard.events.sharing import Snapshots, share
 
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _LATEST_TIME = 1e11  # seconds since the epoch; later ones overflow date libraries and can only be damage
@@ -24,7 +25,7 @@ class _Kind(msgspec.Struct):
 
 @functools.cache
 def _types() -> dict[str, type[Record]]:
-    classes: list[type[Record]] = [*Event.__subclasses__(), Pulse]
+    classes: list[type[Record]] = [*Event.__subclasses__(), Pulse, Snapshots]
     return {str(cls.__struct_config__.tag): cls for cls in classes}
 
 
@@ -40,24 +41,35 @@ def encode(item: object) -> bytes:
         return json.dumps(msgspec.to_builtins(item), ensure_ascii=False).encode(errors="replace")
 
 
-def decode(line: bytes) -> Record | None:
-    """The record on this line, or None for a kind that only a later version knows."""
+def encode_lines(records: list[Record]) -> bytes:
+    return b"".join(encode(item) + b"\n" for item in share(records))
+
+
+def decode(line: bytes) -> list[Record]:
+    """The records on one or more lines; none for one line of a kind that only a later version knows."""
     try:
-        record = _decoder().decode(line)
+        records = _decoder().decode_lines(line)
     except _UNREADABLE as error:
         try:
             if msgspec.json.decode(line, type=_Kind).kind not in _types():
-                return None
+                return []
         except _UNREADABLE:
             pass
         raise DamagedLine(str(error)) from None
-    if not 0 <= record.time < _LATEST_TIME:
-        raise DamagedLine(f"impossible time {record.time}")
-    return record
+    if any(type(record) is Snapshots for record in records):
+        try:
+            records = [
+                one for item in records for one in (item.each() if type(item) is Snapshots else [item])
+            ]
+        except LookupError:
+            raise DamagedLine("a snapshot refers to nothing") from None
+    if not all(0 <= record.time < _LATEST_TIME for record in records):
+        raise DamagedLine("impossible time")
+    return records
 
 
-def decode_command(line: bytes) -> Command:
+def decode_command(line: bytes) -> list[Command]:
     try:
-        return msgspec.json.decode(line, type=Command)
+        return [msgspec.json.decode(line, type=Command)]
     except _UNREADABLE as error:
         raise DamagedLine(str(error)) from None

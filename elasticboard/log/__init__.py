@@ -4,6 +4,7 @@ import os
 
 from elasticboard.log.clock import JobClock
 from elasticboard.log.directory import DirectoryLog
+from elasticboard.log.folder_reader import Detail, FolderReader
 from elasticboard.log.protocol import FORMAT_VERSION, Batch, CommandReader, JobEntry, Log, LogError, Reader
 from elasticboard.log.recorder import Recorder, new_job_id, safe_name
 
@@ -11,6 +12,9 @@ __all__ = [
     "FORMAT_VERSION",
     "Batch",
     "CommandReader",
+    "Detail",
+    "DirectoryLog",
+    "FolderReader",
     "JobClock",
     "JobEntry",
     "Log",

@@ -1,6 +1,7 @@
 """The log as a directory of JSON Lines files, one writer a file. See docs/log-format.md."""
 
 import contextlib
+import copy
 import os
 import time
 from pathlib import Path
@@ -8,11 +9,12 @@ from pathlib import Path
 import msgspec
 
 from elasticboard.events import Command, Pulse, Record
-from elasticboard.events.codec import DamagedLine, decode, decode_command, encode
+from elasticboard.events.codec import decode_command, encode, encode_lines
+from elasticboard.log.folder_reader import EVENTS, LATEST, OUTLINE, PULSES, STREAMS, Detail, FolderReader
 from elasticboard.log.lines import MAX_LINE, LineFollower
+from elasticboard.log.outline import Outliner
 from elasticboard.log.protocol import (
     CLAIM_LIFETIME,
-    Batch,
     Header,
     JobEntry,
     LogError,
@@ -22,7 +24,6 @@ from elasticboard.log.protocol import (
 
 HEADER = "job.json"
 COMMANDS = "commands.jsonl"
-EVENTS, PULSES, LATEST = ".events.jsonl", ".pulses.jsonl", ".latest.json"
 CLOCK = ".clock"
 
 
@@ -84,10 +85,10 @@ class DirectoryLog:
             raise LogError(f"Cannot read {self._root}: {error.strerror}.") from None
         return sorted(found, key=lambda job: (job.created, job.id), reverse=True)
 
-    def reader(self, job: str) -> "_Reader":
+    def reader(self, job: str, detail: Detail = "all") -> FolderReader:
         if header := _header(self._folder(job)):
             header.check(job)
-        return _Reader(self._folder(job))
+        return FolderReader(self._folder(job), detail)
 
     def writer(self, job: str, writer: str) -> "_Writer":
         return _Writer(self._folder(job), writer)
@@ -138,7 +139,7 @@ class DirectoryLog:
         """Files that somebody else has put in the job's folder stay."""
         folder = self._folder(job)
         try:
-            streams = [path for path in folder.iterdir() if path.name.endswith((EVENTS, PULSES, LATEST))]
+            streams = [path for path in folder.iterdir() if path.name.endswith(STREAMS)]
             for path in (
                 *streams,
                 *folder.glob(".*.tmp"),
@@ -158,6 +159,7 @@ class _Writer:
         self._folder = folder
         self._name = name
         self._torn: set[str] = set()
+        self._outliner = Outliner()
 
     def _prepare(self) -> None:
         """Runs before every write, so that a log that was deleted comes back."""
@@ -168,21 +170,26 @@ class _Writer:
 
     def append(self, records: list[Record]) -> None:
         self._prepare()
-        for suffix in (EVENTS, PULSES):
-            lines = [encode(item) for item in records if isinstance(item, Pulse) == (suffix == PULSES)]
-            if lines:
-                start = b"\n" if suffix in self._torn else b""
-                self._torn.add(suffix)
-                with (self._folder / f"{self._name}{suffix}").open("ab") as file:
-                    file.write(start + b"\n".join(lines) + b"\n")
-                self._torn.discard(suffix)
+        outliner = copy.copy(self._outliner)  # a call that fails is repeated
+        self._write(OUTLINE, outliner.pick(records))
+        self._outliner = outliner
+        self._write(EVENTS, [item for item in records if not isinstance(item, Pulse)])
+        self._write(PULSES, [item for item in records if isinstance(item, Pulse)])
+
+    def _write(self, suffix: str, records: list[Record]) -> None:
+        if records:
+            start = b"\n" if suffix in self._torn else b""
+            self._torn.add(suffix)
+            with (self._folder / f"{self._name}{suffix}").open("ab") as file:
+                file.write(start + encode_lines(records))
+            self._torn.discard(suffix)
 
     def publish(self, pulse: Pulse) -> None:
         self._prepare()
         _replace(self._folder / f"{self._name}{LATEST}", encode(pulse), self._name)
 
     def discard(self) -> None:
-        for suffix in (EVENTS, PULSES, LATEST):
+        for suffix in STREAMS:
             (self._folder / f"{self._name}{suffix}").unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             if {path.name for path in self._folder.iterdir()} <= {HEADER, COMMANDS, CLOCK}:
@@ -190,49 +197,6 @@ class _Writer:
                 (self._folder / HEADER).unlink()
                 (self._folder / COMMANDS).unlink()
                 self._folder.rmdir()
-
-
-class _Reader:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._streams: dict[str, LineFollower[Record]] = {}
-        self._latest: dict[str, bytes] = {}
-
-    def poll(self) -> Batch:
-        batch = Batch()
-        try:
-            # Pulses are read first: no pulse is then newer than the events that came with it.
-            for name in sorted(os.listdir(self._folder), key=lambda name: name.endswith(EVENTS)):
-                if name.endswith((EVENTS, PULSES)):
-                    self._follow(name, batch)
-                elif name.endswith(LATEST):
-                    self._read_latest(name, batch)
-        except FileNotFoundError:
-            raise LogError(f"The job's folder {self._folder} does not exist.") from None
-        except OSError as error:
-            raise LogError(f"Cannot read {error.filename or self._folder}: {error.strerror}.") from None
-        return batch
-
-    def _follow(self, name: str, batch: Batch) -> None:
-        if name not in self._streams:
-            self._streams[name] = LineFollower(str(self._folder / name), decode)
-        stream = self._streams[name]
-        before = stream.damaged
-        batch.records.extend(stream.read())
-        batch.damaged += stream.damaged - before
-
-    def _read_latest(self, name: str, batch: Batch) -> None:
-        try:
-            data = _small_file(self._folder / name)
-        except OSError:  # replaced this instant, which NFS reports as a stale handle
-            return
-        if data != self._latest.get(name):
-            self._latest[name] = data
-            try:
-                if record := decode(data):
-                    batch.records.append(record)
-            except DamagedLine:
-                batch.damaged += 1
 
 
 class _Commands:

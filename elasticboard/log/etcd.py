@@ -16,7 +16,7 @@ from elasticboard.etcd import Client, EtcdError, parse_address, under
 from elasticboard.etcd.address import OPTIONS
 from elasticboard.etcd.compat import require_etcd3
 from elasticboard.events import Command, Pulse, Record
-from elasticboard.events.codec import DamagedLine, decode, decode_command, encode
+from elasticboard.events.codec import DamagedLine, decode, decode_command, encode, encode_lines
 from elasticboard.log.lines import MAX_LINE
 from elasticboard.log.protocol import (
     CLAIM_LIFETIME,
@@ -185,7 +185,7 @@ class _Writer:
                 self._sent, self._unsure, self._count = [], [], self._count + 1
             while len(self._sent) < len(records):
                 self._unsure = self._unsure or _next_batch(records[len(self._sent) :])
-                self._store(zlib.compress(b"\n".join(map(encode, self._unsure))))
+                self._store(zlib.compress(encode_lines(self._unsure)))
                 self._sent, self._unsure, self._count = self._sent + self._unsure, [], self._count + 1
             self._sent = []
 
@@ -284,13 +284,12 @@ class _Reader:
         elif not name.startswith(b"latest/"):
             return
         try:
-            lines = zlib.decompressobj().decompress(data, BATCH_LIMIT + MAX_LINE).split(b"\n")
+            lines = zlib.decompressobj().decompress(data, BATCH_LIMIT + MAX_LINE).splitlines()
         except zlib.error:
-            lines = [b""]
+            lines, batch.damaged = [], batch.damaged + 1
         for line in lines:
             try:
-                if record := decode(line):
-                    batch.records.append(record)
+                batch.records += decode(line)
             except DamagedLine:
                 batch.damaged += 1
 
@@ -307,5 +306,5 @@ class _Commands:
         commands = []
         for item in sorted(found, key=lambda item: item.mod_revision):
             with contextlib.suppress(DamagedLine):
-                commands.append(decode_command(item.value))
+                commands += decode_command(item.value)
         return commands

@@ -3,32 +3,37 @@
 import codecs
 import os
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import BinaryIO, Generic, TypeVar
 
 from elasticboard.events.codec import DamagedLine
 
 T = TypeVar("T")
 
+CHUNK = 1024 * 1024  # bytes
 MAX_LINE = 16 << 20  # bytes; a longer line counts as damaged and is never held in memory
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 class LineFollower(Generic[T]):
-    def __init__(self, path: str, decode: Callable[[bytes], T | None]) -> None:
+    def __init__(self, path: str, decode: Callable[[bytes], list[T]], offset: int = 0) -> None:
+        """`decode` takes one line, and may take several at once."""
         self._path = path
         self._decode = decode
-        self._offset = 0
-        self._inode = 0
+        self._offset = offset
+        self._inode: int | None = None
         self._overlong = False
         self.damaged = 0
 
     def read(self) -> Iterator[T]:
         """The items that are new. The file is opened each time, which makes NFS look for appends."""
         try:
+            if self._is_unchanged():
+                return
             with open(self._path, "rb") as file:
                 status = os.fstat(file.fileno())
-                if status.st_ino != self._inode or status.st_size < self._offset:
-                    self._inode, self._offset = status.st_ino, 0
+                if self._inode not in (None, status.st_ino) or status.st_size < self._offset:
+                    self._offset = 0
+                self._inode = status.st_ino
                 if status.st_size == self._offset:
                     return
                 if self._offset == 0 and file.read(2) in _UTF16:  # saved again by an editor: it grows no more
@@ -39,6 +44,7 @@ class LineFollower(Generic[T]):
                         for decoded in text:
                             yield from self._parse(decoded.encode())
                     return
+                yield from self._read_clean(file)
                 file.seek(self._offset)
                 while line := file.readline(MAX_LINE):
                     if self._overlong or len(line) == MAX_LINE:
@@ -57,11 +63,28 @@ class LineFollower(Generic[T]):
         except FileNotFoundError:
             return
 
+    def _is_unchanged(self) -> bool:
+        descriptor = os.open(self._path, os.O_RDONLY)
+        try:
+            status = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+        return (status.st_ino, status.st_size) == (self._inode, self._offset)
+
+    def _read_clean(self, file: BinaryIO) -> Iterator[T]:
+        """Many lines at a time, up to the first that needs a closer look."""
+        while not self._overlong:
+            file.seek(self._offset)
+            data = file.read(min(CHUNK, MAX_LINE))
+            if not (size := data.rfind(b"\n") + 1) or not (items := self._parse(data[:size], count=False)):
+                return
+            yield from items
+            self._offset += size
+
     def _parse(self, line: bytes, count: bool = True) -> list[T]:
         line = line.removeprefix(codecs.BOM_UTF8).strip()
         try:
-            item = self._decode(line) if line else None
+            return self._decode(line) if line else []
         except DamagedLine:
             self.damaged += count
             return []
-        return [] if item is None else [item]

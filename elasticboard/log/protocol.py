@@ -51,6 +51,8 @@ class Batch:
 
     records: list[Record] = field(default_factory=list)
     damaged: int = 0  # lines that were skipped
+    outline: bool = False  # only the events that outline the job; see `FolderReader.resume`
+    thinned: bool = False  # most of the pulse history has been left out
 
 
 class Reader(Protocol):

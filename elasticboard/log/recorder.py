@@ -66,9 +66,11 @@ class Recorder:
                 self._early = None
             self._changed.notify_all()
 
-    def emit(self, event: Event) -> None:
+    def emit(self, *events: Event) -> None:
+        """Snapshots that come together are stored together, and what they have in common once."""
         with self._changed:
-            self._enqueue(self._stamp(event))
+            for event in events:
+                self._enqueue(self._stamp(event))
 
     def pulse(self, pulse: Pulse) -> None:
         with self._changed:

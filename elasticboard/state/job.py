@@ -1,8 +1,11 @@
 """A job, folded from its records."""
 
 import bisect
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from operator import attrgetter
 from typing import TypeVar
 
 from elasticboard import events as ev
@@ -10,20 +13,42 @@ from elasticboard.state.nodes import SILENT_AFTER, Life, NodeState
 from elasticboard.state.rounds import Round
 
 R = TypeVar("R", bound=ev.Record)
+K = TypeVar("K")
 E = TypeVar("E", bound=ev.Event)
 
 
-def _insert(records: list[R], record: R) -> bool:
-    """Keep the list in order. False for a duplicate, which a writer's retry can leave."""
-    order = record.order
-    if not records or records[-1].order < order:
-        records.append(record)
-        return True
-    index = bisect.bisect_left(records, order, key=lambda other: other.order)
-    if records[index].order == order:
-        return False
-    records.insert(index, record)
-    return True
+_time = attrgetter("time")
+
+
+def _merged(known: list[R], new: list[R]) -> tuple[list[R], list[R]]:
+    """Both in order, and those of `new` that are no duplicates, which a writer's retry can leave."""
+    if not new:
+        return known, new
+    low = bisect.bisect_left(known, ev.order(new[0]), key=ev.order)
+    high = bisect.bisect_right(known, ev.order(new[-1]), key=ev.order)
+    unique = dict(zip(map(ev.order, new), new, strict=True))
+    for key in map(ev.order, known[low:high]):
+        unique.pop(key, None)
+    fresh = list(unique.values())
+    middle = sorted(known[low:high] + fresh, key=ev.order) if high > low else fresh
+    return [*known[:low], *middle, *known[high:]], fresh
+
+
+def _grouped(records: Iterable[R], key: Callable[[R], K]) -> dict[K, list[R]]:
+    groups: defaultdict[K, list[R]] = defaultdict(list)
+    for record in records:
+        groups[key(record)].append(record)
+    return groups
+
+
+def _between(records: list[R], start: float, end: float) -> list[R]:
+    return records[
+        bisect.bisect_left(records, start, key=_time) : bisect.bisect_right(records, end, key=_time)
+    ]
+
+
+def _holds_rank_0(pulse: ev.Pulse) -> bool:
+    return bool(pulse.ranks) and pulse.ranks[0].rank == 0
 
 
 @dataclass(frozen=True)
@@ -32,64 +57,102 @@ class Job:
 
     id: str
     events: list[ev.Event] = field(default_factory=list)
-    history: dict[str, list[ev.Pulse]] = field(default_factory=dict)  # thinned pulses, by node
+    history: dict[str, list[ev.Pulse]] = field(default_factory=dict)  # kept pulses, by node
     lives: dict[str, Life] = field(default_factory=dict)  # by writer
     damaged: int = 0  # lines of the log that were skipped
+    thinned: bool = False  # the history is that of rank 0's node only
+    outlined: frozenset[int] = frozenset()  # rounds whose per-rank events have not been read
+    whole_since: float = 0.0  # before this time, per-rank events may be missing
     _rounds: dict[int, Round] = field(default_factory=dict)
     _by_type: dict[type[ev.Event], list[ev.Event]] = field(default_factory=dict)
 
     def extended(self, records: Iterable[ev.Record], damaged: int = 0) -> "Job":
-        ordered = sorted(records, key=lambda record: record.order)
+        ordered = sorted(records, key=ev.order)
         if not ordered:
             return replace(self, damaged=self.damaged + damaged) if damaged else self
-        events = list(self.events) if any(isinstance(item, ev.Event) for item in ordered) else self.events
-        lives, rounds, history, by_type = dict(self.lives), {}, {}, {}
-        for record in ordered:
-            if isinstance(record, ev.Event):
-                if not _insert(events, record):
-                    continue
-                if type(record) not in by_type:
-                    by_type[type(record)] = list(self._by_type.get(type(record), ()))
-                _insert(by_type[type(record)], record)
-            elif isinstance(record, ev.Pulse) and record.kept:
-                if record.node not in history:
-                    history[record.node] = list(self.history.get(record.node, ()))
-                _insert(history[record.node], record)
-            life = lives.get(record.writer) or Life(record.writer, record.node)
-            lives[record.writer] = life.after(record)
-            if record.round and record.node:
-                if record.round not in rounds:
-                    known = self._rounds.get(record.round)
-                    rounds[record.round] = known.copy() if known else Round(record.round)
-                rounds[record.round].apply(record)
-        return Job(
-            self.id,
-            events,
-            self.history | history,
-            lives,
-            self.damaged + damaged,
-            self._rounds | rounds,
-            self._by_type | by_type,
+        events, fresh = _merged(self.events, [item for item in ordered if isinstance(item, ev.Event)])
+        pulses = [item for item in ordered if type(item) is ev.Pulse]
+        if len(fresh) + len(pulses) < len(ordered):
+            ordered = sorted([*fresh, *pulses], key=ev.order)
+        kept = [item for item in pulses if item.kept and (not self.thinned or _holds_rank_0(item))]
+        history, lives = dict(self.history), dict(self.lives)
+        rounds, by_type = dict(self._rounds), dict(self._by_type)
+        for node, own_pulses in _grouped(kept, attrgetter("node")).items():
+            history[node] = _merged(history.get(node, []), own_pulses)[0]
+        for kind, own_events in _grouped(fresh, type).items():
+            by_type[kind] = _merged(by_type[kind], own_events)[0] if kind in by_type else own_events
+        for writer, own in _grouped(ordered, attrgetter("writer")).items():
+            lives[writer] = (lives.get(writer) or Life(writer, own[0].node)).after(own)
+        for number, own in _grouped((item for item in ordered if item.node), attrgetter("round")).items():
+            if number:
+                rounds[number] = (rounds.get(number) or Round(number)).after(own)
+        return replace(
+            self,
+            events=events,
+            history=history,
+            lives=lives,
+            damaged=self.damaged + damaged,
+            _rounds=rounds,
+            _by_type=by_type,
         )
 
+    def thin(self) -> "Job":
+        """Only the pulses behind the step rate's chart stay in the history, from now on."""
+        history = {node: list(filter(_holds_rank_0, pulses)) for node, pulses in self.history.items()}
+        return replace(self, thinned=True, history={node: kept for node, kept in history.items() if kept})
+
     def until(self, moment: float) -> "Job":
-        """The job as it was at that time."""
-        records: list[ev.Record] = [*self.events, *(p for pulses in self.history.values() for p in pulses)]
-        records += [pulse for round in self._rounds.values() for pulse in round.pulses.values()]
-        return Job(self.id, damaged=self.damaged).extended(item for item in records if item.time <= moment)
+        """The job as it was at that time. Only the rounds that were still going on are folded again."""
+        events = _between(self.events, 0, moment)
+        by_type = {kind: _between(own, 0, moment) for kind, own in self._by_type.items()}
+        history = {node: _between(own, 0, moment) for node, own in self.history.items()}
+        rounds = {number: round for number, round in self._rounds.items() if round.span[1] <= moment}
+        pulses = [own[-1] for own in history.values() if own]
+        for number, round in self._rounds.items():
+            if round.span[0] <= moment < round.span[1]:
+                kept = [pulse for own in history.values() for pulse in _between(own, round.span[0], moment)]
+                kept += [pulse for pulse in round.pulses.values() if pulse.time <= moment]
+                own = [*_between(events, round.span[0], moment), *kept]
+                if own := [item for item in own if item.round == number and item.node]:
+                    rounds[number] = Round(number).after(sorted(own, key=ev.order))
+        latest = {
+            pulse.writer: pulse for _, round in sorted(rounds.items()) for pulse in round.pulses.values()
+        }
+        seats = {seat.writer: seat for seat in by_type.get(ev.RoundStarted, ())}
+        waits = by_type.get(ev.RendezvousWaiting, ())
+        telling = [
+            *by_type.get(ev.NodeStarted, ()),
+            *by_type.get(ev.NodeExited, ()),
+            *seats.values(),
+            *(item for item in waits if item.writer not in seats or item.seq > seats[item.writer].seq),
+            *{event.writer: event for event in events}.values(),
+            *pulses,
+            *latest.values(),
+        ]
+        lives = {writer: life for writer, life in self.lives.items() if life.heard <= moment}
+        for writer, own in _grouped(sorted(telling, key=ev.order), attrgetter("writer")).items():
+            lives[writer] = lives.get(writer) or Life(writer, own[0].node).after(own)
+        return replace(
+            self,
+            events=events,
+            history={node: own for node, own in history.items() if own},
+            lives=lives,
+            _rounds=rounds,
+            _by_type={kind: own for kind, own in by_type.items() if own},
+        )
 
     def all(self, kind: type[E]) -> list[E]:
         """The events of one type, in order."""
         return self._by_type.get(kind, [])  # type: ignore[return-value]
 
-    @property
+    @cached_property
     def rounds(self) -> list[Round]:
         return [round for _, round in sorted(self._rounds.items()) if round.seats]
 
     @property
     def round(self) -> Round | None:
         """The latest round."""
-        return next((round for _, round in sorted(self._rounds.items(), reverse=True) if round.seats), None)
+        return self.rounds[-1] if self.rounds else None
 
     @property
     def round_number(self) -> int:
@@ -117,33 +180,42 @@ class Job:
     def started(self) -> float:
         return self.events[0].time if self.events else 0.0
 
-    @property
+    @cached_property
     def heard(self) -> float:
         """The time of the newest record."""
         return max((life.heard for life in self.lives.values()), default=0.0)
 
-    @property
+    @cached_property
     def dropped(self) -> int:
         return sum(life.dropped for life in self.lives.values())
 
-    @property
+    @cached_property
     def restarts(self) -> int:
         """How much of --max-restarts is spent."""
         return max((end.restarts for end in self.all(ev.RoundEnded)), default=0)
 
-    @property
+    @cached_property
     def nodes(self) -> dict[str, Life]:
         """Each node's latest life, in the order of their names."""
         latest = {event.node: self.lives[event.writer] for event in self.all(ev.NodeStarted)}
         latest = {life.node: life for life in self.lives.values() if life.node} | latest
         return dict(sorted(latest.items(), key=lambda item: (len(item[0]), item[0])))
 
+    @cached_property
+    def _latest_states(self) -> dict[float, dict[str, NodeState]]:
+        return {}
+
     def node_states(self, now: float) -> dict[str, NodeState]:
-        losses = {(loss.target, loss.pid): loss for loss in self.all(ev.NodeLost)}
-        return {
-            name: life.state(losses.get((name, life.started.pid)) if life.started else None, now)
-            for name, life in self.nodes.items()
-        }
+        """One picture asks dozens of times."""
+        if (states := self._latest_states.get(now)) is None:
+            losses = {(loss.target, loss.pid): loss for loss in self.all(ev.NodeLost)}
+            states = {
+                name: life.state(losses.get((name, life.started.pid)) if life.started else None, now)
+                for name, life in self.nodes.items()
+            }
+            self._latest_states.clear()
+            self._latest_states[now] = states
+        return states
 
     @property
     def end(self) -> ev.JobEnded | None:

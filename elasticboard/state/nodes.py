@@ -1,7 +1,8 @@
 """One agent process, from its start to its end."""
 
-from dataclasses import dataclass, replace
 from typing import Literal
+
+from msgspec import Struct
 
 from elasticboard import events as ev
 
@@ -11,8 +12,7 @@ SILENT_AFTER = 15.0  # seconds without a pulse; pulses come every second
 NodeState = Literal["waiting", "active", "parked", "exited", "dead", "lost"]
 
 
-@dataclass(frozen=True)
-class Life:
+class Life(Struct, frozen=True, gc=False):
     writer: str
     node: str  # empty for the launcher
     started: ev.NodeStarted | None = None
@@ -23,22 +23,25 @@ class Life:
     heard: float = 0.0
     dropped: int = 0
 
-    def after(self, record: ev.Record) -> "Life":
-        life = replace(self, heard=max(self.heard, record.time), round=max(self.round, record.round))
-        match record:
-            case ev.Pulse():
-                return replace(life, dropped=max(life.dropped, record.dropped))
-            case ev.NodeStarted():
-                return replace(life, started=record)
-            case ev.NodeExited():
-                return replace(life, exited=record)
-            case ev.RendezvousWaiting():
-                was_parked = life.waiting and life.waiting.awaiting == "parked"
-                since = record.time if was_parked else life.waiting_since or record.time
-                return replace(life, waiting=record, waiting_since=since)
-            case ev.RoundStarted():
-                return replace(life, waiting=None, waiting_since=0.0)
-        return life
+    def after(self, records: list[ev.Record]) -> "Life":
+        """`records` are this writer's, in order."""
+        started, exited, waiting, since = self.started, self.exited, self.waiting, self.waiting_since
+        round, dropped = self.round, self.dropped
+        for record in records:
+            round = max(round, record.round)
+            if type(record) is ev.Pulse:
+                dropped = max(dropped, record.dropped)
+            elif type(record) is ev.RoundStarted:
+                waiting, since = None, 0.0
+            elif type(record) is ev.RendezvousWaiting:
+                was_parked = waiting and waiting.awaiting == "parked"
+                waiting, since = record, record.time if was_parked else since or record.time
+            elif type(record) is ev.NodeStarted:
+                started = record
+            elif type(record) is ev.NodeExited:
+                exited = record
+        heard = max(self.heard, records[-1].time)
+        return Life(self.writer, self.node, started, exited, waiting, since, round, heard, dropped)
 
     def state(self, loss: ev.NodeLost | None, now: float) -> NodeState:
         if self.exited:

@@ -1,6 +1,9 @@
 """Everything that is known of one completed rendezvous and its workers."""
 
+import math
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any
 
 from elasticboard import events as ev
 from elasticboard.state.checkpoints import Checkpoint
@@ -14,9 +17,13 @@ class Stall:
 
 @dataclass
 class Round:
-    """Each entry is written by one node only, so the order in which nodes are read does not matter."""
+    """Each entry is written by one node only, so the order in which nodes are read does not matter.
+
+    It is changed only by `after`, before anybody else has it, so what is derived from it can be kept.
+    """
 
     number: int
+    span: tuple[float, float] = field(default=(math.inf, 0.0), compare=False)  # the times of its records
     seats: dict[str, ev.RoundStarted] = field(default_factory=dict)
     first_steps: dict[str, ev.TrainingBegan] = field(default_factory=dict)
     endings: dict[str, ev.RoundEnded] = field(default_factory=dict)
@@ -29,10 +36,20 @@ class Round:
     checkpoints: dict[tuple[int, int], Checkpoint] = field(default_factory=dict)  # by (rank, id)
     stalls: dict[tuple[str, int], Stall] = field(default_factory=dict)  # by the writer and seq of its start
 
-    def copy(self) -> "Round":
-        return Round(self.number, *(dict(getattr(self, item.name)) for item in fields(self)[1:]))
+    def after(self, records: list[ev.Record]) -> "Round":
+        """`records` are in order."""
+        span = min(self.span[0], records[0].time), max(self.span[1], records[-1].time)
+        round = Round(self.number, span, *(dict(getattr(self, item.name)) for item in fields(self)[2:]))
+        for record in records:
+            round._apply(record)
+        return round
 
-    def apply(self, record: ev.Record) -> None:
+    @cached_property
+    def memo(self) -> dict[str, Any]:
+        """For what others derive from this round alone."""
+        return {}
+
+    def _apply(self, record: ev.Record) -> None:
         match record:
             case ev.Pulse():
                 latest = self.pulses.get(record.node)
@@ -68,36 +85,36 @@ class Round:
                         self.stalls[key] = replace(stall, ended=record)
                         break
 
-    @property
+    @cached_property
     def world_size(self) -> int:
         return max((seat.world_size for seat in self.seats.values()), default=0)
 
-    @property
+    @cached_property
     def members(self) -> list[str]:
         """Node names by group rank."""
         seats = sorted(self.seats.values(), key=lambda seat: seat.group_rank)
         return list(seats[0].members) if seats and seats[0].members else [seat.node for seat in seats]
 
-    @property
+    @cached_property
     def started(self) -> float:
         return min((seat.time for seat in self.seats.values()), default=0.0)
 
-    @property
+    @cached_property
     def duration(self) -> float:
         """How long the rendezvous took for the node that waited longest."""
         return max((seat.duration for seat in self.seats.values()), default=0.0)
 
-    @property
+    @cached_property
     def first_step(self) -> float | None:
         return min((event.time for event in self.first_steps.values()), default=None)
 
-    @property
+    @cached_property
     def ending(self) -> ev.RoundEnded | None:
         """As told by a node that took part in the decision, not by one that woke up later."""
         endings = self.endings.values()
         return min(endings, key=lambda end: (end.alone, end.node in end.gone, end.order), default=None)
 
-    @property
+    @cached_property
     def open_stall(self) -> ev.StallBegan | None:
         still = [stall.began for stall in self.stalls.values() if not stall.ended]
         return max(still, key=lambda began: began.order, default=None)
@@ -105,13 +122,13 @@ class Round:
     def rank_pulses(self) -> dict[int, ev.RankPulse]:
         return {rank.rank: rank for pulse in self.pulses.values() for rank in pulse.ranks}
 
-    @property
+    @cached_property
     def steps(self) -> int:
         """Optimizer steps of the rank that has made the most."""
         pulsed = (rank.step for pulse in self.pulses.values() for rank in pulse.ranks)
         return max((*pulsed, *(end.step for end in self.exits.values())), default=0)
 
-    @property
+    @cached_property
     def last_progress(self) -> float:
         gone = ending.gone if (ending := self.ending) else ()  # one that was frozen may speak much later
         pulses = [pulse for pulse in self.pulses.values() if pulse.node not in gone] or self.pulses.values()
@@ -121,8 +138,13 @@ class Round:
     def nodes_of(self, ranks: list[int]) -> list[str]:
         return sorted({self.workers[rank].node for rank in ranks if rank in self.workers})
 
+    @cached_property
+    def _saves_and_loads(self) -> tuple[list[Checkpoint], list[Checkpoint]]:
+        ordered = [self.checkpoints[key] for key in sorted(self.checkpoints)]
+        return [item for item in ordered if item.is_save], [item for item in ordered if not item.is_save]
+
     def saves(self) -> list[Checkpoint]:
-        return [item for _, item in sorted(self.checkpoints.items()) if item.is_save]
+        return self._saves_and_loads[0]
 
     def loads(self) -> list[Checkpoint]:
-        return [item for _, item in sorted(self.checkpoints.items()) if not item.is_save]
+        return self._saves_and_loads[1]

@@ -8,11 +8,15 @@ from elasticboard import events as ev
 from elasticboard.events.text import plural, printable
 from elasticboard.state import Job
 from elasticboard.views.markup import Html, tag
-from elasticboard.views.parts import card, choice, empty, goes_to, sign, table, when
+from elasticboard.views.parts import card, choice, date_and_clock, empty, goes_to, sign, table, when
 from elasticboard.views.scene import Focus, Scene, Topic
 
 ROWS = 100
 REPORTED = 2_000  # rows in a report, which cannot page
+_ABRIDGED = (
+    "This job is large: before {}, most events of single ranks are left out. "
+    "Replay a moment to see its own, or run `elasticboard events` for all."
+)
 _TOPICS: dict[Topic, tuple[type[ev.Event], ...]] = {
     "rendezvous": (
         ev.LauncherStarted, ev.NodeStarted, ev.NodeExited, ev.NodeLost, ev.RendezvousWaiting,
@@ -115,6 +119,8 @@ def events(scene: Scene) -> Html:
         "events",
         "Events",
         scene.interactive and tools,
+        bool(scene.job.whole_since)
+        and tag("p.muted", _ABRIDGED.format(date_and_clock(scene.job.whole_since))),
         table(("Time", "Version", "Node", "Kind", "What happened"), rows)
         if found
         else empty("No event matches."),

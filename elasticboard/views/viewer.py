@@ -82,7 +82,7 @@ class Viewer:
     _complaint: str = ""
     _broken: set[View] = field(default_factory=set)
     _last: Moment | None = None
-    _past: Moment | None = None
+    _past: tuple[Moment, int] | None = None  # with the number of events before it
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
     def draw(self) -> Picture:
@@ -130,9 +130,13 @@ class Viewer:
             past = max(past, present.job.started)
             # Folding the past again is slow, and only an event that arrives late could change it.
             count = bisect.bisect_right(present.job.events, past, key=lambda event: event.time)
-            if not self._past or (self._past.now, len(self._past.job.events)) != (past, count):
-                self._past = present.at(past)
-            moment = self._past
+            if not self._past or (self._past[0].now, self._past[1]) != (past, count):
+                self._past = present.at(past), count
+            moment = self._past[0]
+        replaying = moment is not present
+        if self.focus.round is not None:
+            moment = moment.with_round(self.focus.round)
+        present = present if replaying else moment
         scenarios = self.start_scenario is not None
         return Scene(moment, present, self.focus, self.locked, self._attempts, scenarios=scenarios)
 

@@ -1,0 +1,231 @@
+"""Large and long jobs that were never run, written through the real log writer.
+
+A node has 8 ranks, which are one tensor-parallel group. The nodes form pipeline stages, and the ranks at
+the same place of a stage's nodes form a data-parallel group.
+"""
+
+import random
+from collections import defaultdict
+from functools import cache
+
+from msgspec.structs import force_setattr
+
+from elasticboard import events as ev
+from elasticboard.events.text import pack_ranks
+from elasticboard.log import open_log
+
+RANKS = 8
+STEP = 2.0  # seconds
+KEPT_EVERY = 30.0  # seconds between the pulses that a node keeps
+SAVE_EVERY = 3_600.0  # seconds
+TORCH = "/opt/venv/lib/python3.11/site-packages/torch"
+PEER_GONE = "NCCL communicator was aborted: remote process exited or there was a network error"
+
+
+@cache
+def line(number: int, source: str) -> ev.Frame:
+    return ev.Frame("/home/me/project/train.py", number, "train_step", user=True, source=source)
+
+
+@cache
+def _stack(number: int, source: str, file: str, function: str) -> tuple[ev.Stack, ...]:
+    callers = [ev.Frame(f"{TORCH}/nn/modules/module.py", 1700 + depth, "_call_impl") for depth in range(12)]
+    return (
+        ev.Stack((ev.Frame(f"{TORCH}/{file}", 100, function), line(number, source), *callers), "MainThread"),
+    )
+
+
+@cache
+def _calls(group: str, op: str, done: int, pending: bool) -> tuple[ev.Collective, ...]:
+    shared = {"sizes": ((4096, 1, 8192),), "dtypes": ("BFloat16",), "where": line(61, "loss.backward()")}
+    return tuple(
+        ev.Collective("nccl", group, position, op, pending=position > done, awaited=position > done, **shared)
+        for position in range(done - 7, done + 1 + pending)
+    )
+
+
+class Simulation:
+    def __init__(self, source, nodes: int, start: float, job: str = "simulated"):
+        self.nodes, self.now, self.job = nodes, start, job
+        self.stages = min(8, nodes // 2)
+        self.width = nodes // self.stages  # nodes in a stage
+        self.round = self.restarts = 0
+        self._log = open_log(source)
+        self._writers = [self._log.writer(job, f"node-{node}.000000") for node in range(nodes)]
+        self._unwritten = defaultdict(list)
+        self._seq = [0] * nodes
+        self._chance = random.Random(0)
+        self._began = self._saved_at = start
+        self._saves, self._checkpoint = 0, ""
+        for node in range(nodes):
+            settings = {"backend": "c10d", "max_nodes": nodes, "nproc": RANKS, "max_restarts": 1000}
+            self.add(node, ev.NodeStarted("simulated", f"host-{node}", 100, "train.py", **settings))
+
+    @property
+    def step(self) -> int:
+        return int((self.now - self._began) / STEP)
+
+    def _stamp(self, node: int, record):
+        self._seq[node] += 1
+        stamps = round(self.now, 3), f"node-{node}", f"node-{node}.000000", self._seq[node], self.round
+        for name, value in zip(("time", "node", "writer", "seq", "round"), stamps, strict=True):
+            force_setattr(record, name, value)
+        return record
+
+    def add(self, node: int, *records) -> None:
+        self._unwritten[node] += (self._stamp(node, record) for record in records)
+
+    def flush(self) -> None:
+        for node, records in self._unwritten.items():
+            self._writers[node].append(records)
+        self._unwritten.clear()
+
+    def ranks(self, node: int) -> range:
+        return range(RANKS * node, RANKS * (node + 1))
+
+    def pulse(self, node: int, kept: bool, idle: float = 0.0) -> ev.Pulse:
+        step, noise = int((self.now - idle - self._began) / STEP), self._chance.random()
+        shared = {"step_time": round(STEP + noise / 50, 4), "idle": round(idle or noise, 1), "samples": 90}
+        shared |= {
+            "still": shared["idle"],
+            "waiting": round(0.35 + noise / 20, 2),
+            "cpu": round(1 + noise / 9, 2),
+        }
+        counts = step, 40 * step, 40 * step, 41 * step
+        ranks = (
+            ev.RankPulse(rank, *counts, memory=9_000_000_000 + 4096 * rank, **shared)
+            for rank in self.ranks(node)
+        )
+        return ev.Pulse(tuple(ranks), kept=kept)
+
+    def publish(self, node: int, kept: bool = False, idle: float = 0.0) -> None:
+        pulse = self._stamp(node, self.pulse(node, kept, idle))
+        self._writers[node].append([*self._unwritten.pop(node, []), *[pulse] * kept])
+        self._writers[node].publish(pulse)
+
+    def publish_all(self, idle: float = 0.0) -> None:
+        for node in range(self.nodes):
+            self.publish(node, kept=True, idle=idle)
+
+    def _checkpoints(self, op: str, number: int) -> None:
+        where, step = line(80, f"dcp.{op}(state, checkpoint_id=path)"), self.step * (op == "save")
+        for node in range(self.nodes):
+            for rank in self.ranks(node):
+                began = ev.CheckpointBegan(rank, number, op, f"dcp.{op}", self._checkpoint, step, where=where)
+                self.add(node, began, ev.CheckpointEnded(rank, number, op, self._checkpoint, "ok", 9.5))
+
+    def begin_round(self) -> None:
+        for node in range(self.nodes):
+            self.add(node, ev.RendezvousWaiting("nodes", "head:29400", node + 1, self.nodes))
+        self.round, self.now, self._saves = self.round + 1, self.now + 2, 0
+        members = tuple(f"node-{node}" for node in range(self.nodes))
+        for node in range(self.nodes):
+            ranks, listed = tuple(self.ranks(node)), () if node else members
+            seat = ev.RoundStarted(
+                node, self.nodes, RANKS * self.nodes, ranks, 2.0, self.restarts, members=listed
+            )
+            self.add(
+                node,
+                seat,
+                *(ev.WorkerStarted(rank, rank % RANKS, 200 + rank, f"host-{node}") for rank in ranks),
+            )
+        self.now += 20
+        self._began = self._saved_at = self.now
+        if self._checkpoint:
+            self._checkpoints("load", 0)
+        for node in range(self.nodes):
+            self.add(node, ev.TrainingBegan())
+
+    def train(self, seconds: float) -> None:
+        end = self.now + seconds
+        while self.now < end:
+            self.now = min(end, self.now + min(KEPT_EVERY, max(1.0, (self.now - self._began) / 10)))
+            for node in range(self.nodes):
+                self.add(node, self.pulse(node, kept=True))
+            if self.now - self._saved_at >= SAVE_EVERY:
+                self._saved_at, self._saves = self.now, self._saves + 1
+                self._checkpoint = f"/checkpoints/run/{self.round}-{self.step}"
+                self._checkpoints("save", self._saves)
+                self.flush()
+        self.flush()
+
+    def _snapshot(self, rank: int, culprit: int, idle: float, reason: str) -> ev.Snapshot:
+        """The culprit's node waits for it, its stage for that node, and each other stage for the next."""
+        (node, local), step = divmod(rank, RANKS), int((self.now - idle - self._began) / STEP)
+        stage, towards = node // self.width, culprit // RANKS // self.width
+        first, size = stage * self.width * RANKS, self.width * RANKS
+        tensor, data, pipe = f"tp{node}", f"dp{stage}.{local}", f"pp{rank % size}"
+        groups = {
+            tensor: pack_ranks(self.ranks(node)),
+            data: _packed(first + local, first + size, RANKS),
+            pipe: _packed(rank % size, RANKS * self.nodes, size),
+        }
+        beside, in_stage = node == culprit // RANKS, stage == towards
+        calls = _calls(tensor, "all_reduce", 900 - beside, beside and rank != culprit)
+        calls += _calls(data, "reduce_scatter", 90, in_stage and not beside)
+        stacks = _stack(61, "loss.backward()", "autograd/graph.py", "_engine_run_backward")
+        if rank == culprit:
+            stacks = _stack(55, "batch = next(loader)", "utils/data/dataloader.py", "_try_get_data")
+        elif not in_stage:
+            peer, where = rank + (size if stage < towards else -size), line(58, "dist.recv(hidden, peer)")
+            calls += (
+                ev.Collective("nccl", pipe, 0, "recv", pending=True, awaited=True, where=where, peer=peer),
+            )
+            stacks = _stack(58, where.source, "distributed/distributed_c10d.py", "recv")
+        positions = {f"nccl:{call.group}": call.position for call in calls if call.position}
+        return ev.Snapshot(
+            *(rank, reason, "probe", step, 41 * step, 40 * step),
+            idle=idle,
+            repeats=1,
+            stacks=stacks,
+            collectives=calls,
+            positions=positions,
+            groups=groups,
+        )
+
+    def hang(self, culprit: int, idle: float = 8.0) -> None:
+        self.now += idle
+        for node in range(self.nodes):
+            self.add(node, *(self._snapshot(rank, culprit, idle, "stall") for rank in self.ranks(node)))
+        self.publish_all(idle)
+
+    def crash(self, culprit: int) -> None:
+        """One rank runs out of memory, every other fails on that, and the job restarts."""
+        self.restarts += 1
+        place = line(60, "loss = model(batch)")
+        for node in range(self.nodes):
+            self.add(node, *(self._snapshot(rank, culprit, 0.0, "stop") for rank in self.ranks(node)))
+            for rank in self.ranks(node):
+                told = (
+                    ("OutOfMemoryError", "CUDA out of memory")
+                    if rank == culprit
+                    else ("DistBackendError", PEER_GONE)
+                )
+                self.add(node, ev.WorkerRaised(rank, ev.Error(*told, (place,))))
+                self.add(node, ev.WorkerExited(rank, 200 + rank, 1, step=self.step))
+            self.add(node, ev.RoundEnded("worker_failed", "restart", "a worker failed", True, self.restarts))
+        told = ev.Finding(
+            kind="out_of_memory",
+            severity="error",
+            culprits=[culprit],
+            locations=[ev.Location([culprit], place.file, place.line, place.function, place.source)],
+            summary=f"Rank {culprit} ran out of memory at {place.place}.",
+            round=self.round,
+            nodes=[f"node-{culprit // RANKS}"],
+            time=self.now,
+        )
+        self.add(0, ev.FindingRaised(told))
+        self.publish_all()
+
+    def weeks(self, days: float, restarts: int) -> None:
+        for number in range(restarts + 1):
+            self.begin_round()
+            self.train(days * 86_400 / (restarts + 1) - 22)
+            if number < restarts:
+                self.crash(self._chance.randrange(RANKS * self.nodes))
+        self.publish_all()
+
+
+@cache
+def _packed(start: int, stop: int, step: int) -> str:
+    return pack_ranks(range(start, stop, step))

@@ -1,0 +1,55 @@
+"""Snapshots that are taken together go on one line, which holds what they have in common once."""
+
+import itertools
+
+from msgspec.structs import replace
+
+from elasticboard.events.base import Record
+from elasticboard.events.evidence import Snapshot
+
+MOST = 16  # on one line, which keeps it far below a reader's limit
+_BLANK = Snapshot(0, "stall")
+_LARGE = ("stacks", "children", "collectives", "group_calls", "jumps", "error", "groups", "positions")
+
+
+class Snapshots(Record, frozen=True):
+    """Only a form of storage: readers get the snapshots."""
+
+    of: tuple[Snapshot, ...] = ()
+    same: tuple[
+        dict[str, int], ...
+    ] = ()  # for each: a field that is left out, and the earlier one that has it
+
+    def each(self) -> list[Record]:
+        return [
+            replace(
+                own, **{name: getattr(self.of[index], name) for name, index in same.items() if name in _LARGE}
+            )
+            for own, same in zip(self.of, self.same, strict=False)
+        ]
+
+
+def _together(snapshots: list[Snapshot]) -> Snapshots:
+    stored, references = [], []
+    for position, own in enumerate(snapshots):
+        same = {}
+        for name in _LARGE:
+            if value := getattr(own, name):
+                equal = (index for index in range(position) if getattr(snapshots[index], name) == value)
+                if (index := next(equal, None)) is not None:
+                    same[name] = index
+        stored.append(replace(own, **{name: getattr(_BLANK, name) for name in same}))
+        references.append(same)
+    return Snapshots(tuple(stored), tuple(references), time=snapshots[0].time)
+
+
+def share(records: list[Record]) -> list[Record]:
+    shared: list[Record] = []
+    for _, run in itertools.groupby(records, key=lambda record: (type(record), record.time // 60)):
+        alike = list(run)
+        snapshots = [record for record in alike if isinstance(record, Snapshot)]
+        if len(snapshots) < 2:
+            shared += alike
+        else:
+            shared += (_together(snapshots[start : start + MOST]) for start in range(0, len(snapshots), MOST))
+    return shared

@@ -1,0 +1,127 @@
+"""Keeps a `Job` up with its log, in bounded memory, and fetches what was left out when somebody looks.
+
+A small job is read whole. Of a large one, the pulse history is thinned. Of a very large one, only the latest
+rounds are read in detail, and the rest from the writers' outlines.
+"""
+
+from dataclasses import replace
+
+from elasticboard import events as ev
+from elasticboard.log import Detail, DirectoryLog, FolderReader, Log, Reader
+from elasticboard.state import Job, Round
+
+DETAILED_ROUNDS = 2  # a verdict may rest on how the round before it ended
+OPENING = 1_800.0  # seconds of a round in which its workers start and load their checkpoint
+CLOSING = 6 * 3_600.0  # seconds before its end in which all that bears on its verdict is said
+HISTORY_MOST = 50_000  # ranks' pulses in memory
+EVENTS_MORE = 200_000  # than there were at the start, after which the job is opened anew
+
+
+def _closing(round: Round, until: float) -> float:
+    end = min(until, round.ending.time if round.ending else until)
+    return max(round.span[0], end - CLOSING)
+
+
+def _writers(round: Round) -> set[str]:
+    return {seat.writer for seat in round.seats.values()}
+
+
+def _opening(reader: FolderReader, round: Round, until: float) -> list[ev.Record]:
+    """A load whose end lies beyond it is left out, or it would seem to go on for ever."""
+    if until <= round.span[0]:
+        return []
+    found = reader.events_between(_writers(round), round.span[0], min(until, round.span[0] + OPENING))
+    loaded = {
+        (item.rank, item.id) for item in found if type(item) is ev.CheckpointEnded and item.op == "load"
+    }
+    return [
+        item
+        for item in found
+        if isinstance(item, ev.WorkerStarted)
+        or (isinstance(item, ev.CheckpointBegan | ev.CheckpointEnded) and (item.rank, item.id) in loaded)
+    ]
+
+
+class Follower:
+    """`advance` is for one thread at a time; the other methods are for any."""
+
+    def __init__(self, log: Log, job: str, detail: Detail) -> None:
+        self._log = log
+        self._id = job
+        self._detail = detail
+        self._details: tuple[tuple[int, float], list[ev.Record]] | None = None
+        self._open()
+
+    def _open(self) -> None:
+        log = self._log
+        self._folder = log.reader(self._id, self._detail) if isinstance(log, DirectoryLog) else None
+        self._reader: Reader = self._folder or log.reader(self._id)
+        self._job = Job(self._id)
+        self._history = 0
+        self._events_at_first: int | None = None
+
+    def advance(self) -> Job:
+        grown = (
+            self._events_at_first is not None and len(self._job.events) - self._events_at_first > EVENTS_MORE
+        )
+        if grown and self._folder and self._detail == "overview":
+            self._open()
+        batch, job = self._reader.poll(), self._job
+        if not job.thinned and self._detail != "all":
+            self._history += sum(
+                len(item.ranks) for item in batch.records if type(item) is ev.Pulse and item.kept
+            )
+            if batch.thinned or self._history > HISTORY_MOST:
+                job = job.thin()
+        job = job.extended(batch.records, batch.damaged)
+        if batch.outline and self._folder:
+            try:
+                job = self._with_latest_rounds(job, self._folder)
+            except BaseException:
+                self._open()  # the outline is not given twice
+                raise
+        if self._events_at_first is None:
+            self._events_at_first = len(job.events)
+        self._job = job
+        return job
+
+    def _with_latest_rounds(self, job: Job, reader: FolderReader) -> Job:
+        rounds = job.rounds[-DETAILED_ROUNDS:]
+        since = _closing(rounds[-1], job.heard) if rounds else 0.0
+        records = [item for round in rounds[:-1] for item in self._round(reader, round, round.span[1])]
+        records += _opening(reader, rounds[-1], since) if rounds else []
+        reader.resume(since)
+        batch = reader.poll()
+        outlined = frozenset(round.number for round in job.rounds[:-DETAILED_ROUNDS])
+        return replace(job, outlined=outlined, whole_since=since).extended(
+            records + batch.records, batch.damaged
+        )
+
+    def _round(self, reader: FolderReader, round: Round, until: float) -> list[ev.Record]:
+        if not (known := self._details) or known[0] != (round.number, until):
+            since = _closing(round, until)
+            records = _opening(reader, round, since) + reader.events_between(_writers(round), since, until)
+            known = self._details = (round.number, until), records
+        return known[1]
+
+    def with_round(self, job: Job, number: int) -> Job:
+        """With one round's per-rank events, if they were left out."""
+        if not self._folder or number not in job.outlined:
+            return job
+        round = next((item for item in job.rounds if item.number == number), None)
+        records = self._round(self._folder, round, min(job.heard, round.span[1] + 60)) if round else []
+        return replace(job, outlined=job.outlined - {number}).extended(records)
+
+    def at(self, job: Job, past: float) -> Job:
+        job, reader = job.until(past), self._folder
+        if not reader or not job.thinned:
+            return job
+        alive = {life.writer for life in job.lives.values() if not life.exited}
+        records = reader.pulses_at(alive, past)
+        if past < job.whole_since:
+            for round in job.rounds[-DETAILED_ROUNDS:]:
+                records += self._round(
+                    reader, round, past if round is job.round else min(past, round.span[1] + 60)
+                )
+                job = replace(job, outlined=job.outlined - {round.number})
+        return job.extended(records)

@@ -1,0 +1,47 @@
+"""Finding a time in a stream's file, whose lines are in the order of their times."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from elasticboard.events import Record
+from elasticboard.events.codec import DamagedLine, decode
+from elasticboard.log.lines import MAX_LINE
+
+CLOSE_ENOUGH = 8192  # bytes
+
+
+def _records(file: BinaryIO) -> Iterator[Record]:
+    while line := file.readline(MAX_LINE):
+        with contextlib.suppress(DamagedLine):
+            yield from decode(line)
+
+
+def _seek(file: BinaryIO, time: float) -> int:
+    """To the start of a line that is a little before that time, or to the file's start."""
+    low, high = 0, os.fstat(file.fileno()).st_size
+    while high - low > CLOSE_ENOUGH:
+        file.seek(middle := (low + high) // 2)
+        start = middle + len(file.readline(MAX_LINE))
+        if start < high and next((record.time for record in _records(file)), math.inf) < time:
+            low = start
+        else:
+            high = middle
+    return file.seek(low)
+
+
+def offset_of(path: str, time: float) -> int:
+    with open(path, "rb") as file:
+        return _seek(file, time)
+
+
+def records_between(path: str, start: float, end: float) -> Iterator[Record]:
+    """Also a few from before `start`, the last such among them."""
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        _seek(file, start)
+        for record in _records(file):
+            if record.time > end:
+                return
+            yield record
