@@ -94,6 +94,10 @@ class Dashboard:
             return Answer(error="The dashboard ended before it could serve. Its own message is above.")
 
     @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
     def running(self) -> bool:
         return self._child.poll() is None
 

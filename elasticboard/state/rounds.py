@@ -42,11 +42,18 @@ class Round:
         round = Round(self.number, span, *(dict(getattr(self, item.name)) for item in fields(self)[2:]))
         for record in records:
             round._apply(record)
+        if not any(type(record) is ev.Snapshot for record in records):
+            round.evidence_memo = self.evidence_memo
         return round
 
     @cached_property
     def memo(self) -> dict[str, Any]:
         """For what others derive from this round alone."""
+        return {}
+
+    @cached_property
+    def evidence_memo(self) -> dict[str, Any]:
+        """For what is derived from the snapshots alone. It outlasts the pulses of a long hang."""
         return {}
 
     def _apply(self, record: ev.Record) -> None:
@@ -119,8 +126,12 @@ class Round:
         still = [stall.began for stall in self.stalls.values() if not stall.ended]
         return max(still, key=lambda began: began.order, default=None)
 
-    def rank_pulses(self) -> dict[int, ev.RankPulse]:
+    @cached_property
+    def _rank_pulses(self) -> dict[int, ev.RankPulse]:
         return {rank.rank: rank for pulse in self.pulses.values() for rank in pulse.ranks}
+
+    def rank_pulses(self) -> dict[int, ev.RankPulse]:
+        return self._rank_pulses
 
     @cached_property
     def steps(self) -> int:

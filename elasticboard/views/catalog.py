@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from elasticboard.feed import Feed, Moment
 from elasticboard.log import JobEntry, Log, LogError
+from elasticboard.views.showing import Showing
 
 OPEN_JOBS = 32  # kept in memory; one that is dropped is read again when somebody looks
 LISTING_AGE = 1.0  # seconds for which the list of jobs is not read again
@@ -25,7 +26,7 @@ class Catalog:
     def __init__(self, log: Log, *known: Feed) -> None:
         self.log = log
         self._lock = threading.Lock()
-        self._feeds = OrderedDict((feed.job_id, feed) for feed in known)
+        self._feeds = OrderedDict((feed.job_id, Showing(feed)) for feed in known)
         self._listing: tuple[float, list[JobEntry]] = (float("-inf"), [])
 
     def entries(self, max_age: float = LISTING_AGE) -> list[JobEntry]:
@@ -37,6 +38,9 @@ class Catalog:
         return entries
 
     def feed(self, job: str) -> Feed:
+        return self.showing(job).feed
+
+    def showing(self, job: str) -> Showing:
         with self._lock:
             if job in self._feeds:
                 self._feeds.move_to_end(job)
@@ -46,12 +50,12 @@ class Catalog:
             entry.id == job for entry in self.entries(max_age=0)
         ):
             raise LogError(f"There is no job {job!r} in {self.log.source}.")
-        feed = Feed(self.log, job)
+        showing = Showing(Feed(self.log, job))
         with self._lock:
-            feed = self._feeds.setdefault(job, feed)
+            showing = self._feeds.setdefault(job, showing)
             while len(self._feeds) > OPEN_JOBS:
                 self._feeds.popitem(last=False)
-            return feed
+            return showing
 
     def listed(self, entries: list[JobEntry], max_age: float) -> list[Listed]:
         found = []

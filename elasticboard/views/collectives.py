@@ -128,7 +128,10 @@ def _table(scene: Scene, round: Round, item: Alignment) -> Iterator[Content]:
 
 
 def collectives(scene: Scene, round: Round) -> Html:
-    found = alignments(round)
+    key = f"alignments {bool(round.open_stall)}"
+    if key not in round.evidence_memo:
+        round.evidence_memo[key] = alignments(round)
+    found = round.evidence_memo[key]
     tables = join(_table(scene, round, item) for item in found[:GROUPS])
     more = len(found) > GROUPS and tag("span.muted", f"{GROUPS} of {len(found):,} groups")
     return card(

@@ -16,7 +16,8 @@ from panel.models.esm import DataEvent
 from elasticboard.views.report import stylesheet
 from elasticboard.views.viewer import Download, Picture, Viewer
 
-PERIOD = 1.0  # seconds between pictures, as between pulses
+PERIOD = 0.25  # seconds between looks for a new picture
+BEAT_EVERY = 1.0  # seconds, while the picture stays the same
 
 
 class Surface(JSComponent):
@@ -43,7 +44,9 @@ class Surface(JSComponent):
     def _show(self, picture: Picture, number: object = None, download: Download | None = None) -> None:
         self.settled = picture.settled
         handled = number if isinstance(number, int) else self.handled
-        self.param.update(html=str(picture.html), beat=time.time(), handled=handled)
+        html, now = str(picture.html), time.time()
+        if (html, handled) != (self.html, self.handled) or abs(now - self.beat) >= BEAT_EVERY:
+            self.param.update(html=html, beat=now, handled=handled)
         if download:
             self._send_msg(msgspec.to_builtins(download))
 

@@ -22,9 +22,9 @@ from elasticboard.views.jobs import JOBS, jobs, welcome
 from elasticboard.views.markup import Html, join, tag
 from elasticboard.views.parts import link, page_start
 from elasticboard.views.scene import Attempt, Focus, Scene, View
+from elasticboard.views.showing import Showing
 
-FRESH = 0.5  # seconds for which viewers share one reading of the log
-LISTED_FRESH = 3.0  # the same for the list of jobs
+LISTED_FRESH = 3.0  # seconds for which the list of jobs reuses a reading of each
 QUEUED_TOO_LONG = 5.0  # seconds behind a running cell, after which a click would come as a surprise
 ATTEMPTS = 10
 IN_URL = ("job", "view", "rank", "time", "round")
@@ -81,6 +81,7 @@ class Viewer:
     _attempts: tuple[Attempt, ...] = ()
     _complaint: str = ""
     _broken: set[View] = field(default_factory=set)
+    _showing: Showing | None = None
     _last: Moment | None = None
     _past: tuple[Moment, int] | None = None  # with the number of events before it
     _lock: threading.RLock = field(default_factory=threading.RLock)
@@ -88,29 +89,36 @@ class Viewer:
     def draw(self) -> Picture:
         with self._lock:
             present, trouble = self._read()
-            scene = self._scene(present or Moment(Job(""), time.time()))
-            warnings = join(notice("fault", text) for text in (trouble, self._complaint) if text)
-            if present is None:
-                body = self._without_job(scene, warnings)
-            elif self.home:
-                body = alone(scene, self._content(scene), warnings, self.home)
-            else:
-                body = board(scene, self._content(scene), join(warnings, self._newer(scene)))
-            recent = bool(self._attempts) and scene.present.now - self._attempts[-1].time < 60
-            # Nodes write their last words for a moment after the job's end.
-            over = scene.present.finished and scene.present.now - scene.present.job.heard > 5
-            settled = over and self.focus.view != "jobs" and not recent and self.origin != "page"
-            state = msgspec.to_builtins(self.focus)
-            root = tag(
-                "div.screen",
-                body,
-                data_job=scene.job.id,
-                data_round=scene.job.round_number,
-                data_query=urlencode({name: state[name] for name in IN_URL if name in state}),
-                data_title=f"{scene.job.name}: {scene.present.state}" if present else "elasticboard",
-                data_settled=settled,
-            )
-            return Picture(root, settled)
+            if not present or not self._showing or trouble or self._complaint:
+                return self._draw(present, trouble)
+            # Everything of this viewer's that a picture depends on.
+            key = self.focus, self.origin, self.locked, self.home, bool(self.start_scenario), self._attempts
+            return self._showing.picture(present, key, lambda: self._draw(present, ""))
+
+    def _draw(self, present: Moment | None, trouble: str) -> Picture:
+        scene = self._scene(present or Moment(Job(""), time.time()))
+        warnings = join(notice("fault", text) for text in (trouble, self._complaint) if text)
+        if present is None:
+            body = self._without_job(scene, warnings)
+        elif self.home:
+            body = alone(scene, self._content(scene), warnings, self.home)
+        else:
+            body = board(scene, self._content(scene), join(warnings, self._newer(scene)))
+        recent = bool(self._attempts) and scene.present.now - self._attempts[-1].time < 60
+        # Nodes write their last words for a moment after the job's end.
+        over = scene.present.finished and scene.present.now - scene.present.job.heard > 5
+        settled = over and self.focus.view != "jobs" and not recent and self.origin != "page"
+        state = msgspec.to_builtins(self.focus)
+        root = tag(
+            "div.screen",
+            body,
+            data_job=scene.job.id,
+            data_round=scene.job.round_number,
+            data_query=urlencode({name: state[name] for name in IN_URL if name in state}),
+            data_title=f"{scene.job.name}: {scene.present.state}" if present else "elasticboard",
+            data_settled=settled,
+        )
+        return Picture(root, settled)
 
     def _read(self) -> tuple[Moment | None, str]:
         try:
@@ -118,7 +126,8 @@ class Viewer:
                 if not (entries := self.catalog.entries()):
                     return None, ""
                 self.focus = self.focus.changed({"job": entries[0].id})
-            self._last = self.catalog.feed(self.focus.job).refresh(FRESH)
+            self._showing = self.catalog.showing(self.focus.job)
+            self._last = self._showing.moment()
         except LogError as error:
             stale = " This is the last picture that could be read." if self._last else ""
             return self._last, f"{error}{stale}"

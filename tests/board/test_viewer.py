@@ -13,13 +13,14 @@ from elasticboard.state import refusal
 from elasticboard.views import catalog, viewer
 from elasticboard.views.catalog import Catalog
 from elasticboard.views.scene import Focus
+from elasticboard.views.showing import Showing
 from elasticboard.views.viewer import Viewer
 from tests.board.builder import Story
 
 
 @pytest.fixture(autouse=True)
 def always_read(monkeypatch):
-    monkeypatch.setattr(viewer, "FRESH", 0)
+    monkeypatch.setattr(Showing, "paced", False)
 
 
 @pytest.fixture

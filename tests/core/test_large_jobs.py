@@ -1,0 +1,115 @@
+"""A job that is read from its outline must look like the same job read whole."""
+
+import random
+from pathlib import Path
+
+import pytest
+
+import elasticboard as eb
+from benchmarks.simulated import Simulation
+from elasticboard import events as ev
+from elasticboard import following, state
+from elasticboard.cli import main
+from elasticboard.feed import Feed, Moment
+from elasticboard.log import folder_reader, open_log
+from elasticboard.views.catalog import Catalog
+from elasticboard.views.scene import Focus
+from elasticboard.views.viewer import Viewer
+
+START = 1_700_000_000.0
+
+
+@pytest.fixture
+def job(monkeypatch):
+    monkeypatch.setattr(folder_reader, "EVENTS_LIMIT", 1000)
+    monkeypatch.setattr(following, "CLOSING", 3000.0)  # less than a round
+    job = Simulation("log", 4, START)
+    job.weeks(0.5, restarts=5)
+    return job
+
+
+def whole():
+    return Feed(open_log("log"), "simulated", "all").refresh()
+
+
+def shown(moment):
+    """What the first screen has."""
+    job, round = moment.job, moment.job.round
+    return {
+        "findings": [(item.severity, item.culprits, item.round, item.active) for item in moment.findings],
+        "figures": (moment.state, job.restarts, state.current_step(job), state.goodput(job)),
+        "incidents": state.incidents(job),
+        "checkpoint": (good := state.last_good_checkpoint(job)) and (good[0].path, good[1]),
+        "nodes": job.node_states(moment.now),
+        "round": (round.workers, round.exits, round.stalled, round.pulses, round.loads()),
+    }
+
+
+def test_an_outline_gives_the_same_overview_and_follows_on(job):
+    feed = Feed.open("log")
+    outlined = feed.refresh().job
+    assert (outlined.outlined, len(outlined.events) < len(whole().job.events) / 2) == ({1, 2, 3, 4}, True)
+    for change in (lambda: None, lambda: job.hang(13), lambda: job.crash(13), job.begin_round):
+        change()
+        job.publish_all(idle=8)
+        assert shown(Moment(feed.refresh().job, job.now)) == shown(Moment(whole().job, job.now))
+
+
+def test_a_replay_fetches_what_the_outline_leaves_out(job):
+    outlined, complete, chance = Feed.open("log").refresh(), whole(), random.Random(0)
+    crashes = [event.time + 0.5 for event in complete.job.all(ev.RoundEnded)[::4]]
+    for time in (*crashes, *(chance.uniform(START + 30, job.now) for _ in range(10))):
+        assert shown(outlined.at(time)) == shown(complete.at(time))
+
+
+def test_an_old_round_has_its_evidence_when_somebody_looks(job):
+    viewer = Viewer(Catalog(open_log("log")), Focus(view="hang", round=2), "page")
+    assert "batch = next(loader)" in viewer.draw().html
+    viewer.handle({"type": "look", "changes": {"view": "events"}})
+    assert "This job is large" in viewer.draw().html
+
+
+def test_tables_and_the_list_of_events_are_complete(job, capsys):
+    opened, complete = eb.open("log"), whole().job
+    assert len(opened.events()) == len(complete.events)
+    assert len(opened.pulses()) == 8 * sum(map(len, complete.history.values()))
+    assert opened.ranks(round=1).pid.notna().sum() == 32
+    assert main(["events", "log"]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == len(complete.events)
+
+
+def test_a_job_with_a_writer_that_kept_no_outline_is_read_whole(job):
+    next(Path("log/simulated").glob("*.outline.jsonl")).unlink()
+    assert Feed.open("log").refresh().job.events == whole().job.events
+
+
+def test_following_for_long_takes_bounded_memory(job, monkeypatch):
+    monkeypatch.setattr(following, "EVENTS_MORE", 500)
+    feed = Feed.open("log")
+    for _ in range(12):
+        job.crash(0)
+        job.begin_round()
+        job.train(60)
+        followed = feed.refresh().job
+    assert len(followed.all(ev.Snapshot)) <= 5 * 32
+    assert (followed.round_number, list(followed.history)) == (18, ["node-0"])
+
+
+def test_what_a_nodes_ranks_have_in_common_is_stored_once():
+    job = Simulation("log", 4, START)
+    job.begin_round()
+    job.hang(0)
+    assert Path("log/simulated/node-3.000000.events.jsonl").read_text().count("MainThread") == 1
+    snapshots = whole().job.round.snapshots
+    assert [snapshots[rank].where.line for rank in (0, 1, 8, 31)] == [55, 61, 61, 58]
+    assert snapshots[25].frames == snapshots[24].frames
+    assert snapshots[25].collectives != snapshots[24].collectives
+
+
+def test_viewers_with_one_focus_share_a_picture(job):
+    catalog = Catalog(open_log("log"))
+    showing = catalog.showing("simulated")
+    showing.moment = lambda moment=showing.moment(): moment  # noqa: B008
+    first, second, guest = (Viewer(catalog, Focus(), "page", locked) for locked in ("", "", "No token."))
+    assert first.draw() is second.draw()
+    assert ("view only" in first.draw().html, "view only" in guest.draw().html) == (False, True)
