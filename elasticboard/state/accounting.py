@@ -13,7 +13,9 @@ def step_offsets(job: Job) -> dict[int, int]:
 
     A worker counts its own steps from 0. One that loads what this job saved at step n goes on from n.
     """
-    offsets: dict[int, int] = {}
+    offsets: dict[int, int] = job.memo.get("offsets", {})
+    if offsets:
+        return offsets
     saved_at: dict[str, int] = {}
     for round in job.rounds:
         resumed = (load.path for load in round.loads() if load.outcome == "ok" and not load.began.step)
@@ -21,6 +23,7 @@ def step_offsets(job: Job) -> dict[int, int]:
         for save in sorted(round.saves(), key=lambda save: save.began.step):
             if save.path and save.outcome == "ok":
                 saved_at[save.path] = offset + save.began.step
+    job.memo["offsets"] = offsets
     return offsets
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from elasticboard import events as ev
 from elasticboard.state.nodes import SILENT_AFTER, Life, NodeState
@@ -202,19 +202,20 @@ class Job:
         return dict(sorted(latest.items(), key=lambda item: (len(item[0]), item[0])))
 
     @cached_property
-    def _latest_states(self) -> dict[float, dict[str, NodeState]]:
+    def memo(self) -> dict[str, Any]:
+        """For what is derived from this job and asked for often."""
         return {}
 
     def node_states(self, now: float) -> dict[str, NodeState]:
-        """One picture asks dozens of times."""
-        if (states := self._latest_states.get(now)) is None:
+        states: dict[str, NodeState]
+        when, states = self.memo.get("states", (None, {}))
+        if when != now:
             losses = {(loss.target, loss.pid): loss for loss in self.all(ev.NodeLost)}
             states = {
                 name: life.state(losses.get((name, life.started.pid)) if life.started else None, now)
                 for name, life in self.nodes.items()
             }
-            self._latest_states.clear()
-            self._latest_states[now] = states
+            self.memo["states"] = now, states
         return states
 
     @property

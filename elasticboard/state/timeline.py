@@ -184,6 +184,13 @@ def markers(job: Job, findings: Sequence[ev.Finding] = ()) -> list[Marker]:
         if finding.severity == "error" and finding.blocking and finding.time
         for node in finding.nodes or [""]
     ]
+    told = (event.finding for event in job.all(ev.FindingRaised) if event.round in job.outlined)
+    found += [  # these rounds' exits have not been read
+        Marker("fault", finding.time, node, finding.summary)
+        for finding in told
+        if finding.severity == "error" and not finding.blocking and finding.kind != "node_lost"
+        for node in finding.nodes or [""]
+    ]
     found += [
         Marker("command", result.time, result.command.node, result.describe())
         for result in job.all(ev.CommandResult)

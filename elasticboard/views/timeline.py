@@ -2,8 +2,10 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from elasticboard.events.text import format_duration, plural
 from elasticboard.state.timeline import (
@@ -24,6 +26,7 @@ from elasticboard.views.scene import Scene
 
 LANES = 12  # on one page
 COLUMNS = 250  # what is closer than this part of the width is drawn once
+CROWDED = 80  # bars in a lane
 PHASES: dict[Phase, tuple[Tone, str]] = {
     "rendezvous": ("meet", "rendezvous"),
     "startup": ("start", "start-up"),
@@ -60,11 +63,41 @@ class _Axis:
             yield count * step - shift, time.strftime(pattern, time.localtime(count * step - shift))
 
 
+def _visible(axis: _Axis, segments: Sequence[Segment]) -> list[Segment]:
+    return [item for item in segments if item.end >= axis.start and item.start <= axis.end]
+
+
+def _dominant(axis: _Axis, segments: Sequence[Segment]) -> list[Segment]:
+    """Where there are too many to see, each column gets the phase that fills most of it."""
+    if len(segments := _visible(axis, segments)) <= CROWDED:
+        return segments
+    width = (axis.end - axis.start) / COLUMNS
+    columns: defaultdict[int, defaultdict[Phase, float]] = defaultdict(lambda: defaultdict(float))
+    for item in segments:
+        first, last = (item.start - axis.start) / width, (item.end - axis.start) / width
+        for column in range(max(0, int(first)), min(COLUMNS, int(last) + 1)):
+            columns[column][item.phase] += min(last, column + 1) - max(first, column)
+    found = []
+    for phase, run in groupby(columns, key=lambda at: max(columns[at], key=columns[at].__getitem__)):
+        covered = list(run)
+        start, end = (axis.start + width * column for column in (covered[0], covered[-1] + 1))
+        found.append(Segment(phase, start, end, detail="Mostly: zoom in for what is shorter."))
+    return found
+
+
+def _longest(axis: _Axis, overlays: Sequence[Segment]) -> list[Segment]:
+    """Where there are too many, the longest of each kind stands for its neighbours."""
+    if len(overlays := _visible(axis, overlays)) <= CROWDED:
+        return overlays
+    by_length = sorted(overlays, key=lambda item: item.end - item.start)
+    return list({(item.phase, axis.share(item.start) * CROWDED // 200): item for item in by_length}.values())
+
+
 def _bars(axis: _Axis, segments: Sequence[Segment]) -> Iterator[Html]:
     drawn = set()
     for item in segments:
         spot = (item.phase, axis.column(item.start), axis.column(item.end))
-        if item.end < axis.start or item.start > axis.end or spot in drawn:
+        if spot in drawn:
             continue
         drawn.add(spot)
         tone, name = PHASES[item.phase]
@@ -158,8 +191,8 @@ def timeline(scene: Scene) -> Html:
     rows = (
         _row(
             tag("span", lane.node, data_tip=lane.node),
-            _bars(axis, lane.segments),
-            _bars(axis, lane.overlays),
+            _bars(axis, _dominant(axis, lane.segments)),
+            _bars(axis, _longest(axis, lane.overlays)),
             _marks(axis, [marker for marker in found if marker.node == lane.node and marker.kind == "fault"]),
             key=lane.node,
         )

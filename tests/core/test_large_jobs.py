@@ -113,3 +113,11 @@ def test_viewers_with_one_focus_share_a_picture(job):
     first, second, guest = (Viewer(catalog, Focus(), "page", locked) for locked in ("", "", "No token."))
     assert first.draw() is second.draw()
     assert ("view only" in first.draw().html, "view only" in guest.draw().html) == (False, True)
+
+
+def test_a_timeline_of_hundreds_of_rounds_stays_small_and_shows_the_faults(monkeypatch):
+    monkeypatch.setattr(folder_reader, "EVENTS_LIMIT", 1000)
+    Simulation("log", 2, START).weeks(0.2, restarts=100)
+    html = Viewer(Catalog(open_log("log")), Focus(), "page", home="timeline").draw().html
+    assert html.count('data-phase="training"') < 10
+    assert html.count("ran out of memory") > 90
