@@ -14,6 +14,7 @@ from elasticboard.events.evidence import (
     Transfers,
 )
 from elasticboard.events.findings import Finding, FindingCleared, FindingRaised, Location, Severity
+from elasticboard.events.imports import ErrorPrinted, FilesRead, RanksAwaited, Remark
 from elasticboard.events.lifecycle import (
     DEFAULT_HANG_TIMEOUT,
     Action,
@@ -48,7 +49,9 @@ __all__ = [
     "Command",
     "CommandResult",
     "Error",
+    "ErrorPrinted",
     "Event",
+    "FilesRead",
     "Finding",
     "FindingCleared",
     "FindingRaised",
@@ -65,8 +68,10 @@ __all__ = [
     "Outcome",
     "Pulse",
     "RankPulse",
+    "RanksAwaited",
     "Reason",
     "Record",
+    "Remark",
     "RendezvousWaiting",
     "RoundEnded",
     "RoundStarted",

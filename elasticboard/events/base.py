@@ -25,6 +25,7 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False, ta
     writer: str = ""  # one process's stream; a node that is started again has a new one
     seq: int = 0
     round: int = 0  # the writer's latest round; 0 before its first
+    read_from: str = ""  # of an imported event: the file, and the line of a text log
 
     @property
     def kind(self) -> str:

@@ -73,7 +73,8 @@ class Snapshot(Event, frozen=True):
 
     rank: int
     reason: Literal["stall", "request", "crash", "exit", "stop"]
-    via: Literal["probe", "signal", "py-spy", "sample"] = "probe"  # `sample`: the last place that was seen
+    # `sample`: the last place that was seen. The last three are imported, and have no thread's stack.
+    via: Literal["probe", "signal", "py-spy", "sample", "dump", "cut-dump", "text"] = "probe"
     step: int = 0
     issued: int = 0  # these two are the rank's pulse counters at that moment
     completed: int = 0

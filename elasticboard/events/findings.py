@@ -49,7 +49,9 @@ class Finding(Struct, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         lines = [self.summary]
-        labels = [f"{format_ranks(at.ranks)}, {at.file}:{at.line}" for at in self.locations]
+        labels = [
+            f"{format_ranks(at.ranks)}, " * bool(at.ranks) + f"{at.file}:{at.line}" for at in self.locations
+        ]
         for index, (label, at) in enumerate(zip(labels, self.locations, strict=True)):
             lines.append(f"  {'' if index else 'Where':<5} {label}" + (f" ({at.note})" if at.note else ""))
             if at.source:

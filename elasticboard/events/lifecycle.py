@@ -129,7 +129,8 @@ class WorkerStarted(Event, frozen=True):
     warm: bool = False
 
     def describe(self) -> str:
-        return f"Rank {self.rank} started (pid {self.pid})" + (" from a warm spare" if self.warm else "")
+        pid = f" (pid {self.pid})" if self.pid else ""
+        return f"Rank {self.rank} started{pid}" + (" from a warm spare" if self.warm else "")
 
 
 class TrainingBegan(Event, frozen=True):
@@ -162,6 +163,7 @@ class WorkerExited(Event, frozen=True):
     memory: tuple[tuple[float, int], ...] = ()  # (seconds before the exit, resident bytes), oldest first
     oom_kills: int | None = None  # in its cgroup during its life; None: not readable
     output: str = ""  # its last lines, where they are captured
+    first: bool = False  # imported: torchrun gave it as the first failure that it saw
 
     @property
     def failed(self) -> bool:

@@ -1,0 +1,68 @@
+"""What only foreign files tell: Flight Recorder dumps and text logs."""
+
+from typing import Literal
+
+from elasticboard.events.base import Event
+from elasticboard.events.stacks import Error
+from elasticboard.events.text import format_ranks, plural
+
+Topic = Literal[
+    "exit_barrier",  # an agent gave up waiting for the others to finish
+    "no_restart",  # an agent went to the exit barrier with failed workers
+    "joining",  # an agent entered a rendezvous, and has not come out
+    "rendezvous_failed",
+    "rendezvous_dropped",  # a version was given up, because a node no longer kept it alive
+    "agent_failed",
+    "signalled",  # an agent, or the whole job, was told to stop
+    "memory_killed",
+    "worker_failed",  # of which the rank is not known
+    "watchdog_stuck",
+    "saving",
+]
+
+
+class FilesRead(Event, frozen=True):
+    """The job was not observed: all that is known of it comes from these files."""
+
+    way: Literal["dumps", "text"]
+    files: int
+    sized: bool = False  # the files state the world size; otherwise it is the highest rank plus one
+    notes: tuple[str, ...] = ()  # what was left out, and why
+
+    def describe(self) -> str:
+        return (
+            f"Read from {plural(self.files, 'Flight Recorder dump' if self.way == 'dumps' else 'text log')}"
+        )
+
+
+class ErrorPrinted(Event, frozen=True):
+    """An exception of which the log does not tell the rank, or that the process may have survived."""
+
+    error: Error
+    who: str = ""  # as far as it is known, such as "local rank 1"
+    last_words: bool = True  # False: the log goes on for long after it
+
+    def describe(self) -> str:
+        return f"{self.who.capitalize() or 'A process'} printed {self.error.headline}"
+
+
+class RanksAwaited(Event, frozen=True):
+    """A library names the ranks that it waits for."""
+
+    by: Literal["Horovod", "monitored_barrier"]
+    missing: dict[int, tuple[str, ...]]  # rank -> the operations that it has not submitted
+    waited: float = 0.0
+    gave_up: bool = False
+
+    def describe(self) -> str:
+        return f"{self.by} waits for {format_ranks(self.missing)}"
+
+
+class Remark(Event, frozen=True):
+    """Something that a launcher, a scheduler or a library wrote."""
+
+    topic: Topic
+    text: str
+
+    def describe(self) -> str:
+        return self.text
