@@ -1,0 +1,18 @@
+"""How much the importers take. docs/importing.md lists the same figures."""
+
+MAX_FILES = 50_000
+MAX_FOLDER_DEPTH = 5  # torchrun's own log folders are four deep
+MAX_WORLD = 1 << 18  # ranks
+
+MAX_DUMP = 32 << 20  # bytes, unpacked; the recorder's default of 2,000 entries takes about one MiB
+MAX_CONTAINERS = 1_000_000  # lists and dictionaries in one pickle
+MAX_NESTING = 64  # open levels that are unwound in a pickle that was cut short
+
+MAX_TEXT = 16 << 30  # bytes of one log, unpacked
+MAX_LINE = 16_384  # characters; the rest of a line is not read
+MAX_ROUNDS = 100  # of one node; the latest are kept
+MAX_KEPT = 64 << 20  # bytes that the recognised exceptions, exits and time-outs may take
+
+
+class Unreadable(Exception):
+    """The files cannot be used. The message names the cause and is meant for the user."""

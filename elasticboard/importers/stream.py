@@ -1,0 +1,32 @@
+"""Gives imported events what a recorder would have: a writer, a number and a time."""
+
+from msgspec.structs import replace
+
+from elasticboard.events import Event, FilesRead
+
+LATEST = 1e11  # seconds since the epoch; later ones overflow date libraries
+MOST_NOTES = 8
+
+
+class Stream:
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+        self._clocks: dict[str, float] = {}
+
+    def add(self, event: Event, node: str, round: int, time: float, read_from: str = "") -> None:
+        """Without `read_from`, the event is inferred from others."""
+        time = self._clocks[node] = max(time if time < LATEST else 0.0, self._clocks.get(node, 0.0))
+        seq = len(self._events) + 1
+        self._events.append(
+            replace(event, time=time, node=node, writer=node, seq=seq, round=round, read_from=read_from)
+        )
+
+    def finished(self, read: FilesRead) -> list[Event]:
+        notes = read.notes
+        if len(notes) > MOST_NOTES:
+            notes = (*notes[:MOST_NOTES], f"{len(notes) - MOST_NOTES:,} more notes like these are left out.")
+        first = min(self._events, key=lambda event: event.order)
+        return [
+            replace(read, notes=notes, time=first.time, node=first.node, writer=first.writer),
+            *self._events,
+        ]

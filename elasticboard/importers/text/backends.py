@@ -1,0 +1,137 @@
+"""What NCCL's watchdog, gloo and Horovod write."""
+
+import re
+
+from elasticboard.events import RanksAwaited
+from elasticboard.importers.frames import MAX_FRAMES, frame
+from elasticboard.importers.limits import MAX_WORLD
+from elasticboard.importers.text.attempts import Spot, Stall, Watch, Writer
+from elasticboard.importers.text.messages import Messages
+from elasticboard.importers.text.prefixes import Line
+
+MESSAGES = Messages()
+REPORT_LINES = 20_000  # after its first, within which a stall report's list may go on
+# `[Rank 1]`, `[PG 0 Rank 1]`, `[PG 0 (default_pg) Rank 1]`, `[PG ID 5 PG GUID 37(tp) Rank 1]`
+_SPEAKER = re.compile(
+    r"\[(?:PG (?:ID \d{1,9} PG GUID )?(\w{1,64}) ?(?:\([^()]{0,100}\))? ?)?Rank (\d{1,6})\]", re.A
+)
+_FIELD = re.compile(r"(OpType|NumelIn)=(\w{1,18}|[A-Z_]{1,60})\b", re.A)
+_OPS = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all"}
+
+
+def speaker(line: Line) -> tuple[int | None, str | None, bool]:
+    """The global rank, the group, and whether that must be a subgroup. `Rank` counts within the group."""
+    told = _SPEAKER.search(line.text)
+    group, inner = (told[1], int(told[2])) if told else (None, None)
+    if line.rank is not None:
+        return line.rank, group, inner not in (None, line.rank)
+    return inner if group in (None, "0") and (inner or 0) < MAX_WORLD else None, group, False
+
+
+def _operation(name: str) -> str:
+    return re.sub("|".join(_OPS), lambda found: _OPS[found[0]], name.lower())
+
+
+@MESSAGES.on("atchdog", r"Watchdog caught collective operation timeout:$")
+def _wrapped(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.watched = speaker(line)[0]
+
+
+@MESSAGES.on(
+    "WorkNCCL(", r"WorkNCCL\((?:SeqNum=(\d{1,18}), )?(?:.{0,400}?ran for (\d{1,12}) milli|.{0,400}$)"
+)
+def _timed_out(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    rank, group, in_subgroup = speaker(line)
+    rank = writer.watched if rank is None and line.text.lstrip().startswith("WorkNCCL") else rank
+    if rank is None or not (found[2] or "timeout" in line.text):
+        return
+    told, waited = dict(_FIELD.findall(found[0])), int(found[2] or 0) / 1000
+    if (known := writer.now.watches.get(rank)) and known.op and known.waited != waited:
+        writer.begin_if_repeated(known.spot)
+    writer.watched = rank
+    if not (
+        (known := writer.now.watches.get(rank)) and known.op
+    ):  # a rank's first time-out is its oldest wait
+        count, op = told.get("NumelIn", ""), _operation(told.get("OpType", "a collective"))
+        elements = int(count) if count.isdigit() else None
+        writer.now.watches[rank] = Watch(spot, group, in_subgroup, int(found[1] or 0), op, elements, waited)
+
+
+@MESSAGES.on(
+    "ast enqueued",
+    r"[Ll]ast enqueued (?:NCCL )?work: (-?\d{1,18}), last completed (?:NCCL )?work: (-?\d{1,18})",
+)
+def _counters(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    rank, group, in_subgroup = speaker(line)
+    if rank is None or "periodically" in line.text:
+        return
+    watch = writer.now.watches.setdefault(rank, Watch(spot, group, in_subgroup))
+    failed = re.search(r"(?:at work|sequence id|NCCL work): (\d{1,18})", line.text[: found.start()], re.A)
+    if failed and not watch.op:  # the line that names the operation is lost
+        watch.position, watch.op, watch.group, watch.enqueued = int(failed[1]), "a collective", group, None
+    # The signal to dump comes with the default group's counters, whichever group has timed out.
+    if watch.enqueued is None and (int(failed[1]) == watch.position if failed else not watch.op):
+        watch.group, watch.enqueued, watch.completed = group, max(int(found[1]), 0), max(int(found[2]), 0)
+
+
+@MESSAGES.on("Stack trace of the failed", r"Stack trace of the failed collective:")
+def _stack_follows(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.watched = line.rank
+
+
+@MESSAGES.on(" from ", r"^\s*#(\d{1,4}) (\S{1,200}) from (.{1,1000}):(\d{1,9})$", follows=True)
+def _stack(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    watch = writer.now.watches.get(-1 if writer.watched is None else writer.watched)
+    if watch and len(watch.frames) == int(found[1]) < MAX_FRAMES:
+        watch.frames.append(frame(found[3], int(found[4]), found[2]))
+
+
+@MESSAGES.on("atchdog", r"watchdog got stuck for (\d{1,9}) ?seconds")
+def _stuck(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    rank = speaker(line)[0]
+    who = "A rank's" if rank is None else f"Rank {rank}'s"
+    writer.remark("watchdog_stuck", spot, f"{who} NCCL watchdog was itself stuck for {found[1]} s")
+
+
+@MESSAGES.on("monitoredBarrier", r"Ranks? ([\d, ]{1,8000}) failed to pass monitoredBarrier in (\d{1,12}) ms")
+def _barrier(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    ranks = [rank for rank in map(int, re.findall(r"\d{1,9}", found[1])) if rank < MAX_WORLD]
+    if ranks and not speaker(line)[2]:
+        report = RanksAwaited("monitored_barrier", dict.fromkeys(ranks, ()), int(found[2]) / 1000, True)
+        writer.now.stalls.setdefault(report.by, Stall(spot, report))
+
+
+@MESSAGES.on(" ranks", r"waiting for remainder of ranks for more than (\d{1,9}) seconds")
+@MESSAGES.on(" ranks", r"^\s*(?:Missing|Stalled) ranks:()$")
+def _stall(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    """Each report replaces the one before."""
+    earlier = writer.now.stalls.get("Horovod")
+    waited = int(found[1]) if found[1] else earlier.report.waited if earlier else 0
+    if not earlier or earlier.report.missing:
+        writer.now.stalls["Horovod"] = Stall(spot, RanksAwaited("Horovod", {}, waited))
+
+
+@MESSAGES.on(": [", r"^\s*(?P<rank>\d{1,6})(?P<fatal>!?): \[(?P<names>.*)\]$", follows=True)
+def _missing(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    stall, rank = writer.now.stalls.get("Horovod"), int(found["rank"])
+    if stall and spot.line - stall.spot.line < REPORT_LINES and rank < MAX_WORLD:
+        names = found["names"].replace(" ...", ", ...").replace(" …", ", ...").split(", ")
+        stall.report.missing[rank] = tuple(name[-200:] for name in names[:8])
+        if found["fatal"]:
+            stall.report = RanksAwaited("Horovod", stall.report.missing, stall.report.waited, gave_up=True)
+
+
+@MESSAGES.on(
+    "[missing ranks:", r"(?:^|[\s:])([^\s:]{1,200}) \[missing ranks: ([\d, ]{1,8000})\]", follows=True
+)
+def _missing_by_tensor(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    """Before Horovod 0.16."""
+    if stall := writer.now.stalls.get("Horovod"):
+        for rank in filter(MAX_WORLD.__gt__, map(int, re.findall(r"\d{1,9}", found[2]))):
+            stall.report.missing[rank] = (*stall.report.missing.get(rank, ()), found[1])[:8]
+
+
+@MESSAGES.on("store_based_barrier_key:1 ", r"store_based_barrier_key:1 with (\d{1,6}) nodes")
+@MESSAGES.on("MEMBER: ", r"GLOBAL_RANK: \d{1,6}, MEMBER: \d{1,6}/(\d{1,6})")
+def _world(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.now.world_size = writer.now.world_size or min(int(found[1]), MAX_WORLD)

@@ -1,0 +1,226 @@
+"""What torchelastic's agent writes, from torchelastic 0.2 to today's torchrun."""
+
+import re
+
+from elasticboard.events import Error
+from elasticboard.importers.limits import MAX_WORLD
+from elasticboard.importers.text.attempts import Exit, Seat, Spot, Told, Writer
+from elasticboard.importers.text.messages import Messages
+from elasticboard.importers.text.prefixes import Line
+
+MESSAGES = Messages()
+MOST_AGENTS = 4096  # whose blocks are interleaved in one file
+_AGENT_CODE = re.compile(
+    r"torch/distributed/(run\.py|launch\.py|launcher/|elastic/(agent|rendezvous)/)|torchelastic/(rendezvous|distributed)/"
+)
+_ONLY_PASSED_ON = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
+_PARENTS = re.compile(r"torch/multiprocessing/spawn\.py|accelerate/commands/|horovod/runner/")
+
+
+def _numbers(text: str) -> list[int]:
+    return [number for number in map(int, re.findall(r"[0-9]{1,9}", text)) if number < MAX_WORLD]
+
+
+def launchers_own(writer: Writer, error: Error, spot: Spot) -> bool:
+    """Notes an exception if a launcher raised it, and not a worker."""
+    files = [frame.file.replace("\\", "/") for frame in error.frames]
+    if error.type in _ONLY_PASSED_ON or (
+        any(map(_PARENTS.search, files)) and (error.type == "CalledProcessError" or _PARENTS.search(files[0]))
+    ):
+        writer.now.ending["fail"] = Told(spot, "")
+        return True
+    if not error.type.startswith(("Rendezvous", "SignalException")) and not any(
+        map(_AGENT_CODE.search, files)
+    ):
+        return False
+    writer.is_agent = True
+    if any(frame.function == "_exit_barrier" for frame in error.frames) and error.type != "SignalException":
+        if told := writer.now.remarks.get("exit_barrier"):
+            node = re.search(r"terminal_state(\d{1,9})", error.message)
+            told.what += f" The node with group rank {node[1]} never reported there." if node else ""
+    elif error.type in ("SignalException", "KeyboardInterrupt"):
+        writer.now.remarks.setdefault(
+            "signalled", Told(spot, f"The agent was told to stop: {error.headline}")
+        )
+    else:
+        meeting = error.type.startswith("Rendezvous") or any(
+            "rendezvous" in item.function for item in error.frames
+        )
+        writer.remark("rendezvous_failed" if meeting else "agent_failed", spot, error.headline)
+        writer.now.ending["fail"] = Told(spot, "")
+    return True
+
+
+@MESSAGES.on("max_restarts", r"^\s*max_restarts +: (\d{1,9})$")
+def _budget(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.max_restarts, writer.is_agent = int(found[1]), True
+
+
+@MESSAGES.on(
+    "ezvous",
+    r"Rendezvous'ing worker group|Attempting to join next rendezvous|attempts to join the next round",
+)
+def _joining(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.is_agent = True
+    writer.remark("joining", spot, "An agent entered the rendezvous")
+
+
+@MESSAGES.on("ezvous", r"Rendezvous version (?P<version>\d{1,9}) is complete")
+@MESSAGES.on("ezvous", r"has joined round (?P<round>\d{1,9}) of the rendezvous")
+def _version(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    version, now = int(found[1]) + (found.lastgroup == "round"), writer.now  # torch counts rounds from 0
+    now.remarks.pop("joining", None)
+    if now.version != version and (now.version or now.seats or now.is_over):
+        writer.begin()
+    writer.now.version, writer.is_agent = version, True
+
+
+@MESSAGES.on("is incomplete", r"Rendez?vous version (\d{1,9}) is incomplete")
+def _dropped(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.now.version = writer.now.version or int(found[1])
+    writer.remark(
+        "rendezvous_dropped",
+        spot,
+        f"Rendezvous version {found[1]} was given up: a node's keep-alive had lapsed.",
+    )
+
+
+@MESSAGES.on(
+    "ezvous",
+    r"the node\(s\) (.{1,300}?) have been removed from the rendezvous|Detected dead node ('.{1,300}?')",
+)
+def _removed(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.remark(
+        "rendezvous_dropped", spot, f"{found[1] or found[2]} had no heartbeat and left the rendezvous."
+    )
+
+
+@MESSAGES.on("ezvous", r"Rendezvous complete for workers")
+def _seating(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    if len(writer.seating) > MOST_AGENTS:
+        writer.seating.clear()
+    writer.seating[line.agent], writer.is_agent = Seat(spot), True
+    writer.now.remarks.pop("joining", None)
+
+
+@MESSAGES.on(
+    "=",
+    r"(?:^|\s)(restart_count|group_rank|group_world_size|master_addr|global_ranks|global_world_sizes)=(.*)",
+    follows=True,
+)
+def _seat(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    key, numbers = found[1], _numbers(found[2])[:1024]
+    if not (seat := writer.seating.get(line.agent)):
+        return
+    if key == "master_addr":
+        seat.master = found[2][:253]
+    elif key == "global_ranks" and numbers and not seat.ranks:
+        now, seat.ranks = writer.now, tuple(numbers)
+        if seat.group_rank in now.seats or now.is_over:
+            writer.begin()
+        writer.now.seats[seat.group_rank] = seat
+        writer.now.world_size = writer.now.world_size or min(seat.nodes * len(numbers), MAX_WORLD)
+    elif key == "global_world_sizes" and numbers:
+        writer.now.world_size = numbers[0]
+    elif numbers and (
+        name := {"restart_count": "restarts", "group_rank": key, "group_world_size": "nodes"}.get(key)
+    ):
+        setattr(seat, name, numbers[0])
+
+
+@MESSAGES.on("closing signal", r"Sending process (\d{1,9}) closing signal (SIG\w{1,10})")
+@MESSAGES.on("forcefully", r"Unable to shutdown process (\d{1,9}) via .{1,30}, (forcefully)")
+def _stopping(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.now.stopped[int(found[1])], writer.is_agent = Told(spot, found[2]), True
+
+
+@MESSAGES.on("exitcode", r"failed \(exitcode: (-?\d{1,10})\) local_rank: (\d{1,4}) \(pid: (\d{1,9})\)")
+def _noticed(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    now, pid = writer.now, int(found[3])
+    if pid in now.noticed:  # a second handler prints it again
+        return
+    earlier = next((item for item in now.noticed.values() if item.agent == line.agent), None)
+    if earlier and not now.exits:  # an agent tells one failure for each attempt
+        writer.begin(earlier.spot.line)
+    writer.now.noticed[pid] = Exit(
+        spot, int(found[1]), pid, None, int(found[2]), first=True, agent=line.agent
+    )
+    writer.is_agent = True
+
+
+@MESSAGES.on(
+    "orker group", r"Worker group \w+\. (\d{1,9}/\d{1,9}) attempts left|Detected (\d{1,9}) new nodes"
+)
+def _restarting(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.now.ending["restart"] = Told(
+        spot, f"a worker failed, with {found[1]} attempts left" if found[1] else ""
+    )
+    if found[1]:
+        writer.max_restarts = int(found[1].partition("/")[2])
+
+
+@MESSAGES.on(
+    "orker group",
+    r"worker group successfully finished|Local worker group finished \((?:WorkerState\.)?(\w+)\)",
+)
+def _finished(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    failed, writer.is_agent = found[1] not in (None, "SUCCEEDED"), True
+    writer.now.ending["fail" if failed else "succeed"] = Told(spot, "")
+    if failed:
+        writer.remark("no_restart", spot, "The agent had no restart left, and went to the exit barrier")
+
+
+@MESSAGES.on("exit barrier", r"Error waiting on exit barrier\. Elapsed: (\d{1,9})")
+def _exit_barrier(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.remark("exit_barrier", spot, f"An agent waited {found[1]} s at the exit barrier and gave up.")
+
+
+@MESSAGES.on("death signal", r"Received (\S{1,30}) death signal")
+def _signalled(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.remark(
+        "signalled", spot, f"The agent received signal {found[1].removeprefix('Signals.')} from outside"
+    )
+
+
+@MESSAGES.on("Root Cause", r"^\s*(Root Cause(?: \(first observed failure\))?):$")
+@MESSAGES.on("Failures:", r"^\s*((?:Other )?Failures):$")
+def _section(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.in_root_cause, writer.listing = found[1].startswith("Root"), Exit(spot)
+
+
+@MESSAGES.on("host", r"^\s*host\s*: (\S{1,253})$", follows=True)
+def _host(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.listing = Exit(spot, host=found[1])
+
+
+@MESSAGES.on("(local_rank: ", r"\brank\s*: (\d{1,6}) \(local_rank: (\d{1,4})\)")
+def _rank(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    host = writer.listing.host if writer.listing and writer.listing.rank is None else ""
+    if int(found[1]) < MAX_WORLD:
+        writer.listing = Exit(spot, 0, 0, int(found[1]), int(found[2]), host, writer.in_root_cause)
+
+
+@MESSAGES.on("exitcode", r"\bexitcode\s*: (-?\d{1,10}) \(pid: (\d{1,9})\)")
+def _exit(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    if not (entry := writer.listing) or entry.rank is None or entry.pid:
+        return
+    entry.code, entry.pid, entry.spot, writer.is_agent = int(found[1]), int(found[2]), spot, True
+    if (earlier := writer.now.exits.get(entry.rank)) and earlier.pid != entry.pid:  # launched again
+        writer.begin(
+            max(item.spot.line for item in writer.now.exits.values() if item.first or item is earlier)
+        )
+    elif any(entry.pid in attempt.noticed for attempt in writer.attempts):
+        while entry.pid not in writer.now.noticed:
+            writer.undo_restart()
+    writer.now.exits[entry.rank] = entry
+    writer.now.ending["fail"] = Told(spot, "")
+
+
+@MESSAGES.on("terminated with", r"-- Process (\d{1,4}) terminated with the following error")
+def _spawned(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.spawned = int(found[1])
+
+
+@MESSAGES.on("terminated with", r"process (\d{1,4}) terminated with (signal SIG\w{1,10}|exit code \d{1,9})")
+def _spawn_exit(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.remark("worker_failed", spot, f"Local rank {found[1]} ended with {found[2]}")

@@ -1,0 +1,75 @@
+"""Which exception counts for a rank, and those that come without a traceback."""
+
+import re
+
+from elasticboard.events import Error, user_frame
+from elasticboard.importers.limits import MAX_WORLD
+from elasticboard.importers.text.attempts import Raised, Spot, Writer
+from elasticboard.importers.text.backends import speaker
+from elasticboard.importers.text.messages import Messages
+from elasticboard.importers.text.prefixes import Line
+from elasticboard.importers.text.tracebacks import MAX_MESSAGE
+
+MESSAGES = Messages()
+NEARBY = 200  # lines within which a rank's second exception is the first one's aftermath
+MOST_UNRANKED = 64  # different exceptions of unknown ranks in one attempt; the latest are kept
+_OWN_RANK = re.compile(
+    r"^Rank (\d{1,6}) successfully reached|^\[Rank (\d{1,6})\]|but Rank (\d{1,6}) has \d+ params", re.A
+)
+
+
+def likeness(error: Error) -> object:
+    """Equal for the same exception on another rank, whose addresses and counts differ."""
+    return error.type, re.sub(r"\d+", "0", error.gist), user_frame(error.frames)
+
+
+def note(writer: Writer, raised: Raised) -> None:
+    if raised.rank is None and (told := _OWN_RANK.search(raised.error.message)):
+        rank = int(told[told.lastindex or 0])
+        raised.rank = rank if rank < MAX_WORLD else None
+    key = (raised.local_rank, likeness(raised.error)) if raised.rank is None else raised.rank
+    known = writer.now.raised.get(key)
+    if known and known is not raised and raised.rank is not None and raised.uncaught and known.error.frames:
+        writer.begin_if_repeated(known.spot)
+    table = writer.now.raised
+    if (known := table.get(key)) and known is not raised:
+        near = raised.spot.line - known.spot.line < NEARBY
+        if raised.rank is None:
+            raised.count += known.count * near
+        elif near and known.uncaught and (known.error.frames or not raised.error.frames):
+            return
+    table.pop(key, None)  # the latest comes last
+    table[key] = raised
+    if (
+        raised.rank is None
+        and len(unranked := [key for key in table if isinstance(key, tuple)]) > MOST_UNRANKED
+    ):
+        del table[unranked[0]]
+
+
+def _bare(writer: Writer, kind: str, message: str, line: Line, spot: Spot) -> None:
+    rank = speaker(line)[0]
+    if rank not in writer.now.raised and "WorkNCCL(" not in message:
+        note(writer, Raised(spot, Error(kind, message[:MAX_MESSAGE]), rank, line.local_rank, uncaught=True))
+
+
+@MESSAGES.on(
+    "Error: ",
+    r"^\s*(?:\w{1,40}\.){0,4}(RuntimeError|Dist\w{1,20}Error|OutOfMemoryError|AcceleratorError): "
+    r"(.*(?:[Gg]loo|NCCL|CUDA|c10d|TCPStore|monitoredBarrier|DDP|clients joined).*)",
+)
+def _without_traceback(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    _bare(writer, found[1], found[2], line, spot)
+
+
+@MESSAGES.on("gloo/", r"what\(\): +(\[.{0,300}gloo/.*)")
+def _abort(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    _bare(writer, "gloo error", found[1], line, spot)
+
+
+@MESSAGES.on(
+    "atchdog", r"watchdog thread terminated with exception: (?:\[[^\]]{1,80}\] )?((?:CUDA|HIP|NCCL) error.*)"
+)
+def _device(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    if "what():" not in line.text or not writer.now.raised:
+        _bare(writer, "an error in NCCL's watchdog", found[1], line, spot)

@@ -1,0 +1,52 @@
+"""A log of any size and encoding as blocks of whole lines."""
+
+import codecs
+from collections.abc import Callable, Iterator
+
+from elasticboard.events.text import format_bytes
+from elasticboard.importers.files import BROKEN_STREAM, HEAD, File, encoding_of, unpacked
+from elasticboard.importers.limits import MAX_LINE, MAX_TEXT, Unreadable
+
+BLOCK = 1 << 16  # bytes
+
+
+def _decoded(file: File, notes: list[str], moved: Callable[[int], None]) -> Iterator[str]:
+    size = 0
+    try:
+        with unpacked(file.path) as (content, disk):
+            data = content.read1(BLOCK)
+            decoder = codecs.getincrementaldecoder(encoding_of(data[:HEAD]))(errors="replace")
+            while data:
+                if max(size := size + len(data), file.size) > MAX_TEXT:
+                    raise Unreadable(
+                        f"{file.name} is larger than {format_bytes(MAX_TEXT)}, the limit for a log. "
+                        "Pass its end, for example from `tail -c 1G`."
+                    )
+                yield decoder.decode(data)
+                moved(disk.tell() if file.size else 0)
+                data = content.read1(BLOCK)
+    except (*BROKEN_STREAM, UnicodeError) as error:
+        notes.append(f"{file.name} breaks off after {format_bytes(size)}: {error}.")
+
+
+def blocks(file: File, notes: list[str], moved: Callable[[int], None]) -> Iterator[str]:
+    """A carriage return inside a line stays, unless the file has no other line ending."""
+    rest, skipping, cut, fed = "", False, False, False
+    for text in _decoded(file, notes, moved):
+        fed = fed or "\n" in text
+        text = text if fed else text.replace("\r", "\n")
+        if skipping:
+            ends = [index for index in map(text.find, "\r\n") if index >= 0]
+            text, skipping = text[min(ends) :] if ends else "", not ends
+        text = rest + text
+        end = text.rfind("\n") + 1
+        if len(text) - end > MAX_LINE:  # a progress bar redraws itself for long without a line feed
+            end = max(end, text.rfind("\r") + 1)
+        rest = text[end:]
+        if len(rest) > MAX_LINE:
+            rest, skipping, cut = rest[:MAX_LINE], True, True
+        if end:
+            yield text[:end]
+    if rest:
+        yield rest + "\n"
+    notes += [f"{file.name} has lines of over {MAX_LINE:,} characters; only their starts were read."] * cut

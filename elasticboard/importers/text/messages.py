@@ -1,0 +1,28 @@
+"""A table of one-line messages: the words that give one away, its pattern, and what it changes."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from elasticboard.importers.text.attempts import Spot, Writer
+from elasticboard.importers.text.prefixes import Line
+
+Handler = TypeVar("Handler", bound=Callable[[Writer, re.Match[str], Line, Spot], None])
+
+
+@dataclass(frozen=True)
+class Message:
+    clue: str  # a quick test; text without any clue is skipped in bulk
+    pattern: re.Pattern[str]
+    apply: Callable[[Writer, re.Match[str], Line, Spot], None]
+    follows: bool  # it only occurs shortly after another message, so its clue need not be searched for
+
+
+class Messages(list[Message]):
+    def on(self, clue: str, pattern: str, follows: bool = False) -> Callable[[Handler], Handler]:
+        def register(apply: Handler) -> Handler:
+            self.append(Message(clue, re.compile(pattern, re.A), apply, follows))
+            return apply
+
+        return register

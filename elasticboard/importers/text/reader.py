@@ -1,0 +1,141 @@
+"""Streams the logs through the messages' table, keeping only what they say."""
+
+import re
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+
+from elasticboard.events.text import format_bytes
+from elasticboard.importers.files import File
+from elasticboard.importers.limits import MAX_KEPT, Unreadable
+from elasticboard.importers.text import backends, elastic, errors, surroundings
+from elasticboard.importers.text.attempts import Attempt, Raised, Spot, Writer
+from elasticboard.importers.text.lines import blocks
+from elasticboard.importers.text.prefixes import Line, lines, time_in
+from elasticboard.importers.text.tracebacks import HEADER, Tracebacks
+
+ATTENTION = 100  # lines after a message or a frame that are read in full, since they may continue it
+STALE = 5_000  # lines after which a traceback that broke off is forgotten
+MOST_STREAMS = 1024  # tracebacks that are being read at once
+WEIGH_EVERY = 5_000  # recognised lines
+_MESSAGES = [*elastic.MESSAGES, *backends.MESSAGES, *errors.MESSAGES, *surroundings.MESSAGES]
+_CLUES = sorted(
+    {"Traceback", ", line ", "Exception i", "Logging error"}
+    | {item.clue for item in _MESSAGES if not item.follows}
+)
+_TRACEBACK_PART = re.compile(rf"{re.escape(HEADER)}|Exception i|Logging error|Error in atexit")
+_ATTEMPT_FOLDER = re.compile(r"(?:^|/)attempt_(\d{1,4})/(\d{1,4})/")  # torchrun --log-dir
+
+
+def _weight(attempt: Attempt, counted: set[int]) -> int:
+    """About the bytes that it takes."""
+    weight = 1500 + 400 * sum(map(len, attempt.tables()))
+    weight += sum(40 * len(seat.ranks) for seat in attempt.seats.values())
+    weight += sum(300 * len(watch.frames) for watch in attempt.watches.values())
+    weight += sum(
+        150 + 120 * len(names) for stall in attempt.stalls.values() for names in stall.report.missing.values()
+    )
+    for error in (link for item in attempt.raised.values() for link in (item.error, *item.error.causes)):
+        weight += 200 + len(error.message)
+        if id(error.frames) not in counted:
+            counted.add(id(error.frames))
+            weight += sum(250 + len(frame.file) + len(frame.source) for frame in error.frames)
+    return weight
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.writers: dict[tuple[str, str], Writer] = {}
+        self.lengths: dict[str, int] = {}  # of the files, in lines
+        self.times: dict[str, float] = {}  # the first that each file tells, else when it was last written
+        self._streams: OrderedDict[object, Tracebacks] = OrderedDict()
+        self._recognised = 0
+
+    def _writer(self, file: str, label: str) -> Writer:
+        if (file, label) not in self.writers:
+            writer = self.writers[file, label] = Writer(file, label)
+            if folder := _ATTEMPT_FOLDER.search(file):
+                writer.now.version = int(folder[1]) + 1
+        return self.writers[file, label]
+
+    def _raised(self, raised: Raised, line: Line, spot: Spot) -> None:
+        writer = self._writer(spot.file, line.label)
+        if elastic.launchers_own(writer, raised.error, spot):
+            return
+        raised.rank, raised.local_rank, raised.uncaught = line.rank, line.local_rank, line.rank is not None
+        if line.rank is None and writer.spawned is not None:
+            raised.local_rank, raised.uncaught, writer.spawned = writer.spawned, True, None
+        elif line.rank is None and (entry := writer.listing) and entry.pid and line.text[0].isspace():
+            raised.rank, raised.uncaught, writer.listing = (
+                entry.rank,
+                True,
+                None,
+            )  # @record puts it in the summary
+            if entry.rank is not None:
+                writer.now.raised[entry.rank] = raised
+                return
+        errors.note(writer, raised)
+
+    def _traceback(self, line: Line, spot: Spot) -> tuple[bool, Raised | None]:
+        """Whether the line is a part of one, and the exception that it completes."""
+        key = line.label, line.rank, line.local_rank
+        stream = self._streams.get(key)
+        if stream and spot.line - stream.heard > (STALE if stream.open else ATTENTION):
+            del self._streams[key]
+            stream = None
+        if not stream:
+            if not _TRACEBACK_PART.search(line.text):
+                return False, None
+            stream = self._streams[key] = Tracebacks(heard=spot.line)
+            if len(self._streams) > MOST_STREAMS:
+                self._streams.popitem(last=False)
+        raised = stream.feed(line.text, spot)
+        return stream.heard == spot.line, raised
+
+    def _line(self, line: Line, spot: Spot) -> bool:
+        """Whether more of the same message may follow."""
+        going_on, raised = self._traceback(line, spot)
+        if raised:
+            self._raised(raised, line, spot)
+        for message in _MESSAGES:
+            if message.clue in line.text and (found := message.pattern.search(line.text)):
+                if going_on and message in errors.MESSAGES:  # a traceback has told it already
+                    continue
+                message.apply(self._writer(spot.file, line.label), found, line, spot)
+                going_on = going_on or message not in surroundings.MESSAGES
+                self._recognised += 1
+        if line.rank is not None and (writer := self.writers.get((spot.file, line.label))):
+            writer.has_other_ranks |= str(line.rank) != line.label
+        self._recognised += going_on
+        return going_on
+
+    def _weigh(self, file: File) -> None:
+        counted: set[int] = set()
+        attempts = [attempt for writer in self.writers.values() for attempt in writer.attempts]
+        weight = sum(_weight(attempt, counted) for attempt in attempts)
+        if weight > MAX_KEPT:
+            raise Unreadable(
+                f"The logs up to {file.name} tell of more failures than fit in {format_bytes(MAX_KEPT)}. "
+                "Pass those of one job, or of its last attempt."
+            )
+        self._recognised = -weight // 2000  # weighing takes longer the more there is
+
+    def read(self, file: File, notes: list[str], moved: Callable[[int], None]) -> None:
+        number, attentive_until, now = 1, 0, 0.0
+        year = time.localtime(file.modified).tm_year
+        self._streams.clear()
+        for block in blocks(file, notes, moved):
+            clues = [clue for clue in _CLUES if clue in block]
+            for offset, raw in enumerate(block.split("\n")) if clues or number <= attentive_until else ():
+                if number + offset <= attentive_until or any(map(raw.__contains__, clues)):
+                    if told := time_in(raw, year):
+                        now = told
+                        self.times.setdefault(file.name, told)
+                    spot = Spot(file.name, number + offset, now)
+                    for line in lines(raw):
+                        attentive_until = spot.line + ATTENTION if self._line(line, spot) else attentive_until
+                    if self._recognised > WEIGH_EVERY:
+                        self._weigh(file)
+            number += block.count("\n")
+        self.lengths[file.name] = number
+        self.times.setdefault(file.name, file.modified)

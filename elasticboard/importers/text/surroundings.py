@@ -1,0 +1,58 @@
+"""What Slurm, other launchers and the script itself write."""
+
+import re
+
+from elasticboard.events.text import unpack_ranks
+from elasticboard.importers.limits import MAX_WORLD
+from elasticboard.importers.text.attempts import Exit, Spot, Writer
+from elasticboard.importers.text.messages import Messages
+from elasticboard.importers.text.prefixes import Line
+
+MESSAGES = Messages()
+MOST_TASKS = 1024  # on one line, which is about one host
+_ENDS = {
+    "Killed": -9,
+    "Out Of Memory": -9,
+    "Segmentation fault": -11,
+    "Aborted": -6,
+    "Bus error": -7,
+    "Terminated": -15,
+}
+
+
+@MESSAGES.on(
+    "srun: ",
+    rf"srun: error: (\S{{1,253}}): tasks? ((?:\d{{1,6}}[,-]?){{1,64}}+): (?:Exited with exit code "
+    rf"(\d{{1,3}})|({'|'.join(_ENDS)}))",
+)
+def _task_ended(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    for task in filter(MAX_WORLD.__gt__, unpack_ranks(found[2])[:MOST_TASKS]):
+        writer.now.tasks[task] = Exit(
+            spot, int(found[3]) if found[3] else _ENDS[found[4]], 0, task, 0, found[1]
+        )
+    if found[4] == "Out Of Memory":
+        writer.remark("memory_killed", spot, f"Slurm killed task {found[2]} on {found[1]} for its memory")
+
+
+@MESSAGES.on("oom", r"Detected \d{1,9} oom[-_]kill events?")
+def _memory(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    if "memory_killed" not in writer.now.remarks:
+        writer.remark("memory_killed", spot, "Slurm counted a kill for memory")
+
+
+@MESSAGES.on(
+    "CANCELLED AT",
+    r"\*\*\* (?:JOB|STEP) \S{1,40} ON \S{1,253} CANCELLED AT \S{1,40} DUE TO ([A-Z ]{1,40}[A-Z])",
+)
+def _cancelled(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.remark("signalled", spot, f"Slurm cancelled the job: {found[1].lower()}")
+
+
+@MESSAGES.on("exits with return code", r"exits with return code = (-?[1-9]\d{0,9})")
+def _deepspeed(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.remark("worker_failed", spot, f"A worker ended with code {found[1]}")
+
+
+@MESSAGES.on("aving ", r"[Ss]aving (?:\w{1,20} ){0,2}checkpoint")
+def _saving(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    writer.remark("saving", spot, line.text[found.start() :])

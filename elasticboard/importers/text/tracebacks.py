@@ -1,0 +1,114 @@
+"""Python tracebacks out of lines that may be interleaved, prefixed or stripped of their indentation."""
+
+import functools
+import re
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from elasticboard.events import Error, Frame
+from elasticboard.importers.frames import MAX_FRAMES, frame
+from elasticboard.importers.text.attempts import Raised, Spot
+
+HEADER = "Traceback (most recent call last)"
+MAX_MESSAGE = 1_000  # characters
+MAX_CAUSES = 4
+_FRAME = re.compile(r'File "([^"]{1,1000})", line (\d{1,9})(?:, in ?(\S*))?')
+_EXCEPTION = re.compile(r"((?:[\w<>]{1,80}\.){0,12})([A-Za-z_]\w{0,80})(?::(?: +(.*))?)?$")
+_USUAL_NAME = re.compile(r"[A-Z]\w*(Error|Exception|Interrupt|Exit|Iteration)$|Exception$")
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_HARMLESS = ("Exception ignored", "Exception in thread", "--- Logging error", "Error in atexit")
+_MORE_OF_MESSAGE = re.compile(r"Original exception|Last error:|nccl[A-Z]\w+:|\[[^\]]{0,200}gloo/")
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """Most ranks fail at the same place."""
+    return frames
+
+
+@dataclass(slots=True)
+class Tracebacks:
+    """Of one stream of lines. An exception is changed in place while its message and its causes come in."""
+
+    frames: deque[Frame] = field(default_factory=lambda: deque(maxlen=MAX_FRAMES))  # outermost first
+    open: int = 0  # headers that await their exception; more than one where processes share the stream
+    mixed: int = 0
+    indent: int = 0
+    lead: re.Pattern[str] | None = None  # an unknown prefix, learnt from the header
+    heard: int = 0  # the line of its latest part
+    wants_source: bool = False
+    link: str = ""  # how the next traceback relates to the last: "chained", "original" or "harmless"
+    last: Raised | None = None
+
+    def _begin(self, lead: str, spot: Spot) -> None:
+        if self.open and spot.line - self.heard <= 1 and len(self.frames) < 3:
+            self.mixed = self.open = self.open + 1
+            return
+        self.frames.clear()
+        self.open, self.mixed, self.indent = 1, 0, len(lead) - len(lead.lstrip())
+        self.link = "original" if lead.strip() == "Original" else self.link
+        shape = re.sub(r"\d+", r"\\d++", re.escape(lead[:200]))
+        self.lead = re.compile(shape) if lead.strip() else None
+
+    def _stack(self) -> tuple[Frame, ...]:
+        """Interleaved tracebacks give a place only if they are all the same."""
+        if not self.mixed:
+            return _shared(tuple(reversed(self.frames)))
+        counts = Counter(replace(item, source="") for item in self.frames)
+        return () if any(count % self.mixed for count in counts.values()) else tuple(reversed(counts))
+
+    def _end(self, error: Error, spot: Spot) -> Raised | None:
+        link, last, self.link = self.link, self.last, ""
+        self.open -= 1
+        if last and link == "original":  # a DataLoader's worker
+            last.error = replace(last.error, causes=(error,))
+        elif last and link == "chained":
+            causes = (replace(last.error, causes=()), *last.error.causes)
+            last.error, last.spot = replace(error, causes=causes[-MAX_CAUSES:]), spot
+            return last
+        elif link != "harmless":
+            self.last = Raised(spot, error)
+            return self.last
+        return None
+
+    def _inside(self, text: str, spot: Spot) -> Raised | None:
+        if self.lead and (lead := self.lead.match(text)):
+            text = text[lead.end() :]
+        body, indent = text.lstrip(), len(text) - len(text.lstrip())
+        if place := _FRAME.search(body):
+            self.frames.append(frame(place[1], int(place[2]), place[3] or "<module>"))
+            self.heard, self.wants_source = spot.line, True
+            return None
+        if (named := _EXCEPTION.match(body)) and (self.frames or _USUAL_NAME.match(named[2])):
+            usual = _USUAL_NAME.match(named[2]) and (
+                ":" in body or indent <= self.indent or not self.wants_source
+            )
+            # Any other name must stand where only an exception does: unindented, right after the frames.
+            placed = indent <= self.indent and spot.line - self.heard <= 1 and not self.wants_source
+            if usual or (placed and (named[1] or re.match(r"[A-Z]+[a-z]", named[2]))):
+                self.heard = spot.line
+                return self._end(Error(named[2], (named[3] or "")[:MAX_MESSAGE], self._stack()), spot)
+        if self.wants_source and self.frames and (indent > self.indent or spot.line - self.heard <= 1):
+            self.frames[-1] = replace(self.frames[-1], source=body[:200])
+            self.heard, self.wants_source = spot.line, False
+        elif indent > self.indent:
+            self.heard = spot.line
+        return None
+
+    def feed(self, text: str, spot: Spot) -> Raised | None:
+        """The exception that this line completes."""
+        if (start := text.find(HEADER)) >= 0:
+            self._begin(text[:start], spot)
+            self.heard = spot.line
+        elif self.open:
+            return self._inside(text, spot)
+        elif any(words in text for words in _CHAINED):
+            self.link = "chained"
+        elif text.lstrip().startswith(_HARMLESS):
+            self.link = "harmless"
+        elif self.last and _MORE_OF_MESSAGE.match(text.lstrip()):
+            message = f"{self.last.error.message}\n{text.strip()}"[:MAX_MESSAGE]
+            self.last.error = replace(self.last.error, message=message)
+        return None
