@@ -71,7 +71,7 @@ def _skipped_backward(snapshots: Mapping[int, Snapshot], camps: list[list[int]])
     if not any(map(_in_backward, snapshots.values())) or len({item.step for item in snapshots.values()}) > 1:
         return None
     sides = sides_by(snapshots, lambda rank: snapshots[rank].forwards - _in_backward(snapshots[rank]))
-    if len(sides) < 2 or not min(sides):
+    if len(sides) < 2 or min(sides) <= 0:
         return None
     culprits = sorted(rank for count, ranks in sides.items() if count > min(sides) for rank in ranks)
     # A rank whose companions have dropped none made a harmless forward pass at some time.

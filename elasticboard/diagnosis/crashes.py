@@ -96,6 +96,8 @@ def _killed(ended: WorkerExited) -> tuple[str, list[str], str]:
         )
     if ended.own_signal:
         facts.append("It sent the signal to itself.")
+    elif ended.read_from:
+        facts.append("A log does not tell who sent the signal. Most often it is the kernel, for memory.")
     else:
         count = (
             "The cgroup's OOM count is not readable"
@@ -116,7 +118,12 @@ def _first_cause(scene: Scene, failed: dict[int, Failure]) -> Finding:
     # No clock orders failures on different nodes. The earliest step does, and what says more comes first.
     ranks, *rest = sorted(
         sides_by(causes, lambda rank: (causes[rank].what, causes[rank].where)).values(),
-        key=lambda side: (min(steps[rank] for rank in side), not causes[side[0]].where, side[0]),
+        key=lambda side: (
+            min(steps[rank] for rank in side),
+            not causes[side[0]].where,
+            not any(end.first for rank in side if (end := causes[rank].ended)),
+            side[0],
+        ),
     )
     first = causes[ranks[0]]
     where, ended, note = first.where, first.ended, ""

@@ -18,6 +18,7 @@ from elasticboard.diagnosis.phrases import (
 from elasticboard.diagnosis.scene import EVIDENCE_DUE, Scene
 from elasticboard.diagnosis.waits import Waits
 from elasticboard.events import Collective, Finding, Severity, Snapshot
+from elasticboard.events.text import plural
 
 # Sizes may rightly differ in all_to_all, scatter, gather and sparse reductions.
 _EQUAL_INPUTS = frozenset(
@@ -43,6 +44,8 @@ def _payload(call: Collective, aborted: bool = False) -> tuple[int, tuple[str, .
 
 
 def _tensor(call: Collective) -> str:
+    if call.sizes and not call.dtypes:  # a watchdog tells only the count
+        return plural(math.prod(call.sizes[0]), "element")
     dtype = _DTYPES.get(call.dtypes[0], call.dtypes[0].lower()) if call.dtypes else "nothing"
     return f"{dtype} {list(call.sizes[0])}" if call.sizes else dtype
 
@@ -67,7 +70,7 @@ def mismatches(scene: Scene, snapshots: Mapping[int, Snapshot], aborted: bool = 
     calls: dict[tuple[str, str, str, int], dict[int, Collective]] = {}
     for rank, snapshot in snapshots.items() if scene.one_world else ():
         for call in snapshot.collectives:
-            if call.position:
+            if call.position and call.group:
                 key = call.backend, call.group, snapshot.groups.get(call.group, ""), call.position
                 calls.setdefault(key, {}).setdefault(rank, call)
     reported = set()

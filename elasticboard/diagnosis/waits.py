@@ -11,6 +11,7 @@ from elasticboard.events import Collective, Frame, Snapshot
 
 _BLOCKING_FILES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/_ops.py", "/torch/futures/")
 _BLOCKING_CALLS = ("_engine_run_backward", "synchronize")
+_RECORDED = ("dump", "cut-dump", "text")
 _WAIT = re.compile(r"\bwait(_all|_tensor)?\(")
 _GPU_SYNC = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(")
 
@@ -81,6 +82,8 @@ class Waits:
         if point := self._forming(snapshot):
             return Wait([point], True, confirmed, snapshot.where)
         pending = [call for call in snapshot.collectives if call.pending]
+        if snapshot.via in _RECORDED:
+            return self._recorded(snapshot, pending[0]) if pending else None
         if pending and pending[0].backend == "nccl":  # the CPU runs ahead: the GPU is at the oldest
             point = (
                 self._nccl_transfer(snapshot, pending[0])
@@ -109,6 +112,20 @@ class Waits:
                     points.append(point)
         # `event.wait()` reads the same as `work.wait()`, but has Python frames above it.
         return Wait(points, False, confirmed, snapshot.where) if points else None
+
+    def _recorded(self, snapshot: Snapshot, call: Collective) -> Wait:
+        """With no stack and no count of transfers, the queues are all that there is to go by."""
+        if call.peer is None:
+            return Wait([self._collective(snapshot, call)], True, True, call.where)
+        point = self._transfer(snapshot, call.op, call.group, call.peer)
+        seen = self._evidence(call.peer)
+        queue = [other for other in seen.collectives if other.pending] if seen else []
+        answers = [(other.group, other.peer, other.op != call.op) for other in queue]
+        if (answer := (call.group, snapshot.rank, True)) not in answers:
+            point.missing += [call.peer] * (call.peer >= 0)
+        elif answers[0] != answer:
+            point.held_up.append(call.peer)
+        return Wait([point], True, False, call.where)  # a transfer need not hold its rank up
 
     def _forming(self, snapshot: Snapshot) -> Point | None:
         init, call = snapshot.init, snapshot.group_calls[-1] if snapshot.group_calls else None
