@@ -9,10 +9,11 @@ import msgspec
 from elasticboard import state
 from elasticboard.cli.printing import clock, say, say_json, say_table
 from elasticboard.diagnosis import group_stacks
-from elasticboard.events import Frame
-from elasticboard.events.text import format_bytes, format_duration, format_ranks, plural
+from elasticboard.events import Event, FilesRead, Frame
+from elasticboard.events.text import format_bytes, format_duration, format_ranks, plural, printable
 from elasticboard.feed import CommandError, Feed, Moment
-from elasticboard.log import LogError, open_log
+from elasticboard.log import LogError
+from elasticboard.sources import open_source
 
 FOLLOW_EVERY = 0.25  # seconds
 STACKS_PATIENCE = 4.0  # seconds for the other nodes' stacks, once the first has answered
@@ -30,7 +31,11 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         parser = commands.add_parser(run.__name__, help=summary, description=summary)
         parser.set_defaults(run=run)
         parser.add_argument(
-            "source", nargs="?", metavar="SOURCE", help="default: $ELASTICBOARD_LOG, else ./elasticboard-logs"
+            "source",
+            nargs="*",
+            metavar="SOURCE",
+            help="a log (default: $ELASTICBOARD_LOG, else ./elasticboard-logs), "
+            "or Flight Recorder dumps or text logs, as files or folders; - is stdin",
         )
         parser.add_argument("--json", action="store_true", help="print JSON")
         if run is not jobs:
@@ -48,16 +53,31 @@ def _read(args: argparse.Namespace) -> tuple[Feed, Moment]:
         print(
             f"elasticboard: skipped {plural(moment.job.damaged, 'damaged line')} of the log.", file=sys.stderr
         )
+    for note in moment.job.imported.notes if moment.job.imported else ():
+        print(f"elasticboard: {printable(note)}", file=sys.stderr)
     return feed, moment
 
 
 def _head(moment: Moment) -> dict[str, object]:
     job = moment.job
-    return {"job": job.id, "state": moment.state, "round": job.round_number, "world_size": job.world_size}
+    head = {"job": job.id, "state": moment.state, "round": job.round_number, "world_size": job.world_size}
+    if read := job.imported:
+        head["imported"] = {
+            "from": read.way,
+            "files": read.files,
+            "world_size_stated": read.sized,
+            "notes": read.notes,
+        }
+    return head
 
 
 def _headline(moment: Moment) -> str:
     job = moment.job
+    if read := job.imported:
+        told = "end unknown" if moment.state == "lost" else moment.state
+        version = f", rendezvous version {job.round_number}" * (job.round_number > 1)
+        size = f", world size {'' if read.sized else 'at least '}{job.world_size}" * bool(job.world_size)
+        return f"{job.id}: {told}{version}{size}. {read.describe()}."
     return f"{job.id}: {moment.state}, rendezvous version {job.round_number}, world size {job.world_size}"
 
 
@@ -106,11 +126,14 @@ def status(args: argparse.Namespace) -> int:
         return 0
     say(_headline(moment))
     kept = "" if goodput is None else f", goodput {goodput:.0%}"
-    say(f"Step {step:,} at {rate:.1f} a second, {job.restarts} of {budget} restarts spent{kept}")
+    if not job.imported:
+        say(f"Step {step:,} at {rate:.1f} a second, {job.restarts} of {budget} restarts spent{kept}")
     if saved:
         say(f"Last good checkpoint: {saved[0].path} (step {saved[1]:,})")
     if odd := [
-        f"{name} {value}" for name, value in nodes.items() if value != "active" and not moment.finished
+        f"{name} {value}"
+        for name, value in nodes.items()
+        if value != "active" and not (moment.finished or job.imported)
     ]:
         say(f"Nodes: {', '.join(odd[:TABLE_ROWS])}")
     if job.dropped:
@@ -121,10 +144,13 @@ def status(args: argparse.Namespace) -> int:
             row | {"memory": format_bytes(int(str(row["memory"]))), "exit": row["exit"] or ""}
             for row in ranks[:TABLE_ROWS]
         ]
-        say_table([key.replace("_", " ").upper() for key in ranks[0]], [list(row.values()) for row in shown])
+        keys = ["rank", "node", "exit"] if job.imported else list(ranks[0])
+        say_table(
+            [key.replace("_", " ").upper() for key in keys], [[row[key] for key in keys] for row in shown]
+        )
         if len(ranks) > TABLE_ROWS:
             say(f"… and {len(ranks) - TABLE_ROWS:,} more; --json lists them all")
-    if incidents:
+    if incidents and not job.imported:
         say()
         say_table(
             ["TIME", "VERSION", "DETECT", "RENDEZVOUS", "FIRST STEP", "STEPS LOST", "INCIDENT"],
@@ -143,7 +169,7 @@ def _incident(incident: state.Incident) -> list[object]:
 
 
 def jobs(args: argparse.Namespace) -> int:
-    log, rows = open_log(args.source), []
+    log, rows = open_source(args.source), []
     for entry in log.jobs():
         row: dict[str, object] = {"job": entry.id, "state": "unreadable", "round": 0, "world_size": 0}
         try:
@@ -171,10 +197,14 @@ def jobs(args: argparse.Namespace) -> int:
     return 0
 
 
+def _source_of(event: Event) -> str:
+    return "" if isinstance(event, FilesRead) else f"  [{event.read_from or 'inferred'}]"
+
+
 def events(args: argparse.Namespace) -> int:
     feed, moment = _read(args)
     printed: set[tuple[str, int]] = set()
-    last_look = not args.follow
+    last_look = not args.follow or bool(moment.job.imported)
     while True:
         for event in moment.job.events if len(moment.job.events) > len(printed) else ():
             if (event.writer, event.seq) not in printed:
@@ -184,7 +214,7 @@ def events(args: argparse.Namespace) -> int:
                 else:
                     say(
                         f"{clock(event.time)}  v{event.round:<3} {event.node or 'launcher':<12} "
-                        f"{event.describe()}"
+                        f"{event.describe()}{_source_of(event) if moment.job.imported else ''}"
                     )
         if last_look:
             return 0
@@ -236,7 +266,7 @@ def _say_frames(frames: tuple[Frame, ...], indent: str) -> None:
 def stacks(args: argparse.Namespace) -> int:
     feed, moment = _read(args)
     try:
-        moment = _fresh_stacks(feed, moment)
+        moment = moment if moment.job.imported else _fresh_stacks(feed, moment)
     except (CommandError, LogError) as error:
         print(f"elasticboard: {error} These are the last stacks that the log has.", file=sys.stderr)
     groups = group_stacks(moment.job.round) if moment.job.round else []
@@ -256,6 +286,10 @@ def stacks(args: argparse.Namespace) -> int:
     for group in groups:
         snapshot = group.snapshot
         last_seen = ", last seen at" if snapshot.via == "sample" else ""
+        if moment.job.imported:
+            last_seen = ", as recorded with an operation" + (
+                "" if snapshot.frames else " (no frames were kept)"
+            )
         say(
             f"\n{format_ranks(group.ranks).capitalize()} at {clock(snapshot.time)}{last_seen}, "
             "innermost call last:"

@@ -1,0 +1,111 @@
+"""Open whatever a user names: a log of ours, or dumps and text logs behind the same protocol."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from elasticboard import importers
+from elasticboard.events import Event
+from elasticboard.log import Batch, JobEntry, Log, LogError, Source, open_log, safe_name
+from elasticboard.log.directory import DirectoryLog
+
+Sources = Source | Sequence[Source]
+
+BAR_FROM = 20 << 20  # bytes; less is read before a bar could be seen
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[importers.Progress]:
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def bar(total: int) -> "importers.Progress":
+            from tqdm import tqdm
+
+            shown = stack.enter_context(
+                tqdm(desc="Reading", total=total, unit="B", unit_scale=True, leave=False)
+            )
+
+            def move(done: int, _: int) -> None:
+                shown.update(done - shown.n)
+
+            return move
+
+        def report(done: int, total: int) -> None:
+            if total >= BAR_FROM and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+                bar(total)(done, total)
+
+        yield report
+
+
+@functools.lru_cache(maxsize=1)
+def _read(paths: tuple[Path, ...], _version: object) -> list[Event]:
+    """`serve` opens its source more than once."""
+    try:
+        with _progress_bar() as progress:
+            return importers.read(paths, progress)
+    except importers.Unreadable as error:
+        raise LogError(str(error)) from None
+
+
+def _version(paths: Sequence[Path]) -> object:
+    """Equal while the files are unchanged. A folder's own time does not tell, so it is never equal."""
+    if not all(map(os.path.isfile, paths)):
+        return object()
+    return tuple((status.st_ino, status.st_size, status.st_mtime_ns) for status in map(os.stat, paths))
+
+
+class _Once:
+    def __init__(self, events: list[Event]) -> None:
+        self._events = events
+
+    def poll(self) -> Batch:
+        events, self._events = self._events, []
+        return Batch(list(events))
+
+
+class ImportedLog:
+    """One job that is over as far as the files go. Nothing can be written to it."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._events = _read(tuple(paths), _version(paths))
+        self._root = Path(os.path.commonpath([os.path.abspath(path) for path in paths]))
+
+    @property
+    def source(self) -> str:
+        return str(self._root)
+
+    def jobs(self) -> list[JobEntry]:
+        return [JobEntry(safe_name(self._root.name or "files"), self._events[0].time)]
+
+    def reader(self, job: str) -> _Once:
+        return _Once(self._events)
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise LogError(f"{self.source} holds dumps or text logs, which can only be read.")
+
+    writer = commands = send = claim = release = _refuse
+
+
+def _is_foreign(log: Log) -> bool:
+    try:
+        if isinstance(log, DirectoryLog):
+            log.jobs()
+    except LogError:
+        return True
+    return False
+
+
+def open_source(source: Sources | None = None) -> Log:
+    """The default log, a log by its folder or URL, or else files and folders to import. `-` is stdin."""
+    named = [source] if isinstance(source, str | os.PathLike) else list(source or ())
+    named = ["/dev/stdin" if item == "-" else item for item in named if item]
+    if len(named) < 2:
+        log = open_log(*named)
+        if not named or not _is_foreign(log):
+            return log
+    return ImportedLog([Path(item).expanduser() for item in named])
