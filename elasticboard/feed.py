@@ -9,7 +9,8 @@ from functools import cached_property
 from elasticboard.diagnosis import JobState, diagnose, job_state
 from elasticboard.events import Command, CommandResult, Finding, Verb
 from elasticboard.following import Follower
-from elasticboard.log import Detail, JobClock, Log, LogError, Source, open_log
+from elasticboard.log import Detail, JobClock, Log, LogError
+from elasticboard.sources import Sources, open_source
 from elasticboard.state import Job, result_of, scale_moves, unavailable
 
 COMMAND_LIFETIME = 20.0  # seconds; what nobody has picked up by then would come as a surprise
@@ -66,9 +67,9 @@ class Feed:
         self._moment = Moment(Job(job), self.clock.now())
 
     @classmethod
-    def open(cls, source: Source | None = None, job: str | None = None) -> "Feed":
+    def open(cls, source: Sources | None = None, job: str | None = None) -> "Feed":
         """One job of a log: the newest, or the one with this id or unique start of an id."""
-        log = open_log(source)
+        log = open_source(source)
         ids = [entry.id for entry in log.jobs()]
         if not ids:
             raise LogError(

@@ -9,7 +9,7 @@ from elasticboard.api.handle import Handle
 from elasticboard.diagnosis import JobState
 from elasticboard.events import Finding
 from elasticboard.feed import Feed
-from elasticboard.log import Source
+from elasticboard.sources import Sources
 from elasticboard.state import current_step, goodput
 
 if TYPE_CHECKING:
@@ -127,9 +127,10 @@ class Job(Handle):
         return Path(path)
 
 
-def open(source: Source | None = None, job: str | None = None) -> Job:
+def open(source: Sources | None = None, job: str | None = None) -> Job:
     """A job of the log at `source`: the newest, or the one whose id starts with `job`.
 
     The default log is $ELASTICBOARD_LOG, else ./elasticboard-logs. Raises `LogError`.
+    `source` may also be Flight Recorder dumps or text logs: a folder, a file or a list of them.
     """
     return Job(Feed.open(source, job))

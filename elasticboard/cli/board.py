@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-SOURCE_HELP = "the log (default: $ELASTICBOARD_LOG, else ./elasticboard-logs)"
+SOURCE_HELP = "the log, or dumps or a text log (default: $ELASTICBOARD_LOG, else ./elasticboard-logs)"
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -23,7 +23,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     serve.set_defaults(run=_serve)
 
     report = commands.add_parser("report", help="write one self-contained HTML file about a job")
-    report.add_argument("source", nargs="?", metavar="SOURCE", help=SOURCE_HELP)
+    report.add_argument("source", nargs="*", metavar="SOURCE", help=SOURCE_HELP)
     report.add_argument("--job", metavar="ID", help="default: the newest")
     report.add_argument("-o", "--output", metavar="FILE.html", help="default: the job's id with .html")
     report.set_defaults(run=_report)
@@ -31,10 +31,10 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 def _serve(args: argparse.Namespace) -> int:
     from elasticboard.feed import Feed
-    from elasticboard.log import open_log
     from elasticboard.server.process import ServeError
+    from elasticboard.sources import open_source
 
-    log = open_log(args.source)
+    log = open_source(args.source)
     log.jobs()  # a folder that is no log is told here, not only on the page
     job = Feed.open(args.source, args.job).job_id if args.job else None
 

@@ -13,6 +13,9 @@ JobState = Literal[
 def job_state(job: Job, findings: list[Finding], now: float) -> JobState:
     if outcome := job.outcome(now):
         return outcome
+    if job.imported:
+        held = {finding.severity for finding in findings if finding.active and finding.blocking}
+        return "hung" if "error" in held else "stalled" if "warning" in held else "lost"
     if job.lives and job.is_silent(now):
         return "lost"
     if not (round := job.round):

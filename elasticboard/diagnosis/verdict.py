@@ -14,6 +14,7 @@ from elasticboard.diagnosis import (
     deadlocks,
     exits,
     history,
+    imported,
     mismatches,
     performance,
     rendezvous,
@@ -146,6 +147,8 @@ def _has_trained(round: Round) -> bool:
 
 def diagnose(job: Job, now: float) -> list[Finding]:
     """Most important first. One incident is one finding; resolved ones stay, with `active` false."""
+    if job.imported:
+        return imported.findings(job)
     succeeded, rounds = job.outcome(now) == "succeeded", job.rounds
     trained = next((round.number for round in reversed(rounds) if _has_trained(round)), 0)
     stories: list[Finding] = []

@@ -13,12 +13,13 @@ from panel.io.callbacks import PeriodicCallback
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from tornado.web import RequestHandler
 
-from elasticboard.log import LogError, open_log
+from elasticboard.log import LogError
 from elasticboard.server import compat
 from elasticboard.server.access import VIEW_ONLY, Access, is_loopback
 from elasticboard.server.demos import Demos
 from elasticboard.server.gate import gate, has_login
 from elasticboard.server.metrics import metrics
+from elasticboard.sources import open_source
 from elasticboard.views.catalog import Catalog
 from elasticboard.views.scene import Focus
 from elasticboard.views.surface import PERIOD, Surface
@@ -48,7 +49,7 @@ class Site:
     """Making one changes how Bokeh makes servers in this process, so there is only ever one."""
 
     def __init__(self, source: str | None, announce: Callable[[str], None], job: str | None = None) -> None:
-        self._catalog = catalog = Catalog(open_log(source))
+        self._catalog = catalog = Catalog(open_source(source))
         self._demos = Demos(catalog)
         self._access = Access()
         self._announce = announce

@@ -49,6 +49,8 @@ def needs_workers(command: Command) -> bool:
 
 def unavailable(job: Job, verb: Verb, node: str, now: float) -> str | None:
     """Why nobody would carry out such a command at all."""
+    if job.imported:
+        return "This job was read from files, so there is nothing to send a command to."
     if outcome := job.outcome(now):
         return f"The job has ended ({outcome})."
     if job.is_silent(now):

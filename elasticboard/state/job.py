@@ -172,6 +172,11 @@ class Job:
         return next(iter(self.all(ev.NodeStarted)), None)
 
     @property
+    def imported(self) -> ev.FilesRead | None:
+        """Set where the job is known only from dumps or text logs."""
+        return next(iter(self.all(ev.FilesRead)), None)
+
+    @property
     def name(self) -> str:
         told = self.launcher or self.config
         return told.name if told else self.id

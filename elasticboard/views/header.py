@@ -57,6 +57,8 @@ def notices(scene: Scene) -> Html:
     if scene.replaying:
         back = link(scene, "Back to the present", time=None)
         found.append(notice("meet", f"Replay: the job as it was at {date_and_clock(scene.now)}. ", back))
+    elif read := job.imported:
+        found.append(notice("idle", " ".join((f"{read.describe()}.", *read.notes))))
     elif job.lives and not scene.moment.finished and silence > LAGGING_AFTER:
         text = f"Stale: nothing has reached the log for {format_duration(silence)}. This is how things stood"
         found.append(notice("wait", f"{text} at {date_and_clock(job.heard)}."))

@@ -65,6 +65,8 @@ def rank_statuses(scene: Scene, round: Round) -> list[RankStatus]:
             if end.failed:  # beside a known culprit, the others' failures are only its effects
                 return "failed" if rank in culprits or not culprits else "stopped"
             return "stopped" if end.stopped else "finished"
+        if scene.job.imported and rank in waiting:
+            return "waiting"
         if over or node_states.get(nodes.get(rank, "")) in ("dead", "lost", "exited"):
             return "lost"
         if rank in saving:

@@ -86,7 +86,7 @@ class Scene:
     @property
     def over(self) -> bool:
         """The job has ended or fallen silent, so nothing on the screen is still going on."""
-        return self.moment.finished or self.moment.state == "lost"
+        return self.moment.finished or self.moment.state == "lost" or bool(self.job.imported)
 
     @cached_property
     def round(self) -> Round | None:

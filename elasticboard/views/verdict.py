@@ -51,7 +51,7 @@ def _is_guilty(finding: Finding, at: Location) -> bool:
 
 def _place(scene: Scene, finding: Finding, at: Location, first: Location) -> Html:
     """`first` is the place at the top of its column, whose ranks need not be named again."""
-    guilty, named = _is_guilty(finding, at), at is first or at.ranks != first.ranks
+    guilty, named = _is_guilty(finding, at), bool(at.ranks) and (at is first or at.ranks != first.ranks)
     tone: Tone = "fault" if guilty else "wait" if finding.blocking else "idle"
     role = "culprit" if guilty else "waiting" if at.ranks and set(at.ranks) <= set(finding.waiting) else ""
     return tag(
