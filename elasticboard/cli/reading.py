@@ -287,9 +287,7 @@ def stacks(args: argparse.Namespace) -> int:
         snapshot = group.snapshot
         last_seen = ", last seen at" if snapshot.via == "sample" else ""
         if moment.job.imported:
-            last_seen = ", as recorded with an operation" + (
-                "" if snapshot.frames else " (no frames were kept)"
-            )
+            last_seen = f", from {snapshot.read_from}" + ("" if snapshot.frames else " (it has no frames)")
         say(
             f"\n{format_ranks(group.ranks).capitalize()} at {clock(snapshot.time)}{last_seen}, "
             "innermost call last:"

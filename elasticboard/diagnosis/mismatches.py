@@ -18,6 +18,7 @@ from elasticboard.diagnosis.phrases import (
 from elasticboard.diagnosis.scene import EVIDENCE_DUE, Scene
 from elasticboard.diagnosis.waits import Waits
 from elasticboard.events import Collective, Finding, Severity, Snapshot
+from elasticboard.events.imports import UNNAMED
 from elasticboard.events.text import plural
 
 # Sizes may rightly differ in all_to_all, scatter, gather and sparse reductions.
@@ -70,7 +71,7 @@ def mismatches(scene: Scene, snapshots: Mapping[int, Snapshot], aborted: bool = 
     calls: dict[tuple[str, str, str, int], dict[int, Collective]] = {}
     for rank, snapshot in snapshots.items() if scene.one_world else ():
         for call in snapshot.collectives:
-            if call.position and call.group:
+            if call.position and call.group and call.op != UNNAMED:
                 key = call.backend, call.group, snapshot.groups.get(call.group, ""), call.position
                 calls.setdefault(key, {}).setdefault(rank, call)
     reported = set()

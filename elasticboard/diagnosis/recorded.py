@@ -14,6 +14,7 @@ from elasticboard.diagnosis.phrases import at, sentence, sides_by, subject
 from elasticboard.diagnosis.queues import Queues, named, needs_all, stream
 from elasticboard.diagnosis.waits import Waits
 from elasticboard.events import Finding
+from elasticboard.events.imports import UNNAMED
 from elasticboard.events.text import format_ranks
 
 MOST_FACTS = 4
@@ -137,7 +138,7 @@ def unexplained(queues: Queues) -> Iterator[Finding]:
         yield from _unanswered(queues)
         return
     timed_out = any(queues.scene.stuck[rank].via == "text" for rank in waiters)
-    firsts = {(stream(queues.pending[rank][0]), queues.pending[rank][0].position) for rank in waiters}
+    firsts = {(stream(call), call.position, call.op) for rank in waiters for call in queues.pending[rank][:1]}
     first = queues.pending[waiters[0]][0]
     kind, facts = "collective_timeout", ["Cannot tell from this evidence which rank or link is at fault."]
     advice = "Run it under `elasticboard run` or `watch`, which also take stacks."
@@ -156,7 +157,12 @@ def unexplained(queues: Queues) -> Iterator[Finding]:
             f"none.",
         )
         advice = f"Look at the stderr and the host of {format_ranks(unheard)} first."
-    elif len(firsts) == 1 and first.position and set(queues.members(waiters[0], first)) == set(waiters):
+    elif (
+        len(firsts) == 1
+        and first.position
+        and first.op != UNNAMED
+        and set(queues.members(waiters[0], first)) == set(waiters)
+    ):
         kind = "transport_stall"
         facts.insert(
             0,

@@ -6,6 +6,8 @@ from elasticboard.events.base import Event
 from elasticboard.events.stacks import Error
 from elasticboard.events.text import format_ranks, plural
 
+UNNAMED = "collective"  # the `op` of an operation of which a log tells only the number
+
 Topic = Literal[
     "exit_barrier",  # an agent gave up waiting for the others to finish
     "no_restart",  # an agent went to the exit barrier with failed workers

@@ -10,6 +10,11 @@ from elasticboard.importers.limits import Unreadable
 
 __all__ = ["Progress", "Unreadable", "read"]
 
+_NOTHING = (
+    "There is nothing recognisable: no traceback, and no message of torchelastic, NCCL, gloo or Horovod. "
+    "That does not show that the job is well."
+)
+
 
 def read(paths: Sequence[Path], progress: Progress | None = None) -> list[Event]:
     """The events that these files and folders tell of. Where there are dumps, text is left aside."""
@@ -22,11 +27,8 @@ def read(paths: Sequence[Path], progress: Progress | None = None) -> list[Event]
     if events := text.read(texts, notes, progress):
         return events
     named = ", ".join(map(str, paths[:3])) + (", …" if len(paths) > 3 else "")
-    if notes and not texts:
-        raise Unreadable(f"Cannot read {named}: {' '.join(notes[:3])}")
-    what = "is not an elasticboard log, and holds" if len(paths) == 1 and paths[0].is_dir() else "holds"
-    raise Unreadable(
-        f"{named} {what} nothing recognisable: no Flight Recorder dump, no traceback, and no message of "
-        f"torchelastic, NCCL, gloo or Horovod. That does not show that the job is well. "
-        f"{' '.join(notes[:3])}".strip()
-    )
+    lead = f"Cannot read {named}"
+    if len(paths) == 1 and paths[0].is_dir():
+        lead = f"{named} is not an elasticboard log, and has no usable dump or text log"
+    causes = notes[:3] + [_NOTHING] * bool(texts or not notes)
+    raise Unreadable(f"{lead}: {' '.join(causes)}")

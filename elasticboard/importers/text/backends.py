@@ -3,6 +3,7 @@
 import re
 
 from elasticboard.events import RanksAwaited
+from elasticboard.events.imports import UNNAMED
 from elasticboard.importers.frames import MAX_FRAMES, frame
 from elasticboard.importers.limits import MAX_WORLD
 from elasticboard.importers.text.attempts import Spot, Stall, Watch, Writer
@@ -52,7 +53,7 @@ def _timed_out(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> 
     if not (
         (known := writer.now.watches.get(rank)) and known.op
     ):  # a rank's first time-out is its oldest wait
-        count, op = told.get("NumelIn", ""), _operation(told.get("OpType", "a collective"))
+        count, op = told.get("NumelIn", ""), _operation(told.get("OpType", UNNAMED))
         elements = int(count) if count.isdigit() else None
         writer.now.watches[rank] = Watch(spot, group, in_subgroup, int(found[1] or 0), op, elements, waited)
 
@@ -68,7 +69,7 @@ def _counters(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> N
     watch = writer.now.watches.setdefault(rank, Watch(spot, group, in_subgroup))
     failed = re.search(r"(?:at work|sequence id|NCCL work): (\d{1,18})", line.text[: found.start()], re.A)
     if failed and not watch.op:  # the line that names the operation is lost
-        watch.position, watch.op, watch.group, watch.enqueued = int(failed[1]), "a collective", group, None
+        watch.position, watch.op, watch.group, watch.enqueued = int(failed[1]), UNNAMED, group, None
     # The signal to dump comes with the default group's counters, whichever group has timed out.
     if watch.enqueued is None and (int(failed[1]) == watch.position if failed else not watch.op):
         watch.group, watch.enqueued, watch.completed = group, max(int(found[1]), 0), max(int(found[2]), 0)
@@ -79,7 +80,7 @@ def _stack_follows(writer: Writer, found: re.Match[str], line: Line, spot: Spot)
     writer.watched = line.rank
 
 
-@MESSAGES.on(" from ", r"^\s*#(\d{1,4}) (\S{1,200}) from (.{1,1000}):(\d{1,9})$", follows=True)
+@MESSAGES.on(" from ", r"(?:^|\s)#(\d{1,4}) (\S{1,200}) from (.{1,1000}):(\d{1,9})$", follows=True)
 def _stack(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
     watch = writer.now.watches.get(-1 if writer.watched is None else writer.watched)
     if watch and len(watch.frames) == int(found[1]) < MAX_FRAMES:

@@ -51,7 +51,7 @@ def launchers_own(writer: Writer, error: Error, spot: Spot) -> bool:
     return True
 
 
-@MESSAGES.on("max_restarts", r"^\s*max_restarts +: (\d{1,9})$")
+@MESSAGES.on("max_restarts", r"\bmax_restarts {1,40}: (\d{1,9})$")
 def _budget(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
     writer.max_restarts, writer.is_agent = int(found[1]), True
 
@@ -182,13 +182,13 @@ def _signalled(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> 
     )
 
 
-@MESSAGES.on("Root Cause", r"^\s*(Root Cause(?: \(first observed failure\))?):$")
-@MESSAGES.on("Failures:", r"^\s*((?:Other )?Failures):$")
+@MESSAGES.on("Root Cause", r"(?:^|\s)(Root Cause(?: \(first observed failure\))?):$")
+@MESSAGES.on("Failures:", r"(?:^|\s)((?:Other )?Failures):$")
 def _section(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
     writer.in_root_cause, writer.listing = found[1].startswith("Root"), Exit(spot)
 
 
-@MESSAGES.on("host", r"^\s*host\s*: (\S{1,253})$", follows=True)
+@MESSAGES.on("host", r"(?:^|\s)host {0,9}: (\S{1,253})$", follows=True)
 def _host(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
     writer.listing = Exit(spot, host=found[1])
 

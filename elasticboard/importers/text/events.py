@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from elasticboard import events as ev
+from elasticboard.events.imports import UNNAMED
 from elasticboard.events.text import pack_ranks
 from elasticboard.importers.limits import MAX_WORLD
 from elasticboard.importers.text.attempts import Attempt, Exit, Spot, Watch
@@ -33,10 +34,10 @@ def _groups(watches: Mapping[int, Watch]) -> dict[int, str]:
     return {rank: watch.group or ("" if divided else "0") for rank, watch in watches.items()}
 
 
-def _snapshot(rank: int, watch: Watch, group: str, members: str) -> ev.Snapshot | None:
+def _snapshot(rank: int, watch: Watch, group: str, members: str) -> ev.Snapshot:
     position, op = watch.position, watch.op
     if not op and watch.enqueued != watch.completed:
-        return None  # it waits too, and in what is not told
+        position, op = (watch.completed or 0) + 1, UNNAMED
     transfer = op in ("send", "recv", "coalesced")  # these may be counted apart from the collectives
     call = ev.Collective(
         "nccl",
@@ -148,8 +149,11 @@ def round_events(parts: Sequence[Part]) -> Iterator[Cited]:
     watches = {rank: watch for part in parts for rank, watch in part.attempt.watches.items()}
     groups, everyone = _groups(watches), pack_ranks(range(world))
     for rank, watch in sorted(watches.items()):
-        if snapshot := _snapshot(rank, watch, groups[rank], everyone if groups[rank] == "0" else ""):
-            yield snapshot, nodes[rank], watch.spot
+        yield _snapshot(rank, watch, groups[rank], everyone * (groups[rank] == "0")), nodes[rank], watch.spot
+    for raised in (item for part in parts for item in part.attempt.raised.values()):
+        if raised.rank is not None and raised.rank not in watches and raised.uncaught and raised.error.frames:
+            stack = ev.Snapshot(raised.rank, "crash", "text", stacks=(ev.Stack(raised.error.frames),))
+            yield stack, nodes[raised.rank], raised.spot
     for part in parts:
         yield from (
             (_exited(rank, item, part.attempt), nodes[rank], item.spot) for rank, item in part.exits.items()

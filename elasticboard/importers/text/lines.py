@@ -10,12 +10,23 @@ from elasticboard.importers.limits import MAX_LINE, MAX_TEXT, Unreadable
 BLOCK = 1 << 16  # bytes
 
 
+def _as_windows(error: UnicodeError) -> tuple[str, int]:
+    """What is not UTF-8 is most often Windows-1252, with curly quotes from an editor."""
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
+
+
+codecs.register_error("elasticboard-windows", _as_windows)
+
+
 def _decoded(file: File, notes: list[str], moved: Callable[[int], None]) -> Iterator[str]:
     size = 0
     try:
         with unpacked(file.path) as (content, disk):
             data = content.read1(BLOCK)
-            decoder = codecs.getincrementaldecoder(encoding_of(data[:HEAD]))(errors="replace")
+            encoding = encoding_of(data[:HEAD])
+            errors = "elasticboard-windows" if encoding == "utf-8-sig" else "replace"
+            decoder = codecs.getincrementaldecoder(encoding)(errors)
             while data:
                 if max(size := size + len(data), file.size) > MAX_TEXT:
                     raise Unreadable(
@@ -33,7 +44,7 @@ def blocks(file: File, notes: list[str], moved: Callable[[int], None]) -> Iterat
     """A carriage return inside a line stays, unless the file has no other line ending."""
     rest, skipping, cut, fed = "", False, False, False
     for text in _decoded(file, notes, moved):
-        fed = fed or "\n" in text
+        fed = fed or "\n" in text or "%|" in text  # a progress bar's returns end no line
         text = text if fed else text.replace("\r", "\n")
         if skipping:
             ends = [index for index in map(text.find, "\r\n") if index >= 0]

@@ -15,7 +15,8 @@ _ESCAPES = re.compile(
     r"(?:\x1b|\^\[|\\x1b|\\033|#033|␛)\[[0-9;?]{0,40}[A-Za-z]|\[[0-9;]{1,12}m(?![\w\]])|[\0\ufeff]"
 )
 _TYPOGRAPHY = str.maketrans("“”„‘’\u00a0", '"""\'\' ')
-_GLUED = re.compile(r"(?<!^)(?=\[rank\d{1,7}\]:)")  # two ranks, or a progress bar and a rank, on one line
+# A rank's tag also counts after a progress bar, another rank's words or a prefix that is not known.
+_GLUED = re.compile(r"(?<!^)(?=\[rank\d{1,7}\]:|\[default\d{1,4}\]:|\[[\d,]{1,17}\]<std)")
 _DATE = r"\d{4}[-/]\d\d[-/]\d\d[T _]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
 _SYSLOG = r"(?:[A-Z][a-z]{2} {1,2}){1,2}\d\d? \d\d:\d\d:\d\d(?: \d{4})?"
 _CLOCK = rf"(?:{_DATE}|{_SYSLOG}|\d\d:\d\d:\d\d(?:[.,]\d{{1,9}})?)"
@@ -24,13 +25,14 @@ _PREFIX = re.compile(
       \ ?\[rank\ ?(?P<rank>\d{1,7})\]:\ ?
     | \[(?:\d{1,9},)?(?P<mpi>\d{1,7})\]\ ?<std(?:out|err)>:\ ?             # horovodrun, mpirun --tag-output
     | \[[a-z_]{1,30}(?P<local>\d{1,4})\]:                                  # torchrun --tee
-    | \ {0,6}(?P<task>\d{1,7}):(?:\ |$)(?!\[[^\]]*\]\s*$)                  # srun --label, not Horovod
+    | \ {0,9}(?P<task>\d{1,7}):(?:\ |$)(?!\[[^\]]*\]\s*$)                  # srun --label, not Horovod
     | \[(?P<pod>(?:pod/)?[\w.-]{1,253}/[\w.-]{1,63})\](?:\ |$)             # kubectl --prefix
     | (?P<service>[A-Za-z][\w.-]{0,100})\ {1,40}\|(?:\ |$)                 # docker compose
     | (?P<host>(?=[a-z.-]{0,63}\d)[a-z0-9][a-z0-9.-]{0,100}):(?:\ |$)(?!\[[^\]]*\]\s*$)  # pdsh
     | \((?P<actor>[^()]{0,100}pid=\d{1,9}[^()]{0,60})\)(?:\ |$)            # Ray
     | (?:\[CLOCK\]|CLOCK)(?:\ std(?:out|err)\ [FP])?(?::?[\ \t](?:[|-]\ )?|$)
     | \[?[IWEF]\d{3,4}\ [\d:.]{8,20}\ (?P<agent>\d{1,20})\ [\w./-]{1,200}:\d{1,6}\]\ ?  # torchrun itself
+    | (?P<unit>[\w.-]{1,100})\ [\w.-]{1,60}\[\d{1,9}\]:(?:\ |$)                # journalctl
     | >\ ?
     """.replace("CLOCK", _CLOCK.replace(" ", r"\ ")),
     re.X | re.A,

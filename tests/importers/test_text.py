@@ -1,0 +1,260 @@
+"""What each kind of text log supports, and no more."""
+
+import pytest
+
+from tests.importers.reading import (
+    CLOSED,
+    SAMPLES,
+    SHARED,
+    dump_signal,
+    failed,
+    gist,
+    moment,
+    stall,
+    summary,
+    told,
+    traceback,
+    verdict,
+    watchdog,
+)  # fmt: skip
+
+STEPS = "step 1 loss 0.5\n" * 300
+
+
+@pytest.mark.parametrize(
+    ("name", "state", "kind", "culprits", "line"),
+    [
+        ("exception", "failed", "worker_exception", [1], 13),
+        ("sigkill", "failed", "worker_killed", [1], 19),
+        ("gloo_timeout", "failed", "missing_rank", [1], 19),
+        ("gloo_size", "failed", "size_mismatch", [], None),
+        ("monitored_barrier", "failed", "missing_rank", [1], 18),
+        ("rendezvous_timeout", "failed", "rendezvous_failed", [], None),
+        ("exit_barrier", "failed", "communication_failed", [], 88),
+        ("etcd_restart", "lost", "inconclusive", [], None),
+        ("watchdog", "hung", "missing_rank", [2], 9),
+        ("horovod", "hung", "collective_mismatch", [1], None),
+    ],
+)
+def test_samples(name, state, kind, culprits, line):
+    seen = told(SAMPLES[name])
+    first = seen.findings[0]
+    assert (seen.state, *verdict(seen), next((at.line for at in first.locations), None)) == (
+        state,
+        kind,
+        culprits,
+        line,
+    )
+    assert "node0.log:" in " ".join(first.evidence)
+
+
+def test_evidence_cites_the_very_line():
+    raised = told(SAMPLES["exception"]).job.round.raised[1]
+    assert (
+        SAMPLES["exception"]
+        .split("\n")[int(raised.read_from.split(":")[1]) - 1]
+        .endswith("ValueError: bad batch")
+    )
+
+
+def test_an_old_agents_versions_ranks_and_restarts():
+    seen = told(SAMPLES["etcd_restart"])
+    rounds = [(item.number, item.world_size, sorted(item.workers)) for item in seen.job.rounds]
+    assert (rounds, seen.job.restarts) == ([(3, 4, [2, 3]), (4, 6, [0, 1])], 1)
+    assert gist(seen)[3][1] == ("worker_exception", "error", False, [3], [([3], "fit.py:61")])
+
+
+def test_the_exit_barrier_is_an_effect_and_the_missing_restart_is_told():
+    lost, barrier = told(SAMPLES["exit_barrier"]).findings
+    assert (lost.waiting, barrier.kind, barrier.severity) == ([2], "exit_barrier_timeout", "warning")
+    assert "--max-restarts" in lost.evidence[-1]
+
+
+def test_a_rank_beyond_the_world():
+    [finding] = told(
+        traceback("RuntimeError: [enforce fail at gloo/context.cc:27] rank < size. 5 vs 4")
+    ).findings
+    assert (finding.kind, finding.culprits, finding.locations[0].line) == ("world_size_mismatch", [], 7)
+
+
+OLD_WATCHDOG = (
+    "[E ProcessGroupNCCL.cpp:821] [Rank {}] Watchdog caught collective operation timeout: "
+    "WorkNCCL({}OpType={}, Timeout(ms)=1800000) ran for 1800412 milliseconds before timing out.\n"
+)
+CUDA = (
+    "[rank2]:[E302 11:10:00.1 ProcessGroupNCCL.cpp:1595] [PG ID 0 PG GUID 0(default_pg) Rank 2] Process "
+    "group "
+    "watchdog thread terminated with exception: CUDA error: uncorrectable ECC error encountered\n"
+)
+THREE = watchdog(0, 9) + watchdog(1, 9) + watchdog(3, 9)
+CASES = {
+    "another operation": (THREE + watchdog(2, 9, "BROADCAST"), "collective_mismatch", [2]),
+    "another size": (THREE + watchdog(2, 9, numel=1), "collective_mismatch", [2]),
+    "a tie": (watchdog(0, 9) + watchdog(1, 9, "BROADCAST"), "collective_mismatch", []),
+    "all arrived": (THREE + watchdog(2, 9) + summary({1: -6, 0: -6}), "transport_stall", []),
+    "one left behind": (THREE + watchdog(2, 8), "rank_left_behind", [2]),
+    "one that waits as well": (THREE + dump_signal(2, 9, 8), "collective_timeout", []),
+    "a rank whose output is absent": (THREE, "collective_timeout", []),
+    "a rank that had to be stopped": (THREE + summary({0: -6, 1: -6, 2: -15, 3: -6}), "missing_rank", [2]),
+    "the first to time out is no culprit": (
+        watchdog(0, 9) + summary({0: -6, 1: -15, 2: -15}),
+        "collective_timeout",
+        [],
+    ),
+    "subgroups do not compare": (
+        watchdog(0, 9, group="3(tp)")
+        + watchdog(1, 9, group="3(tp)")
+        + watchdog(2, 9, "BROADCAST", 5, "4(tp)", 0),
+        "collective_timeout",
+        [],
+    ),
+    "old watchdog": (
+        "".join(
+            OLD_WATCHDOG.format(rank, "SeqNum=4, ", op)
+            for rank, op in enumerate(["ALLGATHER"] * 2 + ["REDUCE"])
+        ),
+        "collective_mismatch",
+        [2],
+    ),
+    "oldest watchdog": (OLD_WATCHDOG.format(1, "", "ALLREDUCE"), "collective_timeout", []),
+    "a GPU's error, then time-outs": (CUDA + THREE, "worker_exception", [2]),
+    "an exception, then time-outs": (traceback(rank=2) + STEPS + THREE, "worker_exception", [2]),
+    "a survived exception, then time-outs": (
+        traceback() + STEPS + THREE + dump_signal(2, 8, 8),
+        "missing_rank",
+        [2],
+    ),
+    "no rank prefix, one failure": (traceback() + summary({2: 1, 0: -15}), "worker_exception", [2]),
+    "no rank prefix, two failures": (
+        traceback() + traceback(CLOSED) + summary({0: 1, 1: 1}),
+        "worker_exception",
+        [],
+    ),
+    "every rank raises": (traceback(rank=0) + traceback(rank=1), "worker_exception", []),
+    "a kill outranks exit codes": (summary({0: 1, 1: 1, 3: -9}), "worker_killed", [3]),
+    "a tie for the root cause": (summary({0: 1, 1: 1, 3: -15}), "worker_crashed", []),
+    "a clear root cause": (summary({2: 1, 0: 1, 3: -15}), "worker_crashed", [2]),
+    "a kill of a local rank": (traceback(CLOSED) + failed(-9, 1, 101), "worker_crashed", []),
+    "out of memory": (traceback("torch.OutOfMemoryError: CUDA out of memory.", rank=3), "out_of_memory", [3]),
+    "a name of the script's own": (traceback("data.BadShard: 7", rank=1), "worker_exception", [1]),
+    "an error while exiting": (
+        traceback(rank=1)
+        + "Exception ignored in: <f>\n"
+        + traceback("OSError: x", 9)
+        + traceback(CLOSED, rank=0),
+        "worker_exception",
+        [1],
+    ),
+    "tasks of srun": (
+        "".join(
+            f"{task}: {line}\n"
+            for task, last in ((0, CLOSED), (1, "KeyError: 1"))
+            for line in traceback(last).splitlines()
+        ),
+        "worker_exception",
+        [1],
+    ),
+    "Slurm's kill for memory": (
+        traceback(CLOSED, rank=0) + "srun: error: gpu-7: task 1: Out Of Memory\n",
+        "out_of_memory",
+        [1],
+    ),
+    "a time limit": (
+        "slurmstepd: error: *** JOB 7 ON gpu-1 CANCELLED AT 2026-03-02T11:00:00 DUE TO TIME LIMIT ***\n",
+        "job_signalled",
+        [],
+    ),
+    "Horovod, one late": (stall("2: [allreduce.w]"), "missing_rank", [2]),
+    "Horovod, two sides": (stall("0: [broadcast.x]", "1: [allreduce.w]"), "collective_mismatch", []),
+    "Horovod, one later than another": (stall("1: [a.w, a.x]", "2: [a.x]"), "missing_rank", [1]),
+    "Horovod, all but one late": (stall("1: [b.x]", "2: [b.x]", "3: [b.x]"), "missing_rank", []),
+    "Horovod 0.15": (stall() + "Stalled ops:\nfc.weight [missing ranks: 3]\n", "missing_rank", [3]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_who_is_named(name):
+    text, *expected = CASES[name]
+    assert list(verdict(told(text))) == expected
+
+
+def test_the_cause_is_found_in_another_nodes_log_whether_or_not_they_are_mixed():
+    first = traceback(CLOSED, rank=0) + failed(1, 0, 100), summary({0: 1})
+    second = traceback(rank=5) + failed(1, 1, 105, agent=60), summary({5: 1, 4: -15}, "gpu-b")
+    old = [text.replace("E0302 11:21:00.000000 ", "ERROR:") for text in (first[0], second[0])]
+    for texts in (
+        ["".join(first), "".join(second)],
+        ["".join(first + second)],
+        [first[0] + second[0] + first[1] + second[1]],
+        [old[0] + old[1] + first[1] + second[1]],
+    ):
+        seen = told(*texts)
+        assert (len(seen.job.rounds), *verdict(seen), seen.findings[0].nodes) == (
+            1,
+            "worker_exception",
+            [5],
+            ["gpu-b"],
+        )
+
+
+def test_restarts_are_seen_at_the_default_log_level():
+    again = traceback("KeyError: 1", 9, rank=2)
+    seen = told(
+        traceback(rank=1)
+        + failed(1, 1, 91)
+        + again
+        + failed(1, 2, 92)
+        + again
+        + failed(1, 2, 102)
+        + summary({2: 1})
+    )
+    assert [(item.round, item.culprits, item.active, item.count) for item in seen.findings] == [
+        (3, [2], True, 2),
+        (1, [1], False, 1),
+    ]
+
+
+def test_a_job_that_finished_has_no_active_finding():
+    seen = told(
+        traceback() + "[default] worker group successfully finished. Waiting 300 seconds for other agents\n"
+    )
+    assert (seen.state, [item.active for item in seen.findings]) == ("succeeded", [False])
+
+
+def test_an_exception_keeps_the_one_that_it_came_from():
+    link = "[rank1]: \n[rank1]: During handling of the above exception, another exception occurred:\n"
+    [finding] = told(traceback("KeyError: 3", 5, rank=1) + link + traceback(rank=1)).findings
+    assert [at.line for at in finding.locations] == [7, 5]
+
+
+def test_record_puts_the_traceback_in_the_summary():
+    listed = "  traceback : " + traceback().replace("\n", "\n  ")
+    [finding] = told(summary({1: 1}) + listed).findings
+    assert (finding.kind, finding.culprits, finding.locations[0].line) == ("worker_exception", [1], 7)
+
+
+@pytest.mark.parametrize("ranks", [(None, None), (0, 1)])
+def test_interleaved_tracebacks_never_swap_their_lines(ranks):
+    pairs = zip(
+        traceback(CLOSED, 3, ranks[0]).splitlines(True),
+        traceback(rank=ranks[1]).splitlines(True),
+        strict=True,
+    )
+    finding = told("".join(map("".join, pairs))).findings[0]
+    assert "ValueError" in finding.summary
+    assert [at.line for at in finding.locations[:1]] == ([7] if ranks[1] else [])
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="the reports are not part of the project")
+@pytest.mark.parametrize(
+    ("number", "kinds"),
+    [
+        (1, ["inconclusive", "node_lost"]),
+        (2, ["communication_failed", "exit_barrier_timeout"]),
+        (3, ["world_size_mismatch"]),
+        (5, ["collective_mismatch"]),
+    ],
+)
+def test_public_reports(number, kinds):
+    findings = moment(*SHARED.glob(f"reports/{number}-*")).findings
+    assert [(item.kind, item.culprits) for item in findings] == [(kind, []) for kind in kinds]
