@@ -15,6 +15,7 @@ from elasticboard.log.directory import DirectoryLog
 
 Sources = Source | Sequence[Source]
 
+_FILE_ENDINGS = (".log", ".txt", ".out", ".err", ".gz", ".json", ".pkl")
 BAR_FROM = 20 << 20  # bytes; less is read before a bar could be seen
 
 
@@ -79,25 +80,31 @@ class ImportedLog:
     def source(self) -> str:
         return str(self._root)
 
+    location = source
+
     def jobs(self) -> list[JobEntry]:
         return [JobEntry(safe_name(self._root.name or "files"), self._events[0].time)]
 
     def reader(self, job: str) -> _Once:
         return _Once(self._events)
 
+    def read_clock(self, job: str) -> None:
+        """No process keeps a clock here."""
+
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise LogError(f"{self.source} holds dumps or text logs, which can only be read.")
 
-    writer = commands = send = claim = release = _refuse
+    writer = commands = send = claim = release = write_clock = remove = _refuse
 
 
 def _is_foreign(log: Log) -> bool:
+    """A log of ours need not exist yet, but a name like a file's is then a mistake."""
+    if not isinstance(log, DirectoryLog):
+        return False
     try:
-        if isinstance(log, DirectoryLog):
-            log.jobs()
+        return not log.jobs() and log.source.endswith(_FILE_ENDINGS)
     except LogError:
         return True
-    return False
 
 
 def open_source(source: Sources | None = None) -> Log:

@@ -76,7 +76,7 @@ def _some(value: object, most: int) -> list[object]:
 
 def _frames(entry: Entry) -> tuple[Frame, ...]:
     with contextlib.suppress(msgspec.ValidationError):
-        places = msgspec.convert(_some(entry.frames, MAX_FRAMES), list[_Place])
+        places = msgspec.convert(_some(entry.frames, MAX_FRAMES), list[_Place], strict=False)
         return tuple(frame(place.filename, place.line, place.name) for place in places)
     return ()
 
@@ -91,7 +91,7 @@ def _call(entry: Entry, pending: bool, groups: dict[str, tuple[int, ...]]) -> Co
     dtypes: tuple[str, ...] = ()
     with contextlib.suppress(msgspec.ValidationError):
         shapes = [_some(shape, 16) for shape in _some(entry.input_sizes, 8)]
-        sizes = msgspec.convert(shapes, tuple[tuple[Count, ...], ...])
+        sizes = msgspec.convert(shapes, tuple[tuple[Count, ...], ...], strict=False)
         dtypes = msgspec.convert(_some(entry.input_dtypes, 8), tuple[Name, ...])
     position = 0 if _is_transfer(entry) else entry.position
     return Collective(

@@ -14,10 +14,16 @@ _PACKED = re.compile(r"\.bz2$")
 _Reading = list[tuple[str, int] | None]  # for each dump: its name without the rank, and the rank
 
 
-def _possible(dump: Digest) -> set[int] | None:
+@functools.lru_cache(maxsize=16)
+def _in_all(*groups: tuple[int, ...]) -> frozenset[int]:
+    """Where the groups are large, all ranks have the same ones."""
+    return frozenset(groups[0]).intersection(*groups[1:])
+
+
+def _possible(dump: Digest) -> frozenset[int] | None:
     """A rank knows only the groups that it is in. gloo files every group under the empty name."""
     groups = sorted((members for name, members in dump.groups.items() if name and members), key=len)
-    return functools.reduce(set.intersection, map(set, groups[:8])) or None if groups else None
+    return _in_all(*groups[:8]) or None if groups else None
 
 
 def _readings(dumps: Sequence[Digest]) -> Iterator[_Reading]:
@@ -36,7 +42,7 @@ def _readings(dumps: Sequence[Digest]) -> Iterator[_Reading]:
             ]
 
 
-def _merit(reading: _Reading, possible: list[set[int] | None]) -> tuple[int, bool]:
+def _merit(reading: _Reading, possible: list[frozenset[int] | None]) -> tuple[int, bool]:
     """How many ranks it tells apart without contradicting their groups, and whether they start low."""
     ranks = {
         item[1]

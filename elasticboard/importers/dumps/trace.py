@@ -32,7 +32,7 @@ class Entry(msgspec.Struct):
     is_p2p: bool = False
     state: Name = ""
     retired: bool = False
-    time_created_ns: Count = 0
+    time_created_ns: Annotated[float, msgspec.Meta(ge=0, le=1e20)] = 0  # jq rounds it to a float
     timeout_ms: Count = 0
     input_sizes: object = None
     input_dtypes: object = None

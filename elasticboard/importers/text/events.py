@@ -34,6 +34,14 @@ def _groups(watches: Mapping[int, Watch]) -> dict[int, str]:
     return {rank: watch.group or ("" if divided else "0") for rank, watch in watches.items()}
 
 
+def _members(watches: Mapping[int, Watch], world: int) -> dict[str, str]:
+    """Where a subgroup numbers its ranks as the world does, it has at least every rank up to the highest."""
+    shifted = {watch.group for watch in watches.values() if watch.in_subgroup}
+    highest = {watch.group: rank for rank, watch in sorted(watches.items()) if watch.group}
+    known = {group: rank + 1 for group, rank in highest.items() if group not in shifted} | {"0": world}
+    return {group: pack_ranks(range(size)) for group, size in known.items()}
+
+
 def _snapshot(rank: int, watch: Watch, group: str, members: str) -> ev.Snapshot:
     position, op = watch.position, watch.op
     if not op and watch.enqueued != watch.completed:
@@ -147,9 +155,9 @@ def round_events(parts: Sequence[Part]) -> Iterator[Cited]:
     for part in parts:
         yield from _said(part, nodes)
     watches = {rank: watch for part in parts for rank, watch in part.attempt.watches.items()}
-    groups, everyone = _groups(watches), pack_ranks(range(world))
+    groups, members = _groups(watches), _members(watches, world)
     for rank, watch in sorted(watches.items()):
-        yield _snapshot(rank, watch, groups[rank], everyone * (groups[rank] == "0")), nodes[rank], watch.spot
+        yield _snapshot(rank, watch, groups[rank], members.get(groups[rank], "")), nodes[rank], watch.spot
     for raised in (item for part in parts for item in part.attempt.raised.values()):
         if raised.rank is not None and raised.rank not in watches and raised.uncaught and raised.error.frames:
             stack = ev.Snapshot(raised.rank, "crash", "text", stacks=(ev.Stack(raised.error.frames),))
