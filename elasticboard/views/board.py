@@ -41,8 +41,8 @@ def logo() -> Html:
 def _overview(scene: Scene) -> Html:
     return tag(
         "div.columns",
-        tag("div.column", verdict(scene), timeline(scene), past_incidents(scene)),
-        tag("div.column", rank_grid(scene), controls(scene), last_good(scene)),
+        tag("div.column", verdict(scene), not scene.job.imported and timeline(scene), past_incidents(scene)),
+        tag("div.column", rank_grid(scene), controls(scene), not scene.job.imported and last_good(scene)),
     )
 
 

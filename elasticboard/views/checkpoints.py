@@ -43,6 +43,8 @@ def _outcome(item: Checkpoint, going: bool) -> Html:
 
 
 def checkpoints(scene: Scene) -> Html:
+    if scene.job.imported:
+        return card("saves", "Saves and loads", empty("Dumps and text logs do not record checkpoints."))
     job, offsets = scene.job, step_offsets(scene.job)
     items = [(round, item) for round in job.rounds for item in round.checkpoints.values()]
     items.sort(key=lambda pair: pair[1].began.order, reverse=True)

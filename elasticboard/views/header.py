@@ -26,7 +26,7 @@ def header(scene: Scene) -> Html:
     step = current_step(job) or (0 if state in ("running", "stalled", "hung") or scene.over else "–")
     budget = tag("small", f" of {job.config.max_restarts}") if job.config else None
     nodes = tag("small", f" on {plural(len(job.round.members), 'node')}") if job.round else None
-    figures = (
+    figures: tuple[Html, ...] = (
         _figure("Rendezvous", f"v{job.round_number}" if job.round else "–", "The rendezvous version"),
         _figure("World size", (job.world_size, nodes) if job.round else "–", "Ranks in this version"),
         _figure("Restarts", (job.restarts, budget), "Used of --max-restarts. Resizing is free."),
@@ -38,6 +38,9 @@ def header(scene: Scene) -> Html:
             "The share of the job's life that went into steps that were kept",
         ),
     )
+    if read := job.imported:  # the files tell nothing of steps
+        size = f"{'' if read.sized else '≥ '}{job.world_size}" if job.world_size else "–"
+        figures = (*figures[: job.round_number > 1], _figure("World size", size, "As far as the files tell"))
     return tag(
         "div.header",
         tag("div.title", tag("h1", job.name, data_tip=job.name), tag("span.id", job.id)),

@@ -41,7 +41,7 @@ def report(moment: Moment) -> str:
     sections = tag(
         "main",
         verdict(scene),
-        timeline(scene),
+        not moment.job.imported and timeline(scene),
         past_incidents(scene),
         rank_grid(scene),
         hang(scene),

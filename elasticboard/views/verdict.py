@@ -230,7 +230,7 @@ def _incident(scene: Scene, item: Incident) -> Html:
 
 def past_incidents(scene: Scene) -> Html:
     resolved = [finding for finding in scene.moment.findings if not finding.active]
-    ended = incidents(scene.job)[::-1]
+    ended = [] if scene.job.imported else incidents(scene.job)[::-1]
     if not resolved and not ended:
         return Html()
     most = PAST if scene.interactive else 200

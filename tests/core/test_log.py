@@ -143,7 +143,7 @@ def test_what_is_no_log_is_refused_clearly(tmp_path):
     (tmp_path / "photos/cat.png").touch()
     with pytest.raises(LogError, match="not an elasticboard log"):
         Feed.open("photos")
-    with pytest.raises(LogError, match="is a file"):
+    with pytest.raises(LogError, match="is empty"):
         Feed.open("photos/cat.png")
 
 
