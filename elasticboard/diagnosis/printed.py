@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from elasticboard.diagnosis.crashes import Failure, crash
 from elasticboard.diagnosis.effects import is_effect, is_timeout
 from elasticboard.diagnosis.phrases import at, clauses, locations, sentence, sides_by, subject
-from elasticboard.diagnosis.queues import Queues
+from elasticboard.diagnosis.queues import Queues, stream
 from elasticboard.diagnosis.scene import Scene
 from elasticboard.events import Error, ErrorPrinted, Finding, Location, WorkerRaised, user_frame
 from elasticboard.events.text import format_ranks
@@ -165,15 +165,17 @@ def silent_rank(scene: Scene, failed: dict[int, Failure], queues: Queues) -> Ite
         return
     calls = {(queue[0].group, queue[0].position) for queue in queues.pending.values() if queue}
     places, sized = _waiting_places(scene, waiters), scene.job.imported and scene.job.imported.sized
-    ended = scene.round.exits.get(silent[0])
-    if (
-        len(calls) > 1
-        or any(group != "0" for group, _ in calls)
-        or len(places) > 1
-        or silent[0] in scene.stuck
-    ):
+    ended, seen = scene.round.exits.get(silent[0]), scene.stuck.get(silent[0])
+    # It may be no member of that group, or its counters may show that it has been there.
+    cleared = any(
+        silent[0] not in queues.members(rank, call) or (seen and stream(call) in seen.positions)
+        for rank in queues.waiters[:1]
+        for call in queues.pending[rank]
+    )
+    if len(calls) > 1 or len(places) > 1 or cleared:
         return
-    if (sized or len(waiters) > 1) and not (ended and ended.signal == "SIGABRT"):
+    # An abort may have cut its own message off.
+    if (sized or len(waiters) > 1) and (seen or not (ended and ended.signal == "SIGABRT")):
         yield Finding(
             kind="missing_rank",
             severity="error",

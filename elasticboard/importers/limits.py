@@ -5,7 +5,9 @@ MAX_FOLDER_DEPTH = 5  # torchrun's own log folders are four deep
 MAX_WORLD = 1 << 18  # ranks
 
 MAX_DUMP = 32 << 20  # bytes, unpacked; the recorder's default of 2,000 entries takes about one MiB
-MAX_CONTAINERS = 1_000_000  # lists and dictionaries in one pickle
+MAX_ENTRIES = 100_000  # and as many groups
+MAX_FIELDS = 64  # of an entry or a group
+MAX_CONTAINERS = 2_000_000  # in one dump: lists, dictionaries, and a pickle's strings
 MAX_NESTING = 64  # open levels that are unwound in a pickle that was cut short
 
 MAX_TEXT = 16 << 30  # bytes of one log, unpacked

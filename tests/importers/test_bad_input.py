@@ -56,6 +56,7 @@ BAD = {
     "deep lists": (lambda: b"\x80\x02" + b"]" * 300_000 + b"a" * 299_999 + b".", "no Flight Recorder dump"),
     "deep and cut": (lambda: b"\x80\x02" + b"](" * 1000, "nested more than"),
     "many lists": (lambda: b"\x80\x02" + b"]" * (limits.MAX_CONTAINERS + 1) + b".", "lists and dictionaries"),
+    "one entry many times": (lambda: pickle.dumps({"entries": DUMPS[0]["entries"] * 50_000}), "records in"),
     "deep JSON": (lambda: b'{"entries": ' + b"[" * 500_000, "nested too deeply"),
     "huge rank": (lambda: b'{"pg_config": {"0": {"ranks": "[999999999]"}}}', "no Flight Recorder dump"),
     "gzip bomb": (lambda: gzip.compress(b"\x80\x02" + b"N" * limits.MAX_DUMP, 1), "the limit for a dump"),

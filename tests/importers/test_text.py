@@ -108,6 +108,16 @@ CASES = {
         "collective_timeout",
         [],
     ),
+    "a copy of the world as a group": (
+        "".join(watchdog(rank, 9, group="1") for rank in (0, 1, 3)) + dump_signal(2, 40, 40),
+        "missing_rank",
+        [2],
+    ),
+    "a rank that may be outside the group": (
+        "".join(watchdog(rank, 9, group="1") for rank in (0, 1, 2)) + dump_signal(3, 40, 40),
+        "transport_stall",
+        [],
+    ),
     "old watchdog": (
         "".join(
             OLD_WATCHDOG.format(rank, "SeqNum=4, ", op)

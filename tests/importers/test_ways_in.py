@@ -70,6 +70,10 @@ def test_nothing_recognisable_exits_2(capsys):
     assert (main(["diagnose", "notes.txt"]), "nothing recognisable" in capsys.readouterr().err) == (2, True)
 
 
+def test_a_mistyped_file_is_not_taken_for_an_empty_log(capsys):
+    assert (main(["diagnose", "trian.log"]), "no such file" in capsys.readouterr().err) == (2, True)
+
+
 def test_a_logs_text_stays_text(capsys):
     seen = told(traceback("ValueError: <script>alert(1)</script>\x1b]0;title\x07", rank=1))
     assert "<script>" not in report(seen)

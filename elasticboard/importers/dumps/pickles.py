@@ -48,10 +48,12 @@ class _Loader(pickle.Unpickler):
 
 def _checked(data: bytes) -> tuple[bytearray, bool]:
     """The opcodes, each tuple followed by a call of `persistent_load`, and whether the last one is there."""
-    safe, start = bytearray(), 0
+    safe, start, stops = bytearray(), 0, 0
     while (plain := _PLAIN.match(data, start)) and (end := plain.end()) < len(data):
         safe += data[start:end]
         opcode, start = data[end], end + 1
+        if (stops := stops + 1) > MAX_CONTAINERS // 4:  # these take far longer than the plain ones
+            raise Unreadable("has more tuples and long strings than any dump.")
         if opcode == pickle.STOP[0]:
             return safe + pickle.STOP, True
         if opcode in _TUPLES:
@@ -89,8 +91,6 @@ def _salvaged(safe: bytearray) -> dict[object, object]:
 def load(data: bytes) -> tuple[object, bool]:
     """The value, and whether the pickle is whole."""
     safe, whole = _checked(data)
-    if sum(map(safe.count, (b"]", b"}", b"Q"))) > MAX_CONTAINERS:
-        raise Unreadable(f"has more than {MAX_CONTAINERS:,} lists and dictionaries.")
     try:
         return _Loader(safe).load() if whole else _salvaged(safe), whole
     except (pickle.UnpicklingError, ValueError, TypeError, AttributeError, LookupError, EOFError) as error:

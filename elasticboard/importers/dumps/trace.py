@@ -12,7 +12,14 @@ import msgspec
 from elasticboard.events.text import format_bytes
 from elasticboard.importers.dumps import pickles
 from elasticboard.importers.files import BROKEN_STREAM, File, encoding_of, unpacked
-from elasticboard.importers.limits import MAX_DUMP, MAX_WORLD, Unreadable
+from elasticboard.importers.limits import (
+    MAX_CONTAINERS,
+    MAX_DUMP,
+    MAX_ENTRIES,
+    MAX_FIELDS,
+    MAX_WORLD,
+    Unreadable,
+)
 
 Name = Annotated[str, msgspec.Meta(max_length=500)]
 Count = Annotated[int, msgspec.Meta(ge=-1, le=(1 << 63) - 1)]
@@ -108,12 +115,28 @@ def _groups(config: dict[str, _Group]) -> dict[str, tuple[int, ...]]:
     for name, group in config.items():
         told = group.ranks
         groups[name] = _listed(told) if isinstance(told, str) else tuple(msgspec.convert(told, _Ranks))
-        if (room := room - len(groups[name])) < 0:
+        if (room := room - max(len(groups[name]), len(told) // 8 if isinstance(told, str) else 0)) < 0:
             raise Unreadable(f"lists more than {MAX_MEMBERS:,} members of groups.")
     return groups
 
 
+def _check_shape(value: dict[object, object]) -> None:
+    """A pickle can put one huge record in many places, and each would be read."""
+    for key in ("entries", "pg_config", "pg_status"):
+        records = value.get(key)
+        listed = (
+            records.values() if isinstance(records, dict) else records if isinstance(records, list) else ()
+        )
+        if len(listed) > MAX_ENTRIES:
+            raise Unreadable(f"has more than {MAX_ENTRIES:,} records in `{key}`.")
+        if any(isinstance(record, dict) and len(record) > MAX_FIELDS for record in listed):
+            raise Unreadable(f"has a record of more than {MAX_FIELDS} fields in `{key}`.")
+
+
 def parse(data: bytes, pickled: bool) -> Trace:
+    # Counting the bytes that may open one errs on the high side, and takes no memory.
+    if sum(map(data.count, b"]}X\x8c" if pickled else b"[{")) > MAX_CONTAINERS:
+        raise Unreadable(f"has more than {MAX_CONTAINERS:,} lists and dictionaries.")
     try:
         value, whole = pickles.load(data) if pickled else _json(data)
         if isinstance(value, list):  # torch 2.2 wrote the entries alone
@@ -122,6 +145,7 @@ def parse(data: bytes, pickled: bool) -> Trace:
             raise Unreadable(
                 "is no Flight Recorder dump." if whole else "was cut short before its first entry."
             )
+        _check_shape(value)
         content = msgspec.convert(value, _Content, strict=False, str_keys=True)
         return Trace(content.entries, _groups(content.pg_config), content.pg_status, whole)
     except RecursionError:
