@@ -47,7 +47,7 @@ def theirs(folder):
 
 def compare(title, sets):
     for tool, judge in (("elasticboard", ours), ("torchfrtrace", theirs)):
-        counts, times = Counter(), []
+        counts, times = Counter(exact=0, failed=0), []
         for folder, faulty in sets:
             named, seconds = judge(folder)
             times.append(seconds)

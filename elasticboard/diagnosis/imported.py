@@ -48,6 +48,7 @@ def _story(scene: Scene) -> Finding | None:
         printed.causes(scene, failed),
         (replace(hang, blocking=True) for hang in hangs),
         remarks.killed_worker(scene),
+        printed.left_early(scene, failed),
         printed.lost_contact(scene, failed),
     )
     return next((_cited(scene, finding) for finding in found), None)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from elasticboard.diagnosis.crashes import Failure, crash
 from elasticboard.diagnosis.effects import is_effect, is_timeout
+from elasticboard.diagnosis.exits import uneven_end
 from elasticboard.diagnosis.phrases import at, clauses, locations, sentence, sides_by, subject
 from elasticboard.diagnosis.queues import Queues, stream
 from elasticboard.diagnosis.scene import Scene
@@ -193,6 +194,22 @@ def silent_rank(scene: Scene, failed: dict[int, Failure], queues: Queues) -> Ite
             advice="Find what that rank was doing. Under `elasticboard run` or `watch`, the verdict shows "
             "its line.",
         )
+
+
+def left_early(scene: Scene, failed: dict[int, Failure]) -> Iterator[Finding]:
+    """The ranks that failed only lost their connections, and the others had finished."""
+    cut_off = {
+        rank: item.error.frames for rank, item in failed.items() if item.error and not is_timeout(item.error)
+    }
+    if (
+        failed
+        and len(cut_off) == len(failed)
+        and not unranked(scene)
+        and (finding := uneven_end(scene, cut_off))
+    ):
+        left = [rank for rank in scene.round.exits if scene.has_left(rank)]
+        fact = f"The agent lists no failure of {format_ranks(left)}, and stopped no such process."
+        yield replace(finding, evidence=[fact], time=0.0)
 
 
 def _peers(events: Sequence[WorkerRaised | ErrorPrinted]) -> list[str]:

@@ -106,7 +106,10 @@ class Queues:
 
     @cached_property
     def meetings(self) -> list[tuple[Collective, list[int]]]:
-        """Each group's and each pair's first unfinished operation, with the ranks that have it queued."""
+        """Each group's and each pair's first unfinished operation, with the ranks that have it queued.
+
+        Collectives that some rank has got to come first: they say the most.
+        """
         found: dict[object, tuple[Collective, list[int]]] = {}
         for rank in self.waiters:
             firsts = {
@@ -116,7 +119,15 @@ class Queues:
             for (key, peer, op), call in firsts.items():
                 members = self.scene.stuck[rank].groups.get(call.group)
                 found.setdefault((key, members, call.position, peer, op), (call, []))[1].append(rank)
-        return sorted(found.values(), key=lambda item: (not item[0].position, -len(item[1])))
+        current = {(stream(call), call.position) for rank in self.waiters for call in self.pending[rank][:1]}
+        return sorted(
+            found.values(),
+            key=lambda item: (
+                not item[0].position,
+                (stream(item[0]), item[0].position) not in current,
+                -len(item[1]),
+            ),
+        )
 
     def awaited(self, call: Collective, ranks: list[int]) -> list[int]:
         if call.peer is not None:

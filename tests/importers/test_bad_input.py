@@ -19,7 +19,7 @@ from elasticboard.importers.text import lines, reader
 from elasticboard.log import LogError
 from tests.importers.reading import SAMPLES, moment, traceback
 
-DUMPS = faulty_job(0, "stops", tensor=2, stages=2, replicas=1, steps=1, microbatches=1)[0].dumps()
+DUMPS = faulty_job(0, "stops", tensor=2, stages=2, replicas=1, steps=2, microbatches=1)[0].dumps()
 seeded = settings(
     max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -56,7 +56,10 @@ BAD = {
     "deep lists": (lambda: b"\x80\x02" + b"]" * 300_000 + b"a" * 299_999 + b".", "no Flight Recorder dump"),
     "deep and cut": (lambda: b"\x80\x02" + b"](" * 1000, "nested more than"),
     "many lists": (lambda: b"\x80\x02" + b"]" * (limits.MAX_CONTAINERS + 1) + b".", "lists and dictionaries"),
-    "one entry many times": (lambda: pickle.dumps({"entries": DUMPS[0]["entries"] * 50_000}), "records in"),
+    "one entry many times": (
+        lambda: pickle.dumps({"entries": DUMPS[0]["entries"][:1] * (limits.MAX_ENTRIES + 1)}),
+        "records in",
+    ),
     "deep JSON": (lambda: b'{"entries": ' + b"[" * 500_000, "nested too deeply"),
     "huge rank": (lambda: b'{"pg_config": {"0": {"ranks": "[999999999]"}}}', "no Flight Recorder dump"),
     "gzip bomb": (lambda: gzip.compress(b"\x80\x02" + b"N" * limits.MAX_DUMP, 1), "the limit for a dump"),

@@ -87,6 +87,7 @@ CUDA = (
     "watchdog thread terminated with exception: CUDA error: uncorrectable ECC error encountered\n"
 )
 THREE = watchdog(0, 9) + watchdog(1, 9) + watchdog(3, 9)
+EARLY = traceback(CLOSED, rank=1) + traceback(CLOSED, rank=2)
 CASES = {
     "another operation": (THREE + watchdog(2, 9, "BROADCAST"), "collective_mismatch", [2]),
     "another size": (THREE + watchdog(2, 9, numel=1), "collective_mismatch", [2]),
@@ -142,6 +143,12 @@ CASES = {
     ),
     "every rank raises": (traceback(rank=0) + traceback(rank=1), "worker_exception", []),
     "a kill outranks exit codes": (summary({0: 1, 1: 1, 3: -9}), "worker_killed", [3]),
+    "a rank that finished early": (EARLY + failed(1, 1, 101) + summary({1: 1, 2: 1}), "rank_exited", [0]),
+    "a rank that was stopped instead": (
+        EARLY + "Sending process 100 closing signal SIGTERM\n" + failed(1, 1, 101) + summary({1: 1, 2: 1}),
+        "communication_failed",
+        [],
+    ),
     "a tie for the root cause": (summary({0: 1, 1: 1, 3: -15}), "worker_crashed", []),
     "a clear root cause": (summary({2: 1, 0: 1, 3: -15}), "worker_crashed", [2]),
     "a kill of a local rank": (traceback(CLOSED) + failed(-9, 1, 101), "worker_crashed", []),
@@ -221,6 +228,13 @@ def test_restarts_are_seen_at_the_default_log_level():
     assert [(item.round, item.culprits, item.active, item.count) for item in seen.findings] == [
         (3, [2], True, 2),
         (1, [1], False, 1),
+    ]
+
+
+def test_a_traceback_without_a_rank_counts_in_each_round():
+    seen = told(traceback() + failed(1, 1, 91) + traceback() + failed(1, 1, 101) + summary({1: 1}))
+    assert [(item.kind, item.culprits, item.count) for item in seen.findings] == [
+        ("worker_exception", [1], 2)
     ]
 
 

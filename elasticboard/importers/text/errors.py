@@ -27,7 +27,8 @@ def note(writer: Writer, raised: Raised) -> None:
     if raised.rank is None and (told := _OWN_RANK.search(raised.error.message)):
         rank = int(told[told.lastindex or 0])
         raised.rank = rank if rank < MAX_WORLD else None
-    key = (raised.local_rank, likeness(raised.error)) if raised.rank is None else raised.rank
+    since = next(reversed(writer.now.noticed), 0)  # what follows a failure may belong to the next attempt
+    key = (raised.local_rank, likeness(raised.error), since) if raised.rank is None else raised.rank
     known = writer.now.raised.get(key)
     if known and known is not raised and raised.rank is not None and raised.uncaught and known.error.frames:
         writer.begin_if_repeated(known.spot)

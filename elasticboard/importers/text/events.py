@@ -166,6 +166,10 @@ def round_events(parts: Sequence[Part]) -> Iterator[Cited]:
         yield from (
             (_exited(rank, item, part.attempt), nodes[rank], item.spot) for rank, item in part.exits.items()
         )
+        spoke = {*watches, *(item.rank for item in part.attempt.raised.values())}
+        yield from (
+            (ev.WorkerExited(rank, 0, 0), nodes[rank], None) for rank in part.finished if rank not in spoke
+        )
         yield from _ending(part)
 
 

@@ -18,6 +18,7 @@ class Part:
     attempt: Attempt
     exits: dict[int, Exit] = field(default_factory=dict)  # by rank
     unranked: list[Exit] = field(default_factory=list)
+    finished: list[int] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -45,6 +46,22 @@ def _place_exits(part: Part) -> None:
             part.unranked.append(item)
         else:
             part.exits.setdefault(offset + item.local_rank, item)
+
+
+def _place_finished(part: Part) -> None:
+    """Today's agent tells of every worker that it stops, so a rank that it never mentions had finished."""
+    attempt, offset = part.attempt, _offset(part)
+    listed = {item.pid for item in attempt.exits.values()}
+    noticed = list(attempt.noticed.values())
+    if (
+        listed
+        and offset is not None
+        and len(noticed) == 1
+        and noticed[0].agent
+        and listed >= attempt.stopped.keys()
+    ):
+        seated = (rank for seat in attempt.seats.values() for rank in seat.ranks)
+        part.finished = sorted({*range(offset, max(attempt.exits)), *seated} - attempt.exits.keys())
 
 
 def _place_errors(part: Part, own_rank: int | None) -> None:
@@ -109,6 +126,7 @@ def rounds(writers: Sequence[Writer], lengths: Mapping[str, int], notes: list[st
         for attempt, number in zip(reversed(own), reversed(numbers * len(own)), strict=False):
             part = Part(writer, attempt)
             _place_exits(part)
+            _place_finished(part)
             part.exits |= attempt.tasks if tasks_are_ranks else {}
             _mark_last_words(part, lengths[writer.file])
             _place_errors(part, int(writer.label) if tasks_are_ranks and writer.label.isdigit() else None)
