@@ -51,7 +51,7 @@ def _is_guilty(finding: Finding, at: Location) -> bool:
 
 def _place(scene: Scene, finding: Finding, at: Location, first: Location) -> Html:
     """`first` is the place at the top of its column, whose ranks need not be named again."""
-    guilty, named = _is_guilty(finding, at), at is first or at.ranks != first.ranks
+    guilty, named = _is_guilty(finding, at), bool(at.ranks) and (at is first or at.ranks != first.ranks)
     tone: Tone = "fault" if guilty else "wait" if finding.blocking else "idle"
     role = "culprit" if guilty else "waiting" if at.ranks and set(at.ranks) <= set(finding.waiting) else ""
     return tag(
@@ -230,7 +230,7 @@ def _incident(scene: Scene, item: Incident) -> Html:
 
 def past_incidents(scene: Scene) -> Html:
     resolved = [finding for finding in scene.moment.findings if not finding.active]
-    ended = incidents(scene.job)[::-1]
+    ended = [] if scene.job.imported else incidents(scene.job)[::-1]
     if not resolved and not ended:
         return Html()
     most = PAST if scene.interactive else 200

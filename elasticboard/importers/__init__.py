@@ -1,0 +1,34 @@
+"""Foreign files to events: Flight Recorder dumps and text logs. See docs/importing.md."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from elasticboard.events import Event
+from elasticboard.importers import dumps, text
+from elasticboard.importers.files import Progress, find_files
+from elasticboard.importers.limits import Unreadable
+
+__all__ = ["Progress", "Unreadable", "read"]
+
+_NOTHING = (
+    "There is nothing recognisable: no traceback, and no message of torchelastic, NCCL, gloo or Horovod. "
+    "That does not show that the job is well."
+)
+
+
+def read(paths: Sequence[Path], progress: Progress | None = None) -> list[Event]:
+    """The events that these files and folders tell of. Where there are dumps, text is left aside."""
+    found = find_files(paths)
+    notes = [f"{file.name} {file.trouble}" for file in found if file.trouble]
+    recorded = [file for file in found if file.kind in ("pickle", "json")]
+    texts = [file for file in found if file.kind == "text"]
+    if events := dumps.read(recorded, len(texts), notes, progress):
+        return events
+    if events := text.read(texts, notes, progress):
+        return events
+    named = ", ".join(map(str, paths[:3])) + (", …" if len(paths) > 3 else "")
+    lead = f"Cannot read {named}"
+    if len(paths) == 1 and paths[0].is_dir():
+        lead = f"{named} is not an elasticboard log, and has no usable dump or text log"
+    causes = notes[:3] + [_NOTHING] * bool(texts or not notes)
+    raise Unreadable(f"{lead}: {' '.join(causes)}")
