@@ -67,7 +67,9 @@ class Feed:
         self._moment = Moment(Job(job), self.clock.now())
 
     @classmethod
-    def open(cls, source: Sources | None = None, job: str | None = None) -> "Feed":
+    def open(
+        cls, source: Sources | None = None, job: str | None = None, detail: Detail = "overview"
+    ) -> "Feed":
         """One job of a log: the newest, or the one with this id or unique start of an id."""
         log = open_source(source)
         ids = [entry.id for entry in log.jobs()]
@@ -76,14 +78,14 @@ class Feed:
                 f"There is no job in {log.source}. Start one with `elasticboard run` or `elasticboard demo`."
             )
         if job is None or job in ids:
-            return cls(log, job or ids[0])
+            return cls(log, job or ids[0], detail)
         matches = [known for known in ids if known.startswith(job)]
         if len(matches) != 1:
             listed = ", ".join((matches or ids)[:5])
             raise LogError(
                 f"{job!r} names {len(matches) or 'no'} jobs in {log.source}. Try one of: {listed}."
             )
-        return cls(log, matches[0])
+        return cls(log, matches[0], detail)
 
     def refresh(self, max_age: float = 0.0) -> Moment:
         """Read what is new, unless that was done less than `max_age` seconds ago."""

@@ -12,7 +12,7 @@ from elasticboard.diagnosis import group_stacks
 from elasticboard.events import Event, FilesRead, Frame
 from elasticboard.events.text import format_bytes, format_duration, format_ranks, plural, printable
 from elasticboard.feed import CommandError, Feed, Moment
-from elasticboard.log import LogError
+from elasticboard.log import Detail, LogError
 from elasticboard.sources import open_source
 
 FOLLOW_EVERY = 0.25  # seconds
@@ -44,8 +44,8 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
             parser.add_argument("--follow", "-f", action="store_true", help="go on until the job ends")
 
 
-def _read(args: argparse.Namespace) -> tuple[Feed, Moment]:
-    feed = Feed.open(args.source, args.job)
+def _read(args: argparse.Namespace, detail: Detail = "overview") -> tuple[Feed, Moment]:
+    feed = Feed.open(args.source, args.job, detail)
     moment = feed.refresh()
     if moment.job.damaged:
         if not moment.job.lives:
@@ -202,7 +202,7 @@ def _source_of(event: Event) -> str:
 
 
 def events(args: argparse.Namespace) -> int:
-    feed, moment = _read(args)
+    feed, moment = _read(args, "events")
     printed: set[tuple[str, int]] = set()
     last_look = not args.follow or bool(moment.job.imported)
     while True:

@@ -51,8 +51,10 @@ def _all_heard(scene: Scene, waits: Waits, ranks: set[int]) -> bool:
 def disputed_groups(scene: Scene, waits: Waits) -> Iterator[Finding]:
     """Groups are named by counting calls, so one that a rank leaves out shifts all later names."""
     for point in waits.points:
+        if point.op != "new_group":
+            continue
         blocked = {rank for rank in point.arrived if waits.of[rank].blocked}
-        if point.op != "new_group" or not blocked or not _all_heard(scene, waits, blocked):
+        if not blocked or not _all_heard(scene, waits, blocked):
             continue
         members = scene.unpack(scene.stuck[point.arrived[0]].group_calls[-1].members)
         named: dict[int, GroupCall] = {
@@ -135,9 +137,9 @@ def wait_cycles(scene: Scene, waits: Waits) -> Iterator[Finding]:
         }
         proven = False
     if (
-        not (cycle := waits.cycle(ranks))
+        (waits.roots and not proven)
+        or not (cycle := waits.cycle(ranks))
         or not _all_heard(scene, waits, ranks)
-        or (waits.roots and not proven)
     ):
         return
     met = {waits.of[rank].point for rank in cycle}

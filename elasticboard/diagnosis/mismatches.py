@@ -1,7 +1,8 @@
 """Ranks that disagree on what a group's next collective is."""
 
 import math
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from elasticboard.diagnosis.blame import blame, checkpoint_differences, parting
@@ -25,6 +26,7 @@ from elasticboard.events.text import plural
 _EQUAL_INPUTS = frozenset(
     ("all_reduce", "broadcast", "reduce", "all_gather", "_all_gather_base", "_reduce_scatter_base")
 )
+_signature = operator.attrgetter("op", "sizes", "dtypes", "root")
 LATECOMERS = 3.0  # seconds to wait for the rest of a group, whose choice may decide who is at fault
 _DTYPES = {
     "Float": "float32",
@@ -66,12 +68,30 @@ class Mismatch:
         return len({call.op for call in self.calls.values()}) > 1
 
 
+def _disputed_groups(snapshots: Iterable[Snapshot]) -> set[str]:
+    """A quick look that clears nearly every group of a large job."""
+    disputed = set()
+    first: dict[tuple[str, int], Collective] = {}
+    for calls in {id(snapshot.collectives): snapshot.collectives for snapshot in snapshots}.values():
+        for call in calls:
+            other = first.setdefault((call.group, call.position), call)
+            if other is not call and call.position and _signature(call) != _signature(other):
+                disputed.add(call.group)
+    return disputed
+
+
 def mismatches(scene: Scene, snapshots: Mapping[int, Snapshot], aborted: bool = False) -> Iterator[Mismatch]:
     """The first one in each group; what follows it is its effect."""
     calls: dict[tuple[str, str, str, int], dict[int, Collective]] = {}
-    for rank, snapshot in snapshots.items() if scene.one_world else ():
+    round = scene.round
+    if "disputed" not in round.evidence_memo:
+        round.evidence_memo["disputed"] = _disputed_groups(
+            (*round.snapshots.values(), *round.stalled.values())
+        )
+    disputed = round.evidence_memo["disputed"]
+    for rank, snapshot in snapshots.items() if disputed and scene.one_world else ():
         for call in snapshot.collectives:
-            if call.position and call.group and call.op != UNNAMED:
+            if call.group in disputed and call.position and call.group and call.op != UNNAMED:
                 key = call.backend, call.group, snapshot.groups.get(call.group, ""), call.position
                 calls.setdefault(key, {}).setdefault(rank, call)
     reported = set()

@@ -2,38 +2,37 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
 from functools import cached_property
+
+from msgspec import Struct
 
 from elasticboard.diagnosis.phrases import operation
 from elasticboard.diagnosis.scene import Scene
 from elasticboard.events import Collective, Frame, Snapshot
 
-_BLOCKING_FILES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/_ops.py", "/torch/futures/")
+_BLOCKING_FILE = re.compile(r"/torch/(distributed/|nn/parallel/|_ops\.py|futures/)")
 _BLOCKING_CALLS = ("_engine_run_backward", "synchronize")
 _RECORDED = ("dump", "cut-dump", "text")
 _WAIT = re.compile(r"\bwait(_all|_tensor)?\(")
 _GPU_SYNC = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(")
 
 
-@dataclass(eq=False)
-class Point:
+class Point(Struct, eq=False, gc=False):
     """One operation that ranks meet in."""
 
     op: str
     group: str
     position: int
     missing: list[int]  # have not issued it, or are not known to have
-    held_up: list[int] = field(default_factory=list)  # have issued it behind an older GPU operation
-    arrived: list[int] = field(default_factory=list)  # are waiting in it
+    held_up: list[int] = []  # have issued it behind an older GPU operation
+    arrived: list[int] = []  # are waiting in it
 
     @property
     def awaits(self) -> list[int]:
         return self.missing + self.held_up
 
 
-@dataclass(frozen=True)
-class Wait:
+class Wait(Struct, frozen=True, gc=False):
     points: list[Point]
     needs_all: bool  # otherwise it waits in one of them, and which is not known
     blocked: bool  # its thread is known to sit in the wait, unchanged over two snapshots
@@ -41,6 +40,8 @@ class Wait:
 
     @property
     def point(self) -> Point:
+        if len(self.points) == 1:
+            return self.points[0]
         return next((point for point in self.points if point.awaits), self.points[0])
 
 
@@ -49,7 +50,7 @@ def in_blocking_call(snapshot: Snapshot) -> bool:
     if not snapshot.frames or snapshot.via != "probe":
         return False
     top = snapshot.frames[0]
-    if any(part in top.file for part in _BLOCKING_FILES):
+    if _BLOCKING_FILE.search(top.file):
         return "/torch/distributed/checkpoint/" not in top.file
     on_gpu = any(call.pending and call.backend == "nccl" for call in snapshot.collectives)
     return top.function in _BLOCKING_CALLS or bool(
@@ -66,6 +67,7 @@ class Waits:
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         self._points: dict[tuple[object, ...], Point] = {}
+        self._pending: dict[int, list[Collective]] = {}  # by the identity of a tuple that ranks may share
         self.of: dict[int, Wait] = {}
         for rank, snapshot in sorted(scene.stuck.items()) if scene.one_world else ():
             if wait := self._find(snapshot):
@@ -77,11 +79,16 @@ class Waits:
         scene = self._scene
         return scene.stuck.get(rank) or (scene.round.snapshots.get(rank) if scene.has_left(rank) else None)
 
+    def _pending_of(self, snapshot: Snapshot) -> list[Collective]:
+        if (pending := self._pending.get(id(snapshot.collectives))) is None:
+            pending = self._pending[id(snapshot.collectives)] = [c for c in snapshot.collectives if c.pending]
+        return pending
+
     def _find(self, snapshot: Snapshot) -> Wait | None:
         confirmed, blocking = snapshot.repeats > 0, in_blocking_call(snapshot)
         if point := self._forming(snapshot):
             return Wait([point], True, confirmed, snapshot.where)
-        pending = [call for call in snapshot.collectives if call.pending]
+        pending = self._pending_of(snapshot)
         if snapshot.via in _RECORDED:
             return self._recorded(snapshot, pending[0]) if pending else None
         if pending and pending[0].backend == "nccl":  # the CPU runs ahead: the GPU is at the oldest
@@ -129,7 +136,8 @@ class Waits:
 
     def _forming(self, snapshot: Snapshot) -> Point | None:
         init, call = snapshot.init, snapshot.group_calls[-1] if snapshot.group_calls else None
-        if not any(frame.file.endswith("/distributed_c10d.py") for frame in snapshot.frames):
+        forming = (init and not init.done) or (call and not call.done)
+        if not forming or not any(frame.file.endswith("/distributed_c10d.py") for frame in snapshot.frames):
             return None
         key: tuple[object, ...]
         if init and not init.done:
@@ -203,7 +211,7 @@ class Waits:
         )
         if not point.missing and peer >= 0:
             seen = self._evidence(peer)
-            oldest = next((other for other in seen.collectives if other.pending), None) if seen else None
+            oldest = next(iter(self._pending_of(seen)), None) if seen else None
             if not oldest:
                 point.missing.append(peer)
             elif (oldest.group, oldest.peer is None) != (call.group, False):

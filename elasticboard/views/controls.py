@@ -159,6 +159,8 @@ def controls(scene: Scene) -> Html:
     if parked := sum(state == "parked" for state in job.node_states(scene.now).values()):
         limits += f"; {parked:,} parked"
     reason = why_not(scene, "stop")
+    if job.imported:
+        return card("controls", "Controls", tag("p.reason", reason))
     return card(
         "controls",
         "Controls",
