@@ -42,6 +42,7 @@ class Node:
     chosen_grace: bool  # the user gave --shutdown-timeout
     agent: "BoardAgent | None" = None
     end: JobEnded | None = None
+    cut_off: bool = False  # so `end` is this node's own, and the job may go on without it
     drained: bool = False  # it is to leave now, in good order
     stopped: bool = False  # the job is to end, so it joins no further round
 
@@ -105,7 +106,7 @@ class BoardAgent(LocalElasticAgent):
                 nodes=len(roster.nodes),
                 world_size=worker_group.workers[0].world_size,
                 ranks=tuple(ranks),
-                duration=round(self._round_began - began, 3),
+                duration=round(self._round_began - max(began, self.membership.unparked), 3),
                 restarts=roster.budget.spent,
                 master=f"{roster.master_addr}:{roster.master_port}",
                 members=tuple(roster.nodes) if session.rank == 0 else (),
@@ -234,6 +235,7 @@ class BoardAgent(LocalElasticAgent):
         )
         end = JobEnded(_OUTCOMES[decision.action], cause)
         self._node.end = self.membership.agree_on_end(end, speaker or decision.action != "fail")
+        self._node.cut_off = decision.alone and not decision.gone
         self.membership.depart(close=True)
         wanted = WorkerState.SUCCEEDED if decision.action == "succeed" else WorkerState.FAILED
         if decision.action != "stop" and self._result and self._result.state == wanted:

@@ -41,11 +41,13 @@ class Commands:
 
     def _look(self, job: str) -> None:
         recorder = self._node.recorder
-        if not self._reader or job != self._job:  # what was sent before this agent started is not for it
+        if not self._reader or job != self._job:
             self._reader = recorder.log.commands(job)
-            self._seen.update(command.id for command in self._reader.poll())
+        commands = self._reader.poll()
+        if job != self._job:  # what was sent before this agent took part is not for it
+            self._seen.update(item.id for item in commands if not 0 < recorder.round <= item.round)
             self._job = job
-        for command in self._reader.poll():
+        for command in commands:
             if command.id not in self._seen and is_genuine(command, job, recorder.clock.now()):
                 self._seen.add(command.id)
                 self._handle(command)

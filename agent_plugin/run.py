@@ -111,11 +111,16 @@ class _Launch:
     def __init__(self, args: argparse.Namespace, log: Log) -> None:
         self._args = args
         self._log = log
+        # torch logs the rendezvous's settings, so it does not get to see this one.
+        settings = args.rdzv_conf.split(",")
+        self._password = [item for item in settings if item.strip().startswith("password=")]
+        args.rdzv_conf = ",".join(item for item in settings if item not in self._password)
         self.node: Node | None = None
         self.identity: JobIdentity | None = None
 
     def handler(self, params: RendezvousParameters) -> Membership:
         args = self._args
+        params.config.update(torch_compat.parse_rendezvous_config(",".join(self._password)))
         script = args.training_script
         stem = script if args.module else os.path.splitext(os.path.basename(script))[0]
         name = args.board_name or scheduled_name() or stem
@@ -214,7 +219,7 @@ def _run(args: argparse.Namespace, launch: _Launch) -> NodeExited:
 
 
 def _last_words(node: Node, exited: NodeExited) -> None:
-    if node.end:
+    if node.end and not node.cut_off:
         node.recorder.emit(node.end)
     node.recorder.emit(exited)
     if node.reporter.verdict:

@@ -23,6 +23,7 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.launcher import api as launcher
 
 _Action = dynamic_rendezvous._Action
+LONGEST_LOOK = 2.0  # seconds; a longer gap between two looks at the rendezvous was an outage
 _LONG_AGO = datetime.fromtimestamp(0, UTC)
 
 raise_on_signal = processes._terminate_process_handler
@@ -92,6 +93,34 @@ def gathering(state: bytes) -> Gathering:
     return Gathering(len(told.participants), told.complete, left)
 
 
+def expire_by_own_clock(handler: dynamic_rendezvous.DynamicRendezvousHandler, members_send: bool) -> None:
+    """torch expires a keep-alive by its date, so a fast clock or a store's outage would expel everyone.
+
+    Here one expires when this node has watched it stand still. `members_send`: also in a completed round.
+    """
+    holder: Any = handler._state_holder
+    settings, expel = holder._settings, holder._sanitize
+    expiry = settings.keep_alive_interval.total_seconds() * settings.keep_alive_max_attempt
+    holder._settings = replace(settings, keep_alive_interval=timedelta(3650), keep_alive_max_attempt=1)
+    ages: dict[tuple[Any, datetime], float] = {}
+    looked = time.monotonic()
+
+    def sanitize() -> None:
+        nonlocal ages, looked
+        state, now = holder.state, time.monotonic()
+        exempt = state.participants if state.complete and not members_send else ()
+        if now - looked >= 0.5:
+            watched, looked = min(now - looked, LONGEST_LOOK), now
+            beats = (beat for beat in state.last_heartbeats.items() if beat[0] not in exempt)
+            ages = {beat: ages[beat] + watched if beat in ages else 0.0 for beat in beats}
+        for (node, sent), age in ages.items():
+            if age > expiry and state.last_heartbeats.get(node) == sent and node not in exempt:
+                state.last_heartbeats[node] = _LONG_AGO
+        expel()
+
+    holder._sanitize = sanitize
+
+
 class DynamicSteps:
     """torch's dynamic rendezvous, a step at a time.
 
@@ -106,38 +135,10 @@ class DynamicSteps:
         self._lock: threading.Lock = handler._heartbeat_lock
         self.store: Store = handler._store
         self.id = repr(handler._this_node)
-        self._expire_by_own_clock()
+        # Each keep-alive rewrites the whole state, and a round's members watch each other anyway.
+        expire_by_own_clock(handler, members_send=False)
         # It only labels telemetry, and reads the source of every frame on each call.
         dynamic_rendezvous.get_method_name = functools.partial(str, "rendezvous")
-
-    def _expire_by_own_clock(self) -> None:
-        """torch expires a keep-alive by its date, so a fast clock or a store's outage would expel everyone.
-
-        Here one expires when this node has seen it stand still. Members of a completed round send none:
-        each would rewrite the whole state, and they watch each other's heartbeats anyway.
-        """
-        holder, settings, expel = self._holder, self._holder._settings, self._holder._sanitize
-        expiry = settings.keep_alive_interval.total_seconds() * settings.keep_alive_max_attempt
-        holder._settings = replace(settings, keep_alive_interval=timedelta(3650), keep_alive_max_attempt=1)
-        first_seen: dict[tuple[int, datetime], float] = {}
-        looked = 0.0
-
-        def sanitize() -> None:
-            nonlocal first_seen, looked
-            state, now = holder.state, time.monotonic()
-            if now - looked >= 1:
-                known, first_seen = first_seen if now - looked < expiry else {}, {}
-                for node, beat in state.last_heartbeats.items():
-                    if not (state.complete and node in state.participants):
-                        first_seen[node.pid, beat] = known.get((node.pid, beat), now)
-                looked = now
-            if overdue := {key for key, since in first_seen.items() if now - since > expiry}:
-                for node, beat in state.last_heartbeats.items():
-                    if (node.pid, beat) in overdue and not (state.complete and node in state.participants):
-                        state.last_heartbeats[node] = _LONG_AGO
-            expel()
-
-        holder._sanitize = sanitize
 
     def view(self) -> RendezvousView:
         with self._lock:

@@ -12,7 +12,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import RendezvousBa
 
 from agent_plugin.etcd3_rendezvous.keyspace import Keyspace, as_rendezvous_error
 from agent_plugin.etcd3_rendezvous.store import Etcd3Store
-from agent_plugin.torch_compat import gathering
+from agent_plugin.torch_compat import expire_by_own_clock, gathering
 from elasticboard.etcd import Client, EtcdError, parse_address
 
 DEFAULTS = {"connect_timeout": 3, "read_timeout": 60, "ttl": 600}  # seconds
@@ -92,5 +92,10 @@ def create_etcd3_handler(params: RendezvousParameters) -> RendezvousHandler:
     with as_rendezvous_error():
         keyspace = Keyspace(client, prefix, params.run_id, ttl, rejoin)
     client.patience = read
-    linger = (params.get_as_int("keep_alive_interval") or 5) * bool(params.get_as_bool("linger", True))
-    return create_handler(Etcd3Store(keyspace, STORE_TIMEOUT), Etcd3Backend(keyspace, min(linger, 5)), params)
+    store = Etcd3Store(keyspace, STORE_TIMEOUT)
+    if params.get_as_bool("stepped"):  # `elasticboard run` does its own waiting and expiring
+        return create_handler(store, Etcd3Backend(keyspace, linger=0), params)
+    linger = min(5, params.get_as_int("keep_alive_interval") or 5)
+    handler = create_handler(store, Etcd3Backend(keyspace, linger), params)
+    expire_by_own_clock(handler, members_send=True)
+    return handler

@@ -56,8 +56,8 @@ class Backend(Protocol):
     def newcomers(self, seats: Seats) -> list[str]:
         """The nodes for which a new round should be formed."""
 
-    def outsiders(self, seats: Seats) -> bool:
-        """Whether any node outside the round is waiting, also beyond the maximum."""
+    def everyone(self) -> frozenset[str]:
+        """The nodes that are in a round or wait for one, where the backend knows."""
 
     def close(self) -> None: ...
 
@@ -130,8 +130,8 @@ class Dynamic:
         waiting = view.waiting if view.round == seats.epoch else view.everyone
         return sorted(waiting - set(seats.ids))
 
-    def outsiders(self, seats: Seats) -> bool:
-        return bool(self._steps.view().everyone - set(seats.ids))
+    def everyone(self) -> frozenset[str]:
+        return self._steps.view().everyone
 
 
 class Static:
@@ -196,8 +196,8 @@ class Static:
     def newcomers(self, seats: Seats) -> list[str]:
         return []
 
-    def outsiders(self, seats: Seats) -> bool:
-        return False
+    def everyone(self) -> frozenset[str]:
+        return frozenset()
 
     def close(self) -> None:
         self._records.put("closed", True)

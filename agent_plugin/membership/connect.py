@@ -76,7 +76,7 @@ def _connect_etcd(params: RendezvousParameters, again: bool) -> Connection:
     """etcd is a service that should be up, so only a node that has reached it before waits for it."""
     attempt = copy.copy(params)
     # A call outlasts any outage: the agent's own thread judges how long the store may be silent.
-    attempt.config = params.config | {"read_timeout": 10**9, "rejoin": again, "linger": False}
+    attempt.config = params.config | {"read_timeout": 10**9, "rejoin": again, "stepped": True}
     try:
         return Connection(Dynamic(attempt), is_host=False)
     except RendezvousConnectionError as error:

@@ -84,6 +84,7 @@ class Membership(RendezvousHandler):
         self._cancelled = False
         self.session: Session | None = None
         self.parked = False  # it is to stay out of every round; any thread may set this
+        self.unparked = 0.0  # when it last came back
 
     # The agent's own thread.
 
@@ -149,7 +150,11 @@ class Membership(RendezvousHandler):
             or self._unanswered > self._timing.join
         ):
             cause = session.cause or Cause("node_lost")
-            if cause.reason in ("node_lost", "worker_failed") and not reports[session.rank].primary:
+            if session.finished and not session.cause and self._unanswered > self._timing.join:
+                cause = Cause(
+                    "finished", "Its own workers have succeeded; the others cannot be asked", "succeed"
+                )
+            elif cause.reason in ("node_lost", "worker_failed") and not reports[session.rank].primary:
                 # Connection errors in this node's workers are then more of the same, and cost no restart.
                 cause = Cause("node_lost", f"The rendezvous store was lost: {trouble}")
         else:
@@ -196,9 +201,8 @@ class Membership(RendezvousHandler):
         def say_goodbye() -> None:
             while session and not session.decision:  # the others may still be at the roll call
                 time.sleep(self._timing.poll)
-            closing = close and link.is_host and session
-            waiting = closing and session and link.backend.outsiders(session.seats)
-            waiting = waiting or (closing and link.records.get(_PARKING, bool))
+            members = set(session.seats.ids) if session and close and link.is_host else None
+            waiting = members and (link.backend.everyone() - members or link.records.get(_PARKING, bool))
             if close:
                 link.backend.close()
             else:
@@ -210,7 +214,7 @@ class Membership(RendezvousHandler):
                 while link.is_host and session.records.add(counter, 0) < needed:  # the store ends with us
                     time.sleep(self._timing.poll)
             if waiting:
-                time.sleep(0.5 + 2 * self._timing.idle_poll)
+                time.sleep(0.5 + 3 * self._timing.idle_poll)
 
         briefly(say_goodbye, LINGER)
         link.close()
@@ -286,11 +290,7 @@ class Membership(RendezvousHandler):
                 self._stay_parked(link)
                 deadline = time.monotonic() + self._timing.join
                 continue
-            if dead := set(link.dead):
-                link.backend.evict(dead)
-                link.dead -= dead
-                if not isinstance(self._expected, int):
-                    self._expected = set(self._expected) - dead
+            self._evict_the_dead(link)
             try:
                 step = link.backend.advance(deadline, self._expected)
             except (RendezvousClosedError, RendezvousGracefulExitError):
@@ -312,18 +312,32 @@ class Membership(RendezvousHandler):
             time.sleep(2 * self._timing.idle_poll if long_wait else self._timing.poll)
         raise RoundOver
 
+    def _evict_the_dead(self, link: Link) -> None:
+        if dead := set(link.dead):
+            link.backend.evict(dead)
+            link.dead -= dead
+            if not isinstance(self._expected, int):
+                self._expected = set(self._expected) - dead
+
     def _stay_parked(self, link: Link) -> None:
         """A parked node that hosts the store goes on doing so."""
         link.backend.leave()
         link.records.put(_PARKING, True)
-        link.others, self._may_host = frozenset(), False
+        self._may_host, accompanied = False, time.monotonic()
         self._notices.tell(RendezvousWaiting("parked"))
         while self.parked and not self._cancelled and link is self._link:
             if end := link.records.get("end", JobEnded):
                 time.sleep(LINGER * link.is_host)
                 raise JobOver(end)
-            time.sleep(2 * self._timing.idle_poll)
-        self._notices, self._expected = Notices(self._recorder), ()
+            self._evict_the_dead(link)
+            link.others = link.backend.everyone()
+            if link.others:
+                accompanied = time.monotonic()
+            elif time.monotonic() - accompanied > self._timing.join:
+                waited = format_duration(self._timing.join)
+                raise RendezvousTimeoutError(f"Gave up while parked: the job has had no node for {waited}.")
+            time.sleep(3 * self._timing.idle_poll)
+        self._notices, self._expected, self.unparked = Notices(self._recorder), (), time.monotonic()
 
     def _open_master(self, round: int) -> tuple[str, int]:
         address = self._params.local_addr or socket.getfqdn()

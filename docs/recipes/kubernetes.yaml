@@ -67,11 +67,9 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  backoffLimit: 20
-  podFailurePolicy:  # exit code 1 is the agents' joint verdict; a pod that was evicted or killed is replaced
-    rules:
-      - {action: Ignore, onPodConditions: [{type: DisruptionTarget, status: "True"}]}
-      - {action: FailJob, onExitCodes: {containerName: agent, operator: In, values: [1]}}
+  backoffLimitPerIndex: 2  # a pod that fails is replaced, and the others go on meanwhile
+  podFailurePolicy:
+    rules: [{action: Ignore, onPodConditions: [{type: DisruptionTarget, status: "True"}]}]
   template:
     metadata: {labels: {app: train}}
     spec:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from elasticboard.diagnosis.phrases import locations, sentence
 from elasticboard.diagnosis.scene import Scene
 from elasticboard.events import Finding, NodeExited, RendezvousWaiting, RoundStarted, Severity
@@ -66,7 +68,12 @@ def waiting_nodes(job: Job, now: float) -> Iterator[Finding]:
         waited = max(life.heard - life.waiting_since for life in told)
         coming = job.launcher and not job.round  # it has started them all
         severity: Severity = "warning" if waited >= WARN_AFTER and not coming else "info"
-        yield _waiting(latest, [life.node for life in told], waited, severity, active=True)
+        finding = _waiting(latest, [life.node for life in told], waited, severity, active=True)
+        if awaiting == "nodes" and "parked" in states.values():
+            finding = replace(
+                finding, advice=f"Bring parked nodes back: `elasticboard scale {latest.needed}`."
+            )
+        yield finding
 
 
 def late_master(job: Job) -> Iterator[Finding]:
@@ -135,7 +142,9 @@ def lost_nodes(scene: Scene) -> Finding | None:
         ),
         summary=f"{ending.detail}.",
         evidence=[*[f"It held {format_ranks(ranks)}."] * bool(ranks), *[cost] * (ending.action == "restart")],
-        advice="Check that host. When its agent is started again, it rejoins.",
+        advice="Check that host. When its agent is started again, it rejoins."
+        if ending.gone
+        else "Check the rendezvous store, such as etcd, and the network on the way to it.",
         nodes=list(ending.gone),
         time=ending.time - ending.noticed_ago,
     )

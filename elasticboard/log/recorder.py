@@ -3,6 +3,7 @@
 import re
 import secrets
 import sys
+import tempfile
 import threading
 import time
 from collections import deque
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 
 from elasticboard.events import ClockSkewed, Event, Pulse, Record
 from elasticboard.log.clock import TICK, JobClock
+from elasticboard.log.directory import DirectoryLog
 from elasticboard.log.protocol import Log, Writer
 
 R = TypeVar("R", bound=Record)
@@ -89,8 +91,20 @@ class Recorder:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+            unwritten = [self._on_job_clock(record) for record in self._queue]
         if flushed:
             self._thread.join(timeout)
+        elif unwritten and self.job:
+            self._set_aside(self.job, unwritten)
+
+    def _set_aside(self, job: str, records: list[Record]) -> None:
+        try:
+            folder = tempfile.mkdtemp(prefix="elasticboard-unwritten-")
+            DirectoryLog(folder).writer(job, self.writer).append(records)
+            where = f"They are in {folder}."
+        except OSError:
+            where = "They are lost."
+        print(f"[elasticboard] {len(records):,} records never reached the log. {where}", file=sys.stderr)
 
     def _stamp(self, record: R) -> R:
         self._seq += 1

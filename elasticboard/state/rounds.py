@@ -1,6 +1,7 @@
 """Everything that is known of one completed rendezvous and its workers."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
@@ -117,9 +118,14 @@ class Round:
 
     @cached_property
     def ending(self) -> ev.RoundEnded | None:
-        """As told by a node that took part in the decision, not by one that woke up later."""
-        endings = self.endings.values()
-        return min(endings, key=lambda end: (end.alone, end.node in end.gone, end.order), default=None)
+        """Accounts differ only if some nodes were cut off. The commonest that names a cause stands."""
+        told = Counter((end.reason, end.gone) for end in self.endings.values())
+
+        def doubt(end: ev.RoundEnded) -> tuple[Any, ...]:
+            vague = end.alone and end.reason == "node_lost" and not end.gone
+            return vague, -told[end.reason, end.gone], end.alone, end.node in end.gone, end.order
+
+        return min(self.endings.values(), key=doubt, default=None)
 
     @cached_property
     def open_stall(self) -> ev.StallBegan | None:

@@ -11,7 +11,7 @@ from elasticboard.state.job import Job
 from elasticboard.state.nodes import SILENT_AFTER, Life
 from elasticboard.state.rounds import Round
 
-Phase = Literal["rendezvous", "startup", "training", "stall", "save", "down"]
+Phase = Literal["rendezvous", "startup", "training", "stall", "save", "down", "parked"]
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,11 @@ def _training_began(job: Job, round: Round, node: str) -> float | None:
 
 
 def _changes(
-    job: Job, started: ev.NodeStarted, ends: dict[int, float], last: float
+    job: Job,
+    started: ev.NodeStarted,
+    ends: dict[int, float],
+    parkings: list[ev.RendezvousWaiting],
+    last: float,
 ) -> Iterator[tuple[float, Phase, int]]:
     """The times at which one agent's phase changed."""
     end = _life_end(job, job.lives[started.writer], started, last)
@@ -98,6 +102,9 @@ def _changes(
     life = job.lives[started.writer]
     if life.waiting and life.waiting.awaiting != "parked" and (since := life.waiting_since):
         changes.append((since, "rendezvous", 0))
+    for parked in parkings:
+        if parked.writer == started.writer:
+            changes.insert(sum(change[0] <= parked.time for change in changes), (parked.time, "parked", 0))
     yield from (change for change in changes if change[0] < end)
     yield end, "down", 0
 
@@ -147,14 +154,14 @@ def lanes(job: Job, now: float, nodes: Sequence[str], findings: Sequence[ev.Find
                 text = (save.ended or save.began).describe()
                 overlays[node].append(Segment("save", save.began.time, end, round.number, text))
 
-    result = []
+    result, parkings = [], [item for item in job.all(ev.RendezvousWaiting) if item.awaiting == "parked"]
     for node in nodes:
         changes: list[tuple[float, Phase, int]] = []
         if job.launcher and starts[node] and job.rounds and node in job.rounds[0].seats:
             changes.append((job.launcher.time, "startup", 0))  # an agent logs nothing until torch is loaded
         for started in starts[node]:
             changes = [change for change in changes if change[0] < started.time]
-            changes += _changes(job, started, ends, last)
+            changes += _changes(job, started, ends, parkings, last)
         times = [*itertools.accumulate((change[0] for change in changes), max), last]
         segments = _joined(
             Segment(phase, start, end, number)

@@ -34,6 +34,7 @@ PHASES: dict[Phase, tuple[Tone, str]] = {
     "stall": ("wait", "stall"),
     "save": ("save", "save"),
     "down": ("idle", "down"),
+    "parked": ("idle", "parked"),
 }
 _MARKS = {"fault": "✕", "command": "▼"}
 _TICKS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200, 86_400)
@@ -169,7 +170,7 @@ def _versions(scene: Scene, axis: _Axis) -> Iterator[Html]:
 
 
 def _legend() -> Html:
-    phases = (tag("span", tag(f"i.bar.{tone}"), name) for tone, name in PHASES.values())
+    phases = (tag("span", tag(f"i.bar.{tone}"), name) for tone, name in PHASES.values() if name != "parked")
     marks = (tag("span", tag(f"i.mark.is-{kind}", sign), kind) for kind, sign in _MARKS.items())
     return tag("div.legend", phases, marks)
 

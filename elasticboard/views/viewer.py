@@ -99,7 +99,7 @@ class Viewer:
         scene = self._scene(present or Moment(Job(""), time.time()))
         warnings = join(notice("fault", text) for text in (trouble, self._complaint) if text)
         if present is None:
-            body = self._without_job(scene, warnings)
+            body = self._without_job(scene, warnings, readable=not trouble)
         elif self.home:
             body = alone(scene, self._content(scene), warnings, self.home)
         else:
@@ -172,8 +172,10 @@ class Viewer:
             scene, self.catalog.listed(entries[first : first + JOBS], LISTED_FRESH), first, len(entries)
         )
 
-    def _without_job(self, scene: Scene, warnings: Html) -> Html:
-        content = self._jobs(scene) if self._entries() else welcome(scene, self.catalog.log.source)
+    def _without_job(self, scene: Scene, warnings: Html, readable: bool) -> Html:
+        content = (
+            self._jobs(scene) if self._entries() else readable and welcome(scene, self.catalog.log.source)
+        )
         name = tag("div.header", tag("h1", "elasticboard"))
         return join(top_bar(name), tag("div.notices", warnings), tag("main", content, data_key="none"))
 

@@ -5,11 +5,12 @@ import time
 
 from msgspec.structs import replace
 
-from benchmarks.nodes import STEPPER, free_port
+from benchmarks.nodes import STEPPER, free_port, rendezvous_store
 from elasticboard import events as ev
 from elasticboard.cli import main
 from elasticboard.events.codec import encode
 from elasticboard.log import open_log
+from elasticboard.state.timeline import lanes
 from tests.cluster.test_etcd_log import add_users
 from tests.real.conftest import trains
 from tests.real.test_incidents import c10d
@@ -25,6 +26,7 @@ def test_every_button_works_through_etcd(site, start_etcd, monkeypatch, capsys):
     cluster = start_etcd(flags=["--bcrypt-cost=4"])
     add_users(open_log(f"etcd://{cluster.endpoints}").client)
     monkeypatch.setenv("ELASTICBOARD_LOG", f"etcd://root:root-secret@{cluster.endpoints}/jobs")
+    monkeypatch.setenv("LOGLEVEL", "INFO")
     flags = "--nnodes=1:3", "--rdzv-backend=etcd3", f"--rdzv-endpoint={cluster.endpoints}", "--warm-spares"
     conf = "--rdzv-conf=last_call_timeout=30,user=root,password=root-secret"
     nodes = [site.start(*flags, conf, f"--board-node={name}", STEPPER, ".") for name in "abc"]
@@ -87,3 +89,17 @@ def test_forged_lines_do_nothing_and_a_parked_host_ends_with_its_job(site):
     assert (done, states(site)) == (["restart", "scale"], {"a": "active", "z": "parked"})
     (site.folder / "stop").touch()
     assert site.exit_codes() == [0, 0]
+
+
+def test_a_parked_agent_does_not_outlive_a_job_that_has_died(site):
+    store = rendezvous_store()
+    flags = c10d(store.port, "1:2", "is_host=0,join_timeout=8,last_call_timeout=1")
+    script = site.script("import time; time.sleep(600)")
+    active, parked = (site.start(*flags, f"--board-node={name}", script) for name in "ab")
+    trains(site.feed, 2, steps=0)
+    site.feed.run("scale", count=1, origin="test")
+    wait_for(lambda: states(site) == {"a": "active", "b": "parked"}, "b to be parked")
+    moment = site.moment
+    assert lanes(moment.job, moment.now, ["b"])[0].segments[-1].phase == "parked"
+    active.kill()
+    assert (site.exit_codes(parked), site.told("Gave up while parked")) == ([1], 1)

@@ -5,6 +5,7 @@ import secrets
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -141,3 +142,32 @@ def test_an_etcd_that_is_not_there_gives_one_line(site):
     assert site.exit_codes() == [1]
     (line,) = node.output.splitlines()
     assert line.endswith("the connection was refused.")
+
+
+def test_under_stock_torchrun_an_outage_expels_nobody_but_silence_does(start_etcd):
+    cluster = start_etcd()
+    params = RendezvousParameters(
+        "etcd3", cluster.endpoints, "job", 2, 2, "127.0.0.1", keep_alive_interval=1, keep_alive_max_attempt=6
+    )
+    first, second = handlers = [get_rendezvous_handler(params) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        assert sorted(
+            info.rank for info in pool.map(lambda handler: handler.next_rendezvous(), handlers)
+        ) == [0, 1]
+
+    def members():
+        first.num_nodes_waiting()
+        return len(first._state_holder.state.participants)
+
+    cluster.kill()
+    time.sleep(7)
+    cluster.start()
+    wait_for(
+        lambda token=first._state_holder._token: members() and first._state_holder._token > token, "a beat"
+    )
+    assert members() == 2
+    second._stop_heartbeats()
+    wait_for(lambda: members() == 1, "the silent one to expire")
+    first.shutdown()
+    for handler in handlers:
+        handler._store.leave()

@@ -208,3 +208,14 @@ def test_removing_a_job_leaves_other_peoples_files(tmp_path):
     (tmp_path / "log/job/notes.txt").write_text("mine")
     log.remove("job")
     assert [path.name for path in (tmp_path / "log/job").iterdir()] == ["notes.txt"]
+
+
+def test_what_cannot_be_written_by_the_end_is_set_aside(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(recorder.tempfile, "tempdir", str(tmp_path))
+    (tmp_path / "log").touch()
+    writer = Recorder(open_log("log"), "node")
+    writer.attach("job")
+    writer.emit(ev.JobEnded("failed", "why"))
+    writer.close(0.1)
+    (folder,) = tmp_path.glob("elasticboard-unwritten-*")
+    assert (read(folder).end.cause, f"They are in {folder}" in capsys.readouterr().err) == ("why", True)

@@ -208,3 +208,21 @@ def test_a_restart_that_loads_nothing():
 
     assert restarted().trains().verdict.kind == "checkpoint_ignored"
     assert restarted().checkpoint(0, "load", "/c.pt").trains().is_quiet
+
+
+def test_when_the_stores_host_is_cut_off_the_majority_is_believed():
+    story = Story(3).trains()
+    story.add(0, ev.RoundEnded("node_lost", "restart", "node-1 was lost", gone=("node-1", "node-2")))
+    for rank in (1, 2):
+        story.add(
+            rank, ev.RoundEnded("node_lost", "restart", "node-0 was lost", gone=("node-0",), alone=True)
+        )
+    assert story.verdict.nodes == ["node-0"]
+
+
+def test_a_crash_during_an_outage_of_the_store_is_still_the_cause():
+    story = Story(3).trains().lose_connection([0, 2]).raises([1], "KeyError", "x", at=7)
+    for rank in (0, 2):
+        story.add(rank, ev.RoundEnded("node_lost", "restart", "The rendezvous store was lost", alone=True))
+    story.add(1, ev.RoundEnded("worker_failed", "restart", "rank 1 raised", True, 1, alone=True))
+    assert (story.verdict.kind, story.verdict.culprits) == ("worker_exception", [1])
