@@ -23,6 +23,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousPara
 from agent_plugin import torch_compat
 from agent_plugin.agent import BoardAgent, Departure, Node
 from agent_plugin.commands import Commands
+from agent_plugin.environment import recorded
 from agent_plugin.identity import JobIdentity, launch_key, node_name, scheduled_name
 from agent_plugin.membership import Membership
 from agent_plugin.membership.connect import is_loopback
@@ -33,18 +34,6 @@ from elasticboard.events import DEFAULT_HANG_TIMEOUT, NodeExited, NodeStarted, O
 from elasticboard.events.text import printable
 from elasticboard.log import Log, Recorder, open_log
 from elasticboard.reaper import Reaper
-
-RECORDED_VARIABLES = (
-    "CUDA_VISIBLE_DEVICES",
-    "GLOO_SOCKET_IFNAME",
-    "NCCL_SOCKET_IFNAME",
-    "OMP_NUM_THREADS",
-    "SLURM_JOB_ID",
-    "SLURM_NODEID",
-    "TORCH_FR_BUFFER_SIZE",
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING",
-    "TORCH_NCCL_BLOCKING_WAIT",
-)
 
 
 def _seconds(text: str) -> float:
@@ -159,7 +148,7 @@ class _Launch:
                 on_hang=args.on_hang,
                 hang_timeout=args.hang_timeout,
                 torch=str(torch.__version__),
-                env={key: os.environ[key] for key in RECORDED_VARIABLES if key in os.environ},
+                env=recorded(os.environ),
             )
         )
         Commands(self.node)
