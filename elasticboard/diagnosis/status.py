@@ -13,7 +13,7 @@ JobState = Literal[
 def job_state(job: Job, findings: list[Finding], now: float) -> JobState:
     if outcome := job.outcome(now):
         return outcome
-    if job.imported:
+    if job.imported or job.detached:
         held = {finding.severity for finding in findings if finding.active and finding.blocking}
         return "hung" if "error" in held else "stalled" if "warning" in held else "lost"
     if job.lives and job.is_silent(now):

@@ -4,6 +4,7 @@ from elasticboard.events.base import Event, Record, order
 from elasticboard.events.checkpoints import CheckpointBegan, CheckpointEnded, CheckpointMoved
 from elasticboard.events.commands import Command, CommandResult, Verb
 from elasticboard.events.evidence import (
+    Call,
     Collective,
     GroupCall,
     InitCall,
@@ -21,6 +22,7 @@ from elasticboard.events.lifecycle import (
     ClockSkewed,
     JobEnded,
     LauncherStarted,
+    Mode,
     NodeExited,
     NodeLost,
     NodeStarted,
@@ -41,6 +43,7 @@ from elasticboard.events.stacks import Error, Frame, Stack, user_frame
 __all__ = [
     "DEFAULT_HANG_TIMEOUT",
     "Action",
+    "Call",
     "CheckpointBegan",
     "CheckpointEnded",
     "CheckpointMoved",
@@ -61,6 +64,7 @@ __all__ = [
     "JobEnded",
     "LauncherStarted",
     "Location",
+    "Mode",
     "NodeExited",
     "NodeLost",
     "NodeStarted",

@@ -6,6 +6,8 @@ from elasticboard.events.base import Event, Value
 from elasticboard.events.stacks import Error, Frame, Stack, user_frame
 from elasticboard.events.text import format_duration, format_ranks
 
+GPU_WAIT = "a wait for the GPU"  # the `op` of a `Call` that may be any collective that was queued before
+
 
 class Collective(Value, frozen=True):
     """One Flight Recorder entry."""
@@ -68,6 +70,15 @@ class InitCall(Value, frozen=True):
     where: Frame | None = None
 
 
+class Call(Value, frozen=True):
+    """The communication that a stack is inside, where no recorder can say."""
+
+    op: str
+    peer: int | None = None  # global rank, for send and recv
+    group: str = ""  # the name that `new_group` is giving
+    members: str = ""  # of that group; see `pack_ranks`
+
+
 class Snapshot(Event, frozen=True):
     """Evidence from one rank."""
 
@@ -98,6 +109,7 @@ class Snapshot(Event, frozen=True):
     init: InitCall | None = None
     jumps: tuple[Frame, ...] = ()  # break, continue and return in the loop around the latest backward pass
     left_at: Frame | None = None  # the call of destroy_process_group
+    inside: Call | None = None  # only from `attach`
 
     @property
     def frames(self) -> tuple[Frame, ...]:

@@ -7,6 +7,7 @@ from elasticboard.events.stacks import Error, Frame
 from elasticboard.events.text import format_duration, plural
 
 OnHang = Literal["report", "restart", "fail"]
+Mode = Literal["run", "watch", "attach"]  # the command that observes a node
 Outcome = Literal["succeeded", "failed", "stopped"]
 Reason = Literal["finished", "worker_failed", "hang", "node_lost", "node_left", "node_joined", "command"]
 Action = Literal["restart", "succeed", "fail", "stop"]
@@ -42,9 +43,11 @@ class NodeStarted(Event, frozen=True):
     hang_timeout: float = DEFAULT_HANG_TIMEOUT
     torch: str = ""
     env: dict[str, str] = {}  # allow-listed variables only
+    mode: Mode = "run"
 
     def describe(self) -> str:
-        return f"Agent started on {self.host} (pid {self.pid})"
+        who = "Agent" if self.mode == "run" else f"`elasticboard {self.mode}`"
+        return f"{who} started on {self.host} (pid {self.pid})"
 
 
 class NodeExited(Event, frozen=True):

@@ -53,8 +53,12 @@ def unavailable(job: Job, verb: Verb, node: str, now: float) -> str | None:
         return "This job was read from files, so there is nothing to send a command to."
     if outcome := job.outcome(now):
         return f"The job has ended ({outcome})."
-    if job.is_silent(now):
+    if job.is_silent(now) or job.detached:
         return "No node of this job is writing to the log."
+    if job.mode != "run" and verb != "stacks":
+        return (
+            f"`elasticboard {job.mode}` only observes this job. Use its own launcher, or `elasticboard run`."
+        )
     if verb in NEEDS_LAUNCHER and not job.launcher:
         return "That needs the embedded launcher, and this job's nodes were started by something else."
     return None

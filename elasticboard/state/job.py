@@ -177,6 +177,15 @@ class Job:
         return next(iter(self.all(ev.FilesRead)), None)
 
     @property
+    def mode(self) -> ev.Mode:
+        return self.config.mode if self.config else "run"
+
+    @property
+    def detached(self) -> bool:
+        """Every `attach` has ended."""
+        return self.mode == "attach" and all(life.exited for life in self.lives.values())
+
+    @property
     def name(self) -> str:
         told = self.launcher or self.config
         return told.name if told else self.id
@@ -234,6 +243,10 @@ class Job:
         exits = [life.exited for life in self.nodes.values() if life.exited]
         if self.launcher or not exits or {*self.node_states(now).values()} - {"exited", "dead"}:
             return None
+        if self.mode == "attach" and any(end.reason == "left" for end in exits):
+            return None  # only the looking has ended
+        if all(end.reason == "succeeded" for end in exits):
+            return "succeeded"
         return "failed" if any(end.reason in ("failed", "error") for end in exits) else "stopped"
 
     def is_silent(self, now: float) -> bool:

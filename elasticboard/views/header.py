@@ -65,6 +65,8 @@ def notices(scene: Scene) -> Html:
     elif job.lives and not scene.moment.finished and silence > LAGGING_AFTER:
         text = f"Stale: nothing has reached the log for {format_duration(silence)}. This is how things stood"
         found.append(notice("wait", f"{text} at {date_and_clock(job.heard)}."))
+    if job.mode == "attach":
+        found.append(notice("idle", "Attached from outside: stacks only, and no steps or collectives."))
     if job.damaged:
         found.append(notice("idle", f"{plural(job.damaged, 'damaged line')} of the log could not be read."))
     if job.dropped:
