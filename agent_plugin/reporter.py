@@ -5,9 +5,8 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
 
-from agent_plugin.membership import Cause
-from agent_plugin.monitor import NodeMonitor
 from agent_plugin.monitor.safety import harmless
 from elasticboard import events as ev
 from elasticboard.diagnosis import current_stall
@@ -15,11 +14,19 @@ from elasticboard.events.text import printable
 from elasticboard.feed import Feed, Moment
 from elasticboard.log import LogError, Recorder
 
+if TYPE_CHECKING:
+    from agent_plugin.membership import Cause
+
 ALERT_EVERY = 0.15  # seconds between looks while a rank here stands still
 CALM_EVERY = 1.0
 DUTY = 0.05  # the share of a core that following a large job may take while all is calm
 UNUSUAL_AFTER = 6.0  # seconds, and twice its longest time, before a wait that recurs is told again
 LAST_LOOK = 2.5  # seconds that the end of a job waits for its verdict
+
+
+class Monitor(Protocol):
+    @property
+    def troubled(self) -> bool: ...
 
 
 @dataclass
@@ -39,7 +46,10 @@ def _say(text: str) -> None:
 
 
 class Reporter:
-    def __init__(self, recorder: Recorder, monitor: NodeMonitor, on_hang: ev.OnHang) -> None:
+    def __init__(
+        self, recorder: Recorder, monitor: Monitor, on_hang: ev.OnHang, say: Callable[[str], None] = _say
+    ) -> None:
+        self._say = say
         self._recorder = recorder
         self._monitor = monitor
         self._on_hang = on_hang
@@ -70,7 +80,7 @@ class Reporter:
             except LogError:  # the recorder has said so
                 return None
 
-    def begin_round(self, round: int, end_round: Callable[[Cause], None] | None) -> None:
+    def begin_round(self, round: int, end_round: "Callable[[Cause], None] | None") -> None:
         self._round, self._end_round = round, end_round
 
     def end_round(self, speak: bool) -> None:
@@ -132,11 +142,11 @@ class Reporter:
             return
         crashing = current.raised or any(end.failed for end in current.exits.values())
         active = [item for item in moment.findings if item.active and item.round == round]
-        if (
-            current.number != round
-            or current.ending
-            or (crashing and not any(item.blocking for item in active))
-        ):
+        # A foreign launcher may sit on a crash for minutes, so there it is told as soon as it is diagnosed.
+        ripe = any(
+            item.blocking or (moment.job.mode != "run" and item.severity == "error") for item in active
+        )
+        if current.number != round or current.ending or (crashing and not ripe):
             return  # a crash is told once, when every node's evidence is in
         self._track_stall(current_stall(moment.job), resumed=True)
         self._announce(active, moment)
@@ -148,6 +158,8 @@ class Reporter:
                 self._recorder.emit(ev.FindingCleared(key, _age(raised.since)))
         hang = next((item for item in active if item.blocking and item.severity == "error"), None)
         if hang and self._on_hang != "report":
+            from agent_plugin.membership import Cause  # it imports torch, which `watch` and `attach` do not
+
             end_round(Cause("hang", hang.summary, self._on_hang))
 
     def _announce(self, findings: list[ev.Finding], moment: Moment) -> None:
@@ -161,7 +173,7 @@ class Reporter:
                 self._recorder.emit(ev.FindingRaised(finding, round=finding.round))
             if raised.due is not None and now >= raised.due:
                 raised.due = None
-                _say(f"{finding.severity.upper()} {finding}")
+                self._say(f"{finding.severity.upper()} {finding}")
 
     def _due(self, finding: ev.Finding, moment: Moment, since: float) -> float | None:
         """A wait that was harmless before is told again only if it outlasts itself."""
@@ -186,12 +198,18 @@ class Reporter:
             (item for item in moment.findings if item.round == number and item.severity == "error"), None
         )
         if finding and self._is_news(finding, moment):
-            _say(f"ERROR {finding}" if finding.count == 1 else f"ERROR Again: {printable(finding.summary)}")
+            self._say(
+                f"ERROR {finding}" if finding.count == 1 else f"ERROR Again: {printable(finding.summary)}"
+            )
             self._recorder.emit(ev.FindingRaised(finding, round=number))
-        if round and (ending := round.ending):
+        if moment.job.mode != "run":
+            self._say(f"The launcher has started new workers: round {number + 1}.")
+        elif round and (ending := round.ending):
             budget = moment.job.config.max_restarts if moment.job.config else 0
             cost = f"restart {ending.restarts} of {budget}" if ending.spent else "no restart is spent"
-            _say(f"Restarting the workers ({cost})" + ("." if finding else f": {printable(ending.detail)}."))
+            self._say(
+                f"Restarting the workers ({cost})" + ("." if finding else f": {printable(ending.detail)}.")
+            )
 
     def _track_stall(self, stall: ev.StallBegan | None, resumed: bool) -> None:
         if self._stall:

@@ -92,7 +92,7 @@ def snapshot(worker: Worker, reason: Reason, answer: dict[str, Any] | None, fold
         "process": state,
     }
     taken = msgspec.convert(fields, ev.Snapshot)
-    if reason == "request" or (reason == "stall" and not tick.waiting):
+    if worker.probed and (reason == "request" or (reason == "stall" and not tick.waiting)):
         taken = replace(taken, children=_children(worker, folder))
     if taken.init and not taken.init.done and taken.init.address and reason == "stall":
         taken = replace(taken, init=replace(taken.init, served=outside.is_served(taken.init.address)))
@@ -137,12 +137,12 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def exit_events(worker: Worker, returncode: int, stopped: bool, folder: str) -> list[ev.Event]:
-    """The last is the WorkerExited."""
+def exit_events(worker: Worker, returncode: int | None, stopped: bool, folder: str) -> list[ev.Event]:
+    """The last is the WorkerExited. `returncode` is None where it vanished, and nobody has said how."""
     now, ending = time.monotonic(), worker.ending
     if crash := crash_report(worker, folder):
         print(f"[rank {worker.rank}] {crash.rstrip()}", file=sys.stderr)
-    own_signal = ending is not None and ending.signal != 0 and ending.signal == -returncode
+    own_signal = ending is not None and ending.signal != 0 and -ending.signal == returncode
     frames, exact = _frames(worker, outside.parse_dump(crash)), True
     if not frames and ending and (own_signal or not ending.signal):
         frames = msgspec.convert(complete({"frames": ending.frames})["frames"], tuple[ev.Frame, ...])
@@ -150,15 +150,15 @@ def exit_events(worker: Worker, returncode: int, stopped: bool, folder: str) -> 
         frames = worker.error.frames
     if not frames and worker.pace.tick.where:
         frames, exact = _frames(worker, [worker.pace.tick.where]), False
-    killed = returncode == -signal.SIGKILL and not stopped
+    killed = returncode in (-signal.SIGKILL, None) and not stopped
     samples = [sample for sample in worker.memory if sample[0] >= worker.pace.first_step] if killed else []
     thinned = samples[:: len(samples) // MEMORY_POINTS + 1][:-1] + samples[-1:]
     oom_kills = outside.oom_kills() if killed else None
     exited = ev.WorkerExited(
         rank=worker.rank,
         pid=worker.pid,
-        code=returncode if returncode >= 0 else None,
-        signal=signal_name(-returncode) if returncode < 0 else "",
+        code=returncode if returncode is not None and returncode >= 0 else None,
+        signal="an unknown signal" if returncode is None else signal_name(-returncode) * (returncode < 0),
         stopped=stopped and not crash and not own_signal,
         own_signal=own_signal,
         step=worker.pace.tick.step,

@@ -15,6 +15,17 @@ class Hello(Message):
     worker: str
     pid: int
     stdlib: str
+    placement: dict[str, str] = {}  # these two only under `watch`
+    spawn_index: int | None = None
+
+
+class Joining(Message):
+    """The process calls init_process_group. -1 stands for what the call leaves open."""
+
+    rank: int
+    world_size: int
+    address: str
+    placement: dict[str, str]
 
 
 class Script(Message):
@@ -51,9 +62,10 @@ class Report(Message, tag="event"):
 class Ending(Message):
     frames: list[dict[str, Any]]
     signal: int = 0
+    code: int | None = None
     fallback: bool = False  # from atexit, which knows less than the call that ended the script
 
 
 decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(
-    Hello | Script | Tick | Evidence | Report | Ending
+    Hello | Joining | Script | Tick | Evidence | Report | Ending
 )

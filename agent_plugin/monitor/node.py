@@ -40,7 +40,9 @@ def _scratch() -> str:
 class NodeMonitor:
     """Three threads: the switchboard hears probes, the desk makes events, and the pulse keeps time."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, admit: Callable[[messages.Hello], Worker] | None = None) -> None:
+        """With `admit`, a foreign launcher starts the workers: any probe may call, and `seat` names it."""
+        self._admit = admit
         self.folder = _scratch()
         self._recorder = recorder
         self._workers: dict[str, Worker] = {}
@@ -58,7 +60,8 @@ class NodeMonitor:
     def environment(self) -> dict[str, str]:
         """What brings the probe into every Python that is started with it."""
         path = os.pathsep.join(filter(None, (_BOOT, os.environ.get("PYTHONPATH"))))
-        return {"PYTHONPATH": path, contract.FOLDER_VARIABLE: self.folder}
+        watched = {contract.WATCH_VARIABLE: self.folder} if self._admit else {}
+        return {"PYTHONPATH": path, contract.FOLDER_VARIABLE: self.folder} | watched
 
     def expect(self, round: int, ranks: list[int]) -> list[dict[str, str]]:
         """Begin a round. Gives each worker's own environment."""
@@ -75,8 +78,21 @@ class NodeMonitor:
         if not worker.process:
             worker.attach(pid)
 
+    def seat(self, worker: Worker, round: int, rank: int) -> None:
+        """An admitted process is this rank, in place of any other. What it has said so far is logged now."""
+
+        def release() -> None:
+            worker.round = round
+            while worker.held:
+                self._record(worker, worker.held.popleft())
+
+        worker.rank = rank
+        self._tasks.put(release)
+        others = {token: other for token, other in self._workers.items() if other.rank != rank}
+        self._workers = others | {worker.token: worker}
+
     def exited(
-        self, rank: int, returncode: int, stopped: bool, deadline: float = 2.0
+        self, rank: int, returncode: int | None, stopped: bool, deadline: float = 2.0
     ) -> ev.WorkerExited | None:
         """Logs the exit. Gives its event unless that takes past the deadline."""
         worker = self._worker(rank)
@@ -127,8 +143,8 @@ class NodeMonitor:
         self._closed.set()
         self._switchboard.close()
 
-    def _find(self, token: str) -> Worker | None:
-        return self._workers.get(token)
+    def _find(self, hello: messages.Hello) -> Worker | None:
+        return self._admit(hello) if self._admit else self._workers.get(hello.worker)
 
     def _worker(self, rank: int) -> Worker:
         return next(worker for worker in self._workers.values() if worker.rank == rank)
@@ -149,9 +165,13 @@ class NodeMonitor:
             self._tasks.put(partial(self._record, worker, message))
 
     def _record(self, worker: Worker, message: messages.Message) -> None:
-        if isinstance(message, messages.Report):
+        if not worker.round:
+            worker.held.append(message)
+        elif isinstance(message, messages.Report):
+            if message.event["kind"] == "worker_raised" and worker.dismissed():
+                return
             self._recorder.emit(evidence.reported(worker, message))
-        elif isinstance(message, messages.Evidence):
+        elif isinstance(message, messages.Evidence) and not worker.dismissed():
             self._recorder.emit(evidence.snapshot(worker, message.reason, message.snapshot, self.folder))
 
     def _take(self, workers: list[Worker], reason: evidence.Reason) -> None:
@@ -176,7 +196,11 @@ class NodeMonitor:
                 if not worker.aborting and os.path.getsize(contract.crash_file(self.folder, worker.token)):
                     self._see_abort_through(worker)
         now = time.monotonic()
-        due = [worker for worker in self._live() if not worker.aborting and worker.needs_evidence(now)]
+        due = [
+            worker
+            for worker in self._live()
+            if worker.probed and not worker.aborting and worker.needs_evidence(now)
+        ]
         self._take([] if self._stopping else due, "stall")
         if not self._trained and any(worker.pace.tick.step for worker in self._live()):
             self._trained = True
@@ -196,6 +220,8 @@ class NodeMonitor:
             try:
                 if answer := self._switchboard.ask([worker], ANSWER_PATIENCE)[0]:
                     self._recorder.emit(evidence.snapshot(worker, "crash", answer, self.folder))
+                if self._admit:  # a foreign launcher ends the others without asking them
+                    self._take([other for other in self._live() if not other.aborting], "stop")
             finally:
                 with contextlib.suppress(psutil.Error):
                     worker.process.send_signal(signal.SIGABRT)

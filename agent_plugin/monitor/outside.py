@@ -70,10 +70,13 @@ def _links_to(link: Path, file: str) -> bool:
         return False
 
 
+def spy_program() -> str | None:
+    return shutil.which("py-spy") or shutil.which("py-spy", path=os.path.dirname(sys.executable))
+
+
 def stack_by_spy(pid: int) -> list[Place]:
     """The main thread's stack, also of a process that is stopped or in the kernel. Needs ptrace."""
-    program = shutil.which("py-spy") or shutil.which("py-spy", path=os.path.dirname(sys.executable))
-    if not program:
+    if not (program := spy_program()):
         return []
     try:
         command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]

@@ -78,10 +78,15 @@ def forget() -> None:
         cached.cache_clear()
 
 
+def source_line(file: str, line: int) -> str:
+    lines = _lines(file)
+    return lines[line - 1].strip()[:MAX_SOURCE] if 0 < line <= len(lines) else ""
+
+
 def annotate(frame: dict[str, Any]) -> dict[str, Any]:
-    lines, line = _lines(frame["file"]), frame["line"]
-    if 0 < line <= len(lines):
-        frame["source"] = lines[line - 1].strip()[:MAX_SOURCE]
+    line = frame["line"]
+    if source := source_line(frame["file"], line):
+        frame["source"] = source
     for first, last, condition in _rank_branches(frame["file"]) if frame.get("user") else ():
         if first <= line <= last:
             frame["guard"] = condition

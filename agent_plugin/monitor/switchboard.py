@@ -30,7 +30,7 @@ class Switchboard:
         self,
         path: str,
         recorder: Recorder,
-        find: Callable[[str], Worker | None],
+        find: Callable[[messages.Hello], Worker | None],
         deliver: Callable[[Worker, messages.Message], None],
     ) -> None:
         self._recorder = recorder
@@ -106,7 +106,7 @@ class Switchboard:
 
     def _handle(self, message: messages.Message, connection: socket.socket, line: _Line) -> None:
         if isinstance(message, messages.Hello):
-            line.worker = self._find(message.worker)
+            line.worker = self._find(message)
             if line.worker:
                 line.worker.greet(connection, message)
         elif line.worker and line.worker.connection is connection:  # else a child has taken its place
@@ -114,6 +114,8 @@ class Switchboard:
                 case messages.Tick():
                     self._recorder.dropped += max(0, message.dropped - line.worker.pace.tick.dropped)
                     line.worker.pace.add(message, time.monotonic())
+                case messages.Joining():
+                    line.worker.joining = message
                 case messages.Script():
                     line.worker.ownership.main = message.folder
                 case messages.Ending():

@@ -11,7 +11,7 @@ import psutil
 from msgspec import convert
 
 from agent_plugin.monitor import outside
-from agent_plugin.monitor.messages import Ending, Hello
+from agent_plugin.monitor.messages import Ending, Hello, Joining, Message
 from agent_plugin.monitor.pace import Pace
 from agent_plugin.monitor.sources import annotate
 from agent_plugin.probe.frames import Ownership
@@ -36,10 +36,10 @@ class Taken:
     cpu_time: float
 
 
-@dataclass
+@dataclass(eq=False)
 class Worker:
     token: str
-    round: int
+    round: int  # 0 until its rank is known
     rank: int
     pace: Pace
     ownership: Ownership = field(default_factory=lambda: Ownership(os.path.dirname(os.__file__), ""))
@@ -55,6 +55,8 @@ class Worker:
     taken: Taken | None = None
     error: Error | None = None
     ending: Ending | None = None
+    joining: Joining | None = None
+    held: deque[Message] = field(default_factory=lambda: deque(maxlen=256))  # until its rank is known
     saving: dict[int, CheckpointBegan] = field(default_factory=dict)  # and loading
     oom_kills: int | None = field(default_factory=outside.oom_kills)
     memory: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=240))
@@ -70,6 +72,10 @@ class Worker:
         self.connection, self.probed, self.ending = connection, True, None
         self.ownership.stdlib = hello.stdlib
         self.hung_up.clear()
+
+    def dismissed(self) -> bool:
+        """Whether a foreign launcher has told it to end, so that what it raises is no fault."""
+        return False
 
     def note_ending(self, ending: Ending) -> None:
         if not (ending.fallback and self.ending and not self.ending.signal):
@@ -101,10 +107,8 @@ class Worker:
 
     def needs_evidence(self, now: float) -> bool:
         idle = now - self.pace.moved
-        if self.exited or not self.probed:
-            return False
         if not (taken := self.stalled_on()):
-            return idle >= (self.pace.stall_after(now) if self.connection else EXIT_PATIENCE)
+            return idle >= (EXIT_PATIENCE if self.hung_up.is_set() else self.pace.stall_after(now))
         since = now - taken.when
         if self.pace.tick.stack == taken.stack:
             changed = bool(self.silent(now)) != bool(taken.snapshot.silent)

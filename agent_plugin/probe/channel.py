@@ -42,6 +42,12 @@ class Channel:
         if connection:
             connection.close()
 
+    def forget(self) -> None:
+        """After a fork: the messages are the parent's, and so is the thread that may hold the lock."""
+        self.close()
+        self._backlog.clear()
+        self._sending = threading.Lock()
+
     def send(self, message: Message) -> None:
         """Written at once where there is room, so that it survives a SIGKILL that follows."""
         if len(self._backlog) >= BACKLOG:

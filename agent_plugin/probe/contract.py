@@ -1,7 +1,7 @@
 """What the probe and the node monitor agree on.
 
 They talk in lines of JSON over a Unix socket. The probe sends `hello`, `tick`, `snapshot`, `event` and
-`ending` messages; the monitor sends the id of a snapshot that it wants.
+`ending` messages, and `joining` under `watch`; the monitor sends the id of a snapshot that it wants.
 """
 
 import signal
@@ -10,7 +10,32 @@ FOLDER_VARIABLE = "ELASTICBOARD_PROBE"  # the monitor's private folder
 WORKER_VARIABLE = "ELASTICBOARD_WORKER"  # names one worker of one round; its children inherit it
 CLAIMED_VARIABLE = "ELASTICBOARD_CLAIMED"  # set by a rank, so that its children know they are not one
 SPARE_VARIABLE = "ELASTICBOARD_SPARE"  # the descriptor on which a warm spare waits
+WATCH_VARIABLE = "ELASTICBOARD_WATCH"  # equals the folder where no agent of ours names the workers
 SOCKET = "socket"
+
+# (number, count) of a scheduler's tasks. Each may be a rank, or a launcher of ranks.
+TASK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+IDENTITY_VARIABLES = ("LOCAL_RANK", *(number for number, _ in TASK_VARIABLES))
+PLACEMENT_VARIABLES = (
+    *(name for pair in TASK_VARIABLES for name in pair),
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_RANK",
+    "GROUP_WORLD_SIZE",
+    "NODE_RANK",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_RESTART_COUNT",
+)
+
+# The lines of a fate file: one of these, and the exit code or the sender's pid.
+REAPED, SIGNALLED = "reaped", "signalled"
 
 # Slurm and Lightning use SIGUSR1 and SIGUSR2.
 STACK_SIGNAL = int(getattr(signal, "SIGRTMIN", signal.SIGXFSZ - 9)) + 9
@@ -24,3 +49,8 @@ def stack_file(folder: str, worker: str) -> str:
 def crash_file(folder: str, worker: str) -> str:
     """Where a worker writes its stacks on a fatal signal."""
     return f"{folder}/{worker}.crash"
+
+
+def fate_file(folder: str, target: int) -> str:
+    """Where a launcher notes what it does to a process. As for kill(2), a negative target is a group."""
+    return f"{folder}/{target}.fate"

@@ -10,13 +10,14 @@ from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
-from . import contract, snapshot, torch_compat
+from . import contract, launchers, snapshot, torch_compat
 from .channel import Channel, Message
 from .checkpoints import Checkpoints
 from .frames import Ownership, in_torch, is_ours, walk
 from .imports import AfterImport
 from .progress import Progress, master_address
 from .signals import CrashReport, answer_stack_requests
+from .stand_ins import stand_in
 
 TICK = 0.16  # seconds, on average; uneven, so that samples do not fall into step with the training loop
 _GOLDEN = 0.6180339887
@@ -26,21 +27,6 @@ _WAITING_NAMES = frozenset(("wait", "item", "cpu", "tolist", "synchronize"))
 current: "Probe | None" = None
 
 
-class _LikeBuiltin:
-    """Stands in for a builtin function: it binds no `self` in a class, and is pickled by name."""
-
-    __name__: str
-
-    def __init__(self, function: Callable[..., object]) -> None:
-        self._function = function
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        return self._function(*args, **kwargs)
-
-    def __reduce__(self) -> str:
-        return self.__name__
-
-
 class Probe:
     """Lives in every Python process below a worker, but only a rank connects and starts the thread."""
 
@@ -48,14 +34,17 @@ class Probe:
         self._folder = folder
         self._channel = Channel()
         self._ownership = Ownership(os.path.dirname(os.__file__), "")
-        self._progress = Progress(self._channel, self._ownership, self.claim)
+        self._progress = Progress(self._channel, self._ownership, self._joining)
         self._checkpoints = Checkpoints(self._channel, self._ownership, self._progress)
         self._thread: threading.Thread | None = None
         self._crash_report: CrashReport | None = None
         self._main_frame: FrameType | None = None
         self._launched_world = ""
+        self._script_told = False
         self._exit_told = False
         self._audited = False
+        self._watched = os.environ.get(contract.WATCH_VARIABLE) == folder
+        self._spawn_index: int | None = None
 
     def install(self) -> None:
         global current
@@ -69,40 +58,65 @@ class Probe:
             torch_compat.C10D: self._progress.watch_groups,
             torch_compat.DYNAMO: torch_compat.hide_from_dynamo,
         }
+        if self._watched:
+            hooks[torch_compat.SPAWN] = functools.partial(torch_compat.on_spawned, self._spawned)
+            launchers.note_fates(self._folder)
         AfterImport({name: self._channel.harmless(name)(hook) for name, hook in hooks.items()}).install()
         atexit.register(self._at_exit)  # registered first, so it runs last
         os.register_at_fork(after_in_child=self._after_fork)
-        if worker := os.environ.get(contract.WORKER_VARIABLE):
-            if os.environ.get(contract.CLAIMED_VARIABLE) != worker:
-                self.claim()
-            else:
-                answer_stack_requests(contract.stack_file(self._folder, worker))
+        worker = os.environ.get(contract.WORKER_VARIABLE)
+        if launchers.may_be_rank() if self._watched else os.environ.get(contract.CLAIMED_VARIABLE) != worker:
+            self.claim()
+        elif worker:
+            answer_stack_requests(contract.stack_file(self._folder, worker))
 
     def claim(self) -> None:
         """This process is the rank: the worker itself, or the child that calls init_process_group."""
-        worker = os.environ.get(contract.WORKER_VARIABLE)
+        worker = f"pid-{os.getpid()}" if self._watched else os.environ.get(contract.WORKER_VARIABLE)
         if self._channel.open or not worker or not self._channel.connect(f"{self._folder}/{contract.SOCKET}"):
             return
         os.environ[contract.CLAIMED_VARIABLE] = worker
+        hello: Message = {"type": "hello", "worker": worker, "pid": os.getpid()}
+        if self._watched:
+            os.environ[contract.WORKER_VARIABLE] = worker
+            os.environ[contract.CLAIMED_VARIABLE] = launchers.identity()
+            launchers.await_fate(self._folder)
+            hello |= {"placement": launchers.placement(), "spawn_index": self._spawn_index}
         self._progress.launcher_address = master_address()
         self._launched_world = os.environ.get("WORLD_SIZE", "")
         answer_stack_requests(contract.stack_file(self._folder, worker))
         self._crash_report = CrashReport(contract.crash_file(self._folder, worker))
-        self._channel.send(
-            {"type": "hello", "worker": worker, "pid": os.getpid(), "stdlib": self._ownership.stdlib}
-        )
+        self._channel.send(hello | {"stdlib": self._ownership.stdlib})
         if not self._audited:
             self._audited = True
             sys.addaudithook(self._audit)
             self._progress.watch_printed_errors()
-            sys.exit = self._telling(sys.exit, last_words=False)  # type: ignore[assignment]
-            os._exit = self._telling(os._exit, last_words=True)  # type: ignore[assignment]
-            os._exit.__module__ = "os"  # where pickle finds the stand-in
+            sys.exit = self._telling(sys.exit, last_words=False)
+            os._exit = self._telling(os._exit, last_words=True)
         self._thread = threading.Thread(target=self._run, name="elasticboard-probe", daemon=True)
         self._thread.start()
 
+    def _spawned(self, index: int) -> None:
+        """torch.multiprocessing is about to call the user's function in this process."""
+        with self._channel.harmless("a spawned process"):
+            self._spawn_index = index
+            self.claim()
+
+    def _joining(self, init: Message, method: str) -> None:
+        self.claim()
+        init["launcher_address"] = self._progress.launcher_address
+        if self._watched:
+            os.environ[contract.CLAIMED_VARIABLE] = launchers.identity()  # the script may have set RANK
+            call = {
+                "rank": init["rank"],
+                "world_size": init["world_size"],
+                "address": init["address"] or method,
+            }
+            self._channel.send({"type": "joining", "placement": launchers.placement(), **call})
+
     def _after_fork(self) -> None:
-        self._channel.close()
+        self._channel.forget()
+        self._spawn_index, self._script_told = None, False
         self._thread = None
         self._progress.thread = threading.get_ident()
         if self._crash_report:
@@ -128,6 +142,8 @@ class Probe:
 
     def _find_script(self) -> None:
         main = sys.modules.get("__main__")
+        if getattr(main, "__name__", "") == "__mp_main__":  # spawned: the script has no frame on the stack
+            return self._tell_script(getattr(main, "__file__", "<string>"))
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         while frame and not (
             frame.f_globals is getattr(main, "__dict__", None) and frame.f_code.co_name == "<module>"
@@ -135,11 +151,16 @@ class Probe:
             frame = frame.f_back
         if frame and not is_ours(file := frame.f_code.co_filename):
             self._main_frame = frame  # it keeps only globals alive, and tells the line of an early exit
-            self._ownership.main = "" if file.startswith("<") else os.path.dirname(os.path.abspath(file))
-            self._channel.send({"type": "script", "folder": self._ownership.main})
+            self._tell_script(file)
+        return None
+
+    def _tell_script(self, file: str) -> None:
+        self._script_told = True
+        self._ownership.main = "" if file.startswith("<") else os.path.dirname(os.path.abspath(file))
+        self._channel.send({"type": "script", "folder": self._ownership.main})
 
     def _tick(self) -> Message:
-        if self._main_frame is None:
+        if not self._script_told:
             self._find_script()
         progress = self._progress
         frame = sys._current_frames().get(progress.thread or 0)
@@ -191,24 +212,27 @@ class Probe:
         )
         self._send_snapshot("crash")
 
-    def _tell_ending(self, signal: int = 0) -> None:
+    def _tell_ending(self, signal: int = 0, code: int | None = None) -> None:
         self._channel.send(self._tick())
         frames = self._ownership.frames(walk(sys._getframe()))
-        self._channel.send({"type": "ending", "frames": frames, "signal": signal})
+        self._channel.send({"type": "ending", "frames": frames, "signal": signal, "code": code})
 
-    def _telling(self, leave: Callable[..., object], last_words: bool) -> Callable[..., object]:
+    def _telling(self, leave: Callable[..., object], last_words: bool) -> Any:
         def wrapper(*args: object, **kwargs: object) -> object:
             if self._channel.open and (last_words or threading.current_thread() is threading.main_thread()):
                 with self._channel.harmless("an exit"):
                     handled = sys.exception()
                     if isinstance(handled, Exception) and args and args[0]:  # printed, then sys.exit(1)
                         self._tell_error(handled)
-                    self._tell_ending()
+                    status = args[0] if args else None
+                    self._tell_ending(
+                        code=int(status) & 0xFF if isinstance(status, int) else int(status is not None)
+                    )
                     if last_words and not self._exit_told:
                         self._send_snapshot("exit")
             return leave(*args, **kwargs)
 
-        return functools.update_wrapper(_LikeBuiltin(wrapper), leave)
+        return stand_in(leave, wrapper)
 
     def _at_exit(self) -> None:
         if not self._channel.open:

@@ -30,7 +30,9 @@ class Transfer(NamedTuple):
 
 
 class Progress:
-    def __init__(self, channel: Channel, ownership: Ownership, on_init: Callable[[], None]) -> None:
+    def __init__(
+        self, channel: Channel, ownership: Ownership, on_init: Callable[[Message, str], None]
+    ) -> None:
         self._channel = channel
         self._ownership = ownership
         self._on_init = on_init
@@ -125,28 +127,30 @@ class Progress:
     def _note_init(self, arguments: dict[str, Any]) -> Message | None:
         if self.init and self.init["done"] and not self.left_at:
             return None  # torch refuses a second call
-        self._on_init()
         url = urlparse(arguments.get("init_method") or "env://")
         query = parse_qs(url.query)
 
         def resolved(name: str) -> int:
             given = arguments.get(name, -1)
-            return int(given if given != -1 else query.get(name, [os.environ.get(name.upper(), -1)])[0])
+            return int(
+                given if given not in (-1, None) else query.get(name, [os.environ.get(name.upper(), -1)])[0]
+            )
 
         addresses = {"env": master_address(), "tcp": url.netloc}
         self.retired_groups = set(torch_compat.counters())
         self.transfers, self.transfer, self.left_at = {}, None, None
         self.group_calls.clear()
-        self.init = {
+        init: Message = {
             "rank": resolved("rank"),
             "world_size": resolved("world_size"),
             "backend": str(arguments.get("backend") or ""),
             "address": addresses.get(url.scheme, "") if arguments.get("store") is None else "",
-            "launcher_address": self.launcher_address,
             "done": False,
             "where": self._here(),
         }
-        return self.init
+        self._on_init(init, f"file://{url.path}" if url.scheme == "file" else "")
+        self.init = init
+        return init
 
     def _note_group(self, arguments: dict[str, Any]) -> Message:
         name = str(arguments["group_name"])

@@ -13,11 +13,15 @@ from .contract import STACK_SIGNAL
 
 _FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _enable = faulthandler.enable
+_stack_files: list[int] = []
 
 
 def answer_stack_requests(path: str) -> None:
     """Forked children inherit this. Dumping all threads can crash a busy process; one is safe."""
-    faulthandler.register(STACK_SIGNAL, os.open(path, _FLAGS, 0o600), all_threads=False)
+    _stack_files.append(os.open(path, _FLAGS, 0o600))
+    faulthandler.register(STACK_SIGNAL, _stack_files[-1], all_threads=False)
+    while len(_stack_files) > 1:  # the monitor takes the open file to say whose child this is
+        os.close(_stack_files.pop(0))
 
 
 class CrashReport:

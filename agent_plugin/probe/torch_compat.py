@@ -1,6 +1,7 @@
 """Every private name of torch that the worker's side uses."""
 
 import contextlib
+import functools
 import json
 import pickle
 import sys
@@ -13,6 +14,8 @@ from .frames import Place
 
 C10D = "torch.distributed.distributed_c10d"
 DYNAMO = "torch._dynamo"
+SPAWN = "torch.multiprocessing.spawn"
+SPAWN_ENTRY = "_wrap"  # (fn, i, ...): what every process of mp.spawn runs
 NEW_GROUP_HELPER = "_new_process_group_helper"  # every way of creating a group leads here, on every rank
 
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
@@ -124,3 +127,14 @@ def outside_graphs(function: Callable[..., None]) -> Callable[..., None]:
 def hide_from_dynamo(_dynamo: ModuleType) -> None:
     """Keeps torch.compile from tracing the probe's wrappers."""
     sys.modules[f"{DYNAMO}.trace_rules"].add(__package__)
+
+
+def on_spawned(tell: Callable[[int], None], spawn: ModuleType) -> None:
+    entry = getattr(spawn, SPAWN_ENTRY)
+
+    @functools.wraps(entry)
+    def wrapper(function: object, index: int, *args: object) -> object:
+        tell(index)
+        return entry(function, index, *args)
+
+    setattr(spawn, SPAWN_ENTRY, wrapper)

@@ -124,6 +124,11 @@ def stalled_transport(scene: Scene, waits: Waits) -> Iterator[Finding]:
         )
         if point.op in ("broadcast", "reduce", "gather", "scatter"):
             advice = "Check that every rank passes the same `src` or `dst`. Else: " + advice
+        if point.op == "init_process_group" and scene.job.mode == "watch" and scene.round.number > 1:
+            advice = (
+                "After a restart, torchrun's workers can read the last round's addresses from its store. "
+                "Set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, or launch with `elasticboard run`."
+            )
         summary = (
             f"Every rank has arrived in {point.op}{place}, "
             f"and it has not completed for {format_duration(waited)}."
