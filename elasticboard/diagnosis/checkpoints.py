@@ -168,9 +168,23 @@ def _without_shard_numbers(item: Checkpoint, world_size: int, by_rank: bool) -> 
     return re.sub(r"\d+", blank, item.path)
 
 
+def _file_type(item: Checkpoint) -> str:
+    suffix = re.search(r"\.[a-z]+$", item.path)
+    return suffix[0] if suffix else ""
+
+
 def _disagreement(scene: Scene, by_rank: dict[int, list[Checkpoint]]) -> dict[str, list[int]] | None:
+    """One line of a framework's writes several files: the model on rank 0, and random states on all."""
     first = {rank: items[0] for rank, items in by_rank.items()}
+    if len({_file_type(item) for item in first.values()}) > 1:
+        return None
     for own_rank in (True, False):
+        names = (
+            {_without_shard_numbers(item, scene.world_size, own_rank) for item in items}
+            for items in by_rank.values()
+        )
+        if len({len(items) for items in by_rank.values()}) > 1 and set.intersection(*names):
+            return None
         sides = sides_by(first, lambda rank: _without_shard_numbers(first[rank], scene.world_size, own_rank))  # noqa: B023
         if len(sides) == 1:
             return None
