@@ -1,0 +1,83 @@
+"""Which job the user means, and its place in the world."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+
+import psutil
+
+from agent_plugin.attach import spy
+from agent_plugin.attach.discovery import Found, survey
+from agent_plugin.monitor.outside import children
+from agent_plugin.watch.errors import CannotObserve
+from elasticboard.events.text import format_ranks, plural
+
+
+def family(process: psutil.Process) -> list[psutil.Process]:
+    return [process, *children(process)]
+
+
+def _one(jobs: list[Found], where: str) -> Found:
+    if len(jobs) == 1:
+        return jobs[0]
+    listed = (
+        f"  elasticboard attach {job.launcher:<8} # {job.script}, {format_ranks(job.ranks)}" for job in jobs
+    )
+    raise CannotObserve(f"There are {len(jobs)} jobs {where}. Choose one:\n" + "\n".join(listed))
+
+
+def job_of(pid: int) -> Found:
+    """`pid` is a launcher, anything above one, or a rank."""
+    try:
+        process = psutil.Process(pid)
+        name = process.name()
+    except psutil.NoSuchProcess:
+        raise CannotObserve(f"There is no process {pid} on this host.") from None
+    found = survey(family(process))
+    partial = [job for job in found.jobs if len(job.ranks) == 1 and job.size != 1]
+    with contextlib.suppress(psutil.Error):
+        if (partial or not found.jobs) and (parent := process.parent()) and _may_launch(parent, partial):
+            wider = survey(family(parent)).jobs
+            if jobs := [job for job in wider if any(rank.pid == pid for rank in job.ranks.values())]:
+                return jobs[0]
+    if found.jobs:
+        return _one(found.jobs, f"below process {pid}")
+    if found.denied:
+        raise spy.denied(found.denied[0])
+    hint = " Its tasks run below slurmstepd: on each node, run `elasticboard attach`." * (name == "srun")
+    raise CannotObserve(f"Process {pid} ({name}) and those below it hold no rank of a PyTorch job.{hint}")
+
+
+def _may_launch(parent: psutil.Process, partial: list[Found]) -> bool:
+    """A shell's other children are other people's business."""
+    launched = any(job.launcher == parent.pid and len(job.expected) > 1 for job in partial)
+    return launched or "python" in os.path.basename(parent.exe())
+
+
+def only_job(processes: Iterable[psutil.Process]) -> Found:
+    found = survey(processes)
+    if found.jobs:
+        return _one(found.jobs, "on this host")
+    hidden = ""
+    if found.denied:
+        hidden = (
+            f" {plural(len(found.denied), 'Python program')} could not be read. {spy.denied(found.denied[0])}"
+        )
+    raise CannotObserve(f"Found no distributed PyTorch job on this host.{hidden}")
+
+
+def placed(job: Found, first_rank: int | None, world_size: int | None) -> Found:
+    """With what the user knows. A job that tells nothing of its size is taken to be all here."""
+    size = world_size or job.size or job.local_count
+    if not job.numbered:
+        if first_rank is None and size > job.local_count:
+            raise CannotObserve(
+                f"This host has {job.local_count} of the job's {size} ranks, and nothing says which. "
+                "Give the lowest with --first-rank."
+            )
+        ranks = {(first_rank or 0) + local: python for local, python in job.ranks.items()}
+        job = replace(job, ranks=ranks, expected=sorted(ranks), numbered=first_rank is not None)
+    if max(job.expected) >= size:
+        raise CannotObserve(f"Rank {max(job.expected)} does not fit a world of {size}. Give --world-size.")
+    return replace(job, size=size)

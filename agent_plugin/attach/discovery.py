@@ -1,0 +1,179 @@
+"""Finds the jobs among some processes, and which process is which rank."""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import psutil
+
+from agent_plugin.attach import calls, spy
+from agent_plugin.attach.processes import Python, is_alive, is_python
+from agent_plugin.watch.arrivals import launched_as, task_of
+from agent_plugin.watch.command import read_launch, whole
+from agent_plugin.watch.station import World
+
+_PACKAGES = ("/site-packages/", "/dist-packages/", "/lib/python")
+
+
+@dataclass(frozen=True)
+class Found:
+    """The part of one job that runs on this host."""
+
+    launcher: int
+    script: str
+    name: str
+    size: int | None  # of the world, where any process tells
+    ranks: dict[int, Python]
+    expected: list[int]  # also those that the launcher has started here and that are gone
+    local_count: int
+    numbered: bool = True  # False: `ranks` count from 0 on this host, whatever they are in the job
+
+    @property
+    def first(self) -> Python:
+        return self.ranks[min(self.ranks)]
+
+    @property
+    def placement(self) -> dict[str, str]:
+        return self.ranks[max(self.ranks)].placement  # Lightning's first rank was started with none
+
+
+@dataclass(frozen=True)
+class Survey:
+    jobs: list[Found]
+    denied: list[int]  # Python processes that may not be read
+
+
+def _best(claims: Iterable[tuple[int, Python]]) -> dict[int, Python]:
+    """Wrappers, loaders and helpers inherit a rank. It is the one that communicates, else the outermost."""
+    ordered = sorted(claims, key=lambda pair: (pair[1].talks, pair[1].has_torch, -len(pair[1].ancestors)))
+    return dict(sorted(dict(ordered).items()))
+
+
+def _named(launcher: int, words: list[str]) -> tuple[int, str, str]:
+    launch = read_launch(words, {})
+    return launcher, launch.script, launch.name
+
+
+def _launcher_of(rank: Python) -> int:
+    """Its nearest ancestor that is no wrapper script with the same rank."""
+    for pid in rank.ancestors:
+        with contextlib.suppress(psutil.Error):
+            if psutil.Process(pid).environ().get("RANK") == rank.environment.get("RANK") is not None:
+                continue
+        return pid
+    return rank.pid
+
+
+def _by_environment(pythons: list[Python], tasks: bool) -> Iterator[Found]:
+    """torchrun, Accelerate and DeepSpeed number their workers; srun and mpirun their tasks."""
+    worlds: dict[object, list[tuple[int, Python]]] = defaultdict(list)
+    for python in pythons:
+        if (task := task_of(python.placement)) and (tasks or launched_as(python.placement)):
+            step = [python.environment.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")]
+            worlds[World.of(task[1], python.placement), *step].append((task[0], python))
+    for members in worlds.values():
+        ranks = _best(members)
+        expected = set(ranks)
+        for rank, python in ranks.items():
+            lowest = rank - whole(python.placement.get("LOCAL_RANK"), 0)
+            expected |= set(range(lowest, lowest + whole(python.placement.get("LOCAL_WORLD_SIZE"), 0)))
+        first = ranks[min(ranks)]
+        _, size = task_of(first.placement) or (0, 0)
+        yield Found(*_named(_launcher_of(first), first.words), size, ranks, sorted(expected), len(expected))
+
+
+def _own_number(thread: spy.Thread, *names: str) -> int | None:
+    """A variable of the script's outermost function that has one."""
+    own = [at for at in reversed(thread.frames) if not any(part in at.filename for part in _PACKAGES)]
+    return next((value for name in names for at in own if (value := at.number(name)) is not None), None)
+
+
+def _family(parent: Python, members: dict[int, Python], stacks: dict[Python, spy.Thread]) -> Found:
+    """`members` are by local rank."""
+    count = max((parent in stacks and calls.spawned_count(stacks[parent])) or 0, max(members) + 1)
+    threads = {local: stacks[python] for local, python in members.items() if python in stacks}
+    inits = {local: call for local, one in threads.items() if (call := calls.init_call(one, {}))}
+    placement = members[max(members)].placement
+    sizes = [
+        *(call.world_size for call in inits.values()),
+        whole(placement.get("WORLD_SIZE"), 0),
+        *(_own_number(thread, "world_size") for thread in threads.values()),
+    ]
+    size = next((size for size in sizes if size and size >= count), None)
+    node = placement.get("NODE_RANK") or placement.get("GROUP_RANK")
+    told = {local: _own_number(thread, "global_rank", "rank") for local, thread in threads.items()}
+    offers = [
+        {0} if size == count else set(),
+        {call.rank - local for local, call in inits.items()},
+        {whole(node, 0) * count} if node else set(),
+        # A variable that equals the local rank may be just that.
+        {rank - local for local, rank in told.items() if rank is not None} - {0},
+    ]
+    first = next((min(offer) for offer in offers if len(offer) == 1 and min(offer) >= 0), None)
+    ranks = {(first or 0) + local: python for local, python in members.items()}
+    return Found(*_named(parent.pid, parent.words), size, ranks, sorted(ranks), count, first is not None)
+
+
+def _by_family(pythons: list[Python], stacks: dict[Python, spy.Thread]) -> Iterator[Found]:
+    """mp.spawn, plain multiprocessing and Lightning, whose first rank starts the others."""
+    families: dict[int, list[tuple[int, Python]]] = defaultdict(list)
+    by_pid = {python.pid: python for python in pythons}
+    communicating = {
+        one for one, thread in stacks.items() if one.talks or thread.frame(calls.INIT, calls.C10D)
+    }
+    for python, thread in stacks.items():
+        parent = by_pid.get(python.parent)
+        local = calls.spawn_index(thread)
+        if parent in stacks and local is not None and local == calls.spawn_index(stacks[parent]):
+            continue  # forked by a rank
+        if local is None and parent and "LOCAL_RANK" in python.environment:
+            local = whole(python.environment["LOCAL_RANK"], 0) or None
+        if local is None and parent and python in communicating and parent not in communicating:
+            call = calls.init_call(thread, {})
+            local = call.rank if call else _own_number(thread, "global_rank", "rank")
+        if local is not None and parent:
+            families[parent.pid].append((local, python))
+    for pid, members in families.items():
+        if by_pid[pid] in communicating:
+            members.append((0, by_pid[pid]))
+        if communicating.intersection(python for _, python in members):
+            yield _family(by_pid[pid], _best(members), stacks)
+
+
+def _main_thread(python: Python) -> spy.Thread | None:
+    with contextlib.suppress(spy.Unreadable):
+        return spy.dump(python.pid)[0]
+    return None
+
+
+def _apart_from(pythons: list[Python], jobs: list[Found]) -> list[Python]:
+    """Without the ranks of these jobs, their launchers and their helpers."""
+    ranks = [python for job in jobs for python in job.ranks.values()]
+    pids, above = {python.pid for python in ranks}, {pid for python in ranks for pid in python.ancestors}
+    return [one for one in pythons if one.pid not in pids | above and pids.isdisjoint(one.ancestors)]
+
+
+def survey(processes: Iterable[psutil.Process]) -> Survey:
+    pythons, denied = [], []
+    for process in processes:
+        if process.pid != os.getpid() and is_python(process) and is_alive(process):
+            try:
+                pythons.append(Python.of(process))
+            except psutil.AccessDenied:
+                denied.append(process.pid)
+            except psutil.Error:
+                continue
+    talking = {python.pid for python in pythons if python.talks}
+    pythons = [python for python in pythons if python.talks or talking.isdisjoint(python.ancestors)]
+    jobs = list(_by_environment(pythons, tasks=False))
+    rest = [python for python in _apart_from(pythons, jobs) if python.has_torch]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        stacks = {
+            one: thread for one, thread in zip(rest, pool.map(_main_thread, rest), strict=True) if thread
+        }
+    jobs += _by_family(pythons, stacks)
+    jobs += _by_environment(_apart_from(rest, jobs), tasks=True)
+    return Survey(jobs, denied)

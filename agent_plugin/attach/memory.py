@@ -1,0 +1,38 @@
+"""This host's own story, kept so that a log which cannot be written costs no verdict."""
+
+import itertools
+import threading
+import time
+
+from msgspec.structs import replace
+
+from elasticboard.events import Event, Pulse, Record
+from elasticboard.feed import Moment
+from elasticboard.log import Log, Recorder
+from elasticboard.state import Job
+
+
+class RememberingRecorder(Recorder):
+    def __init__(self, log: Log, node: str) -> None:
+        super().__init__(log, node)
+        self._story = Job("")
+        self._numbers = itertools.count(1)
+        self._remembering = threading.Lock()
+
+    def emit(self, event: Event) -> None:
+        self._remember(event)
+        super().emit(event)
+
+    def pulse(self, pulse: Pulse) -> None:
+        self._remember(replace(pulse, kept=False))
+        super().pulse(pulse)
+
+    def moment(self) -> Moment:
+        return Moment(self._story, time.time())
+
+    def _remember(self, record: Record) -> None:
+        with self._remembering:
+            stamps = {"time": time.time(), "seq": next(self._numbers), "round": record.round or self.round}
+            self._story = self._story.extended(
+                [replace(record, node=self.node, writer=self.writer, **stamps)]
+            )

@@ -1,0 +1,129 @@
+"""One rank, sampled from outside. Its samples stand in for a probe's ticks and answers."""
+
+import contextlib
+import os
+import re
+import time
+from typing import Any
+
+import msgspec
+import psutil
+
+from agent_plugin.attach import calls, processes, spy
+from agent_plugin.monitor import outside
+from agent_plugin.monitor.evidence import MAX_CHILDREN
+from agent_plugin.monitor.messages import Tick
+from agent_plugin.monitor.pace import Pace
+from agent_plugin.monitor.worker import Worker
+from agent_plugin.probe.frames import Ownership, Place
+from agent_plugin.probe.snapshot import MAX_THREADS
+from elasticboard.events import Call
+from elasticboard.events.evidence import GPU_WAIT
+
+_STDLIB = re.compile(r"(.*/lib(?:64)?/python3\.\d+t?)/(?!site-packages/|dist-packages/)")
+
+
+class Sampled(Worker):
+    """With no counters to read, progress is any sign that it has entered or left a communication."""
+
+    def __init__(self, python: processes.Python, round: int, rank: int, script: str) -> None:
+        super().__init__(f"pid-{python.pid}", round, rank, Pace(time.monotonic()), pid=python.pid)
+        self.process = self._target = python.process
+        self.unreadable = ""  # why the latest sample failed
+        self._placement = python.placement
+        self._on_gpu = processes.uses_gpu(python.pid)
+        self._threads: list[spy.Thread] = []
+        self._call: Call | None = None
+        self._mark: object = None
+        self._moves = 1
+        self._folder = ""
+        with contextlib.suppress(psutil.Error):
+            self._folder = python.process.cwd()
+        main = os.path.dirname(os.path.join(self._folder, script)) if script.endswith(".py") else self._folder
+        self.ownership = Ownership(self.ownership.stdlib, os.path.normpath(main))
+
+    @property
+    def alive(self) -> bool:
+        return processes.is_alive(self._target)
+
+    @property
+    def seen(self) -> bool:
+        return bool(self._threads) and not self.unreadable
+
+    def _dump(self, pid: int) -> list[spy.Thread]:
+        threads = spy.dump(pid)
+        for frame in (frame for thread in threads for frame in thread.frames):
+            if not frame.filename.startswith("<"):
+                frame.filename = os.path.join(self._folder, frame.filename)
+            if stdlib := _STDLIB.match(frame.filename):
+                self.ownership.stdlib = stdlib[1]
+        return threads
+
+    def _training_thread_first(self, threads: list[spy.Thread]) -> list[spy.Thread]:
+        """The main one, unless that only waits for another that communicates."""
+        if threads[0].frames[0].filename.endswith("/threading.py"):
+            return sorted(threads, key=lambda thread: not calls.communication(thread, on_gpu=False))
+        return threads
+
+    def sample(self) -> None:
+        try:
+            self._threads, self.unreadable = self._training_thread_first(self._dump(self.pid)), ""
+        except spy.Unreadable as error:
+            self.unreadable = str(error)
+            return
+        thread = self._threads[0]
+        places = _places(thread)
+        stopped = self.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        self._call = None if stopped else calls.communication(thread, self._on_gpu)
+        own = [place for place in places if self.ownership.is_user(place[0])]
+        mark = self._mark_of(thread, own)
+        self._moves, self._mark = self._moves + (mark != self._mark), mark
+        tick = Tick(
+            completed=self._moves,
+            calls=self._moves,
+            stack=hash(tuple(places)),
+            where=own[0] if own else None,
+            waiting=self._call is not None,
+            importing=False,
+        )
+        self.pace.add(tick, time.monotonic())
+
+    def _mark_of(self, thread: spy.Thread, own: list[Place]) -> object:
+        """Equal for as long as the thread stays in one and the same call, not one a step at that line."""
+        if not (call := self._call):
+            return None
+        if call.op in calls.FORMING:  # these poll
+            return call, own
+        variables = hash(tuple(local for frame in thread.frames for local in frame.locals or ()))
+        polls = self._on_gpu and call.op not in ("backward", GPU_WAIT)
+        return call, own, variables, 0 if polls else processes.wakeups(self.pid, thread.os_thread_id)
+
+    def _children(self) -> list[dict[str, Any]]:
+        stacks = []
+        for child in outside.children(self._target)[:MAX_CHILDREN]:
+            with contextlib.suppress(spy.Unreadable, psutil.Error):
+                # Lightning's other ranks are children of the first.
+                if processes.is_python(child) and not processes.Python.of(child).talks:
+                    places = _places(self._dump(child.pid)[0])
+                    if not places[0][0].endswith("resource_tracker.py"):
+                        stacks.append({"frames": self.ownership.frames(places), "pid": child.pid})
+        return stacks
+
+    def answer(self, with_children: bool) -> dict[str, Any]:
+        """The latest sample, as a probe would send it."""
+        first, owner = self._threads[0], self.ownership
+        init = msgspec.to_builtins(calls.init_call(first, self._placement))
+        return {
+            "via": "py-spy",
+            "stacks": [
+                {"frames": owner.frames(_places(thread)), "thread": thread.thread_name or ""}
+                for thread in self._threads[: MAX_THREADS + 1]
+            ],
+            "children": self._children() if with_children else [],
+            "init": init and init | {"where": owner.where(_places(first))},
+            "inside": self._call,
+        }
+
+
+def _places(thread: spy.Thread) -> list[Place]:
+    return [frame.place for frame in thread.frames]

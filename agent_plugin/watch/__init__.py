@@ -1,0 +1,1 @@
+"""`elasticboard watch`: full probes in a job that another launcher starts. Imports no torch."""

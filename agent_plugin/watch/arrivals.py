@@ -1,0 +1,143 @@
+"""A process whose probe has called: which rank it is, and how it ended."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from agent_plugin.monitor.evidence import crash_report
+from agent_plugin.monitor.messages import Hello
+from agent_plugin.monitor.pace import Pace
+from agent_plugin.monitor.worker import Worker
+from agent_plugin.probe import contract
+from agent_plugin.watch.command import whole
+from agent_plugin.watch.station import World
+
+_FATAL = {
+    "Segmentation fault": signal.SIGSEGV,
+    "Aborted": signal.SIGABRT,
+    "Bus error": signal.SIGBUS,
+    "Floating": signal.SIGFPE,
+    "Illegal instruction": signal.SIGILL,
+}
+_EXIT_CODE_FIELD = 49  # of /proc/PID/stat, counted from the one after the name
+
+
+@dataclass(frozen=True)
+class Claim:
+    rank: int
+    world: World
+
+
+def task_of(placement: Mapping[str, str]) -> tuple[int, int] | None:
+    """(number, count) among a scheduler's tasks."""
+    pairs = (
+        (placement.get(number, ""), placement.get(count, "")) for number, count in contract.TASK_VARIABLES
+    )
+    return next(((int(one), int(of)) for one, of in pairs if one.isdecimal() and of.isdecimal()), None)
+
+
+def launched_as(placement: Mapping[str, str]) -> Claim | None:
+    """Launchers of ranks set all three. One that is itself started with RANK has no LOCAL_RANK."""
+    if not all(placement.get(name, "").isdecimal() for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")):
+        return None
+    return Claim(int(placement["RANK"]), World.of(int(placement["WORLD_SIZE"]), placement))
+
+
+class Arrival(Worker):
+    """It may be a rank, a launcher, or a helper that has inherited a rank's environment."""
+
+    def __init__(self, hello: Hello, folder: str, interrupted: Callable[[], bool]) -> None:
+        self.arrived = time.monotonic()
+        super().__init__(hello.worker, 0, -1, Pace(self.arrived), pid=hello.pid)
+        self._hello = hello
+        self._folder = folder
+        self._interrupted = interrupted
+        self.ancestors: list[int] = []  # its parent first
+        self.joined_at = self.died = 0.0  # when each was first seen
+        self._targets = [hello.pid]
+        self.attach(hello.pid)
+        with contextlib.suppress(psutil.Error, OSError):
+            self.ancestors = [parent.pid for parent in psutil.Process(hello.pid).parents()]
+            self._targets.append(-os.getpgid(hello.pid))
+
+    @property
+    def placement(self) -> dict[str, str]:
+        return self.joining.placement if self.joining else self._hello.placement
+
+    @property
+    def local_rank(self) -> int | None:
+        if self._hello.spawn_index is not None:
+            return self._hello.spawn_index
+        return int(told) if (told := self.placement.get("LOCAL_RANK", "")).isdecimal() else None
+
+    @property
+    def launched(self) -> Claim | None:
+        return launched_as(self._hello.placement) if self._hello.spawn_index is None else None
+
+    @property
+    def joined(self) -> Claim | None:
+        if not (call := self.joining):
+            return None
+        task, tasks = task_of(call.placement) or (0, 1)  # MPI, and a store that knows, leave them open
+        size = call.world_size if call.world_size > 0 else tasks
+        return Claim(call.rank if call.rank >= 0 else task, World.of(size, call.placement, call.address))
+
+    @property
+    def restarts(self) -> int:
+        return whole(self.placement.get("TORCHELASTIC_RESTART_COUNT"), 0)
+
+    @property
+    def alive(self) -> bool:
+        ended = self.status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+        return not ended and bool(self.process and self.process.is_running())
+
+    def is_peer_of(self, other: "Arrival") -> bool:
+        """Siblings, or Lightning's way: the first rank starts the rest."""
+        mine, its = self.ancestors[:1], other.ancestors[:1]
+        return mine == its or mine == [other.pid] or its == [self.pid]
+
+    def _notes(self, what: str) -> list[int]:
+        lines: list[str] = []
+        for target in self._targets:
+            with contextlib.suppress(OSError):
+                lines += Path(contract.fate_file(self._folder, target)).read_text().splitlines()
+        return [int(line.split()[1]) for line in lines if line.startswith(what + " ")]
+
+    def dismissed(self) -> bool:
+        return self._interrupted() or self.signalled
+
+    @property
+    def signalled(self) -> bool:
+        return any(sender in self.ancestors for sender in self._notes(contract.SIGNALLED))
+
+    def reaped_with(self) -> int | None:
+        """Its return code, from its launcher or, until that has asked, from the kernel."""
+        with contextlib.suppress(OSError, IndexError, ValueError):
+            fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+            # The kernel shows 0 to those who may not know.
+            if fields[0] == "Z" and (status := int(fields[_EXIT_CODE_FIELD])):
+                return os.waitstatus_to_exitcode(status)
+        return next(iter(self._notes(contract.REAPED)), None)
+
+    def by_its_own_account(self) -> int | None:
+        """Its return code where the parent is no Python. None: it had no time for last words."""
+        headline = crash_report(self, self._folder).partition("\n")[0]
+        if fatal := next((number for text, number in _FATAL.items() if text in headline), None):
+            return -fatal
+        if self.error or not (ending := self.ending):
+            return 1 if self.error else None
+        return -ending.signal or ending.code or 0
+
+    def forget(self) -> None:
+        for path in (
+            contract.fate_file(self._folder, self.pid),
+            contract.crash_file(self._folder, self.token),
+            contract.stack_file(self._folder, self.token),
+        ):
+            Path(path).unlink(missing_ok=True)

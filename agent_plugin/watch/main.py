@@ -1,0 +1,91 @@
+"""Sets the watcher up around a command."""
+
+import contextlib
+import os
+import shutil
+import socket
+import sys
+from typing import NoReturn
+
+from agent_plugin.environment import recorded
+from agent_plugin.identity import launch_key, node_name
+from agent_plugin.monitor.safety import harmless
+from agent_plugin.watch import srun
+from agent_plugin.watch.command import read_launch, whole
+from agent_plugin.watch.errors import CannotObserve
+from agent_plugin.watch.options import Options
+from agent_plugin.watch.relay import Relay, leave_as
+from agent_plugin.watch.watcher import Watcher
+from elasticboard.events import NodeStarted
+from elasticboard.events.text import printable
+from elasticboard.log import Recorder, open_log
+from elasticboard.reaper import Reaper
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"[elasticboard] {printable(text)}", file=sys.stderr)
+
+
+def _check(program: str) -> None:
+    """The exit codes are a shell's."""
+    if shutil.which(program):
+        return
+    if os.path.exists(program):
+        hint = f" Try `elasticboard watch -- python {program}`." * program.endswith(".py")
+        raise CannotObserve(f"{program} is not a command that can be run.{hint}", 126)
+    raise CannotObserve(f"There is no command {program!r}.", 127)
+
+
+def _step_key() -> str | None:
+    """Equal in the tasks of one srun."""
+    several = whole(os.environ.get("SLURM_STEP_NUM_TASKS"), 1) > 1
+    return launch_key("step", os.environ.get("SLURM_STEP_ID")) if several else None
+
+
+def watch(words: list[str], options: Options) -> NoReturn:
+    _check(words[0])
+    log, launch = open_log(options.log), read_launch(words, os.environ)
+    if os.path.basename(words[0]) == "srun":
+        inner = [sys.executable, "-m", "elasticboard", "watch", *options.for_tasks()]
+        os.execvp(words[0], srun.turned_inside_out(words, inner))
+    name = options.name or launch.name
+    recorder = Recorder(log, options.node or node_name(launch_key("watch", log.source, name)))
+    recorder.emit(
+        NodeStarted(
+            name=name,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            script=launch.script,
+            endpoint=launch.endpoint,
+            min_nodes=launch.min_nodes,
+            max_nodes=launch.max_nodes,
+            nproc=launch.nproc,
+            max_restarts=launch.max_restarts,
+            hang_timeout=options.hang_timeout,
+            env=recorded(os.environ),
+            mode="watch",
+        )
+    )
+    try:
+        watcher = Watcher(recorder, name, [key for key in (launch.key, _step_key()) if key])
+        reaper, relay = Reaper(watcher.monitor.folder), Relay(watcher.interrupt)
+    except OSError as error:  # watching must not harm training
+        _say(f"Cannot watch: {error}. The command runs without.")
+        os.execvp(words[0], words)
+    try:
+        pid, returncode = relay.run(words, os.environ | watcher.monitor.environment())
+    except CannotObserve as error:
+        _say(str(error))
+        pid, returncode = 0, error.exit_code
+    with harmless(recorder, "end the log"):
+        watcher.finish(pid, returncode)
+        if watcher.reporter.verdict:
+            _say(f"ERROR {watcher.reporter.verdict}")
+        elif pid and not watcher.saw_ranks:
+            _say(
+                "Saw no rank: no Python below the command on this host called init_process_group. "
+                "The probe needs PYTHONPATH, so put `watch` inside any container, ssh or mpirun."
+            )
+        reaper.close()
+    leave_as(returncode)

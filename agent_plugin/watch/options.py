@@ -1,0 +1,16 @@
+"""The flags that `watch` and `attach` share."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    log: str | None
+    name: str | None
+    node: str | None
+    hang_timeout: float
+
+    def for_tasks(self) -> list[str]:
+        """As flags for a watcher in each task of a scheduler. Every one finds its own node's name."""
+        given = {"--board-log": self.log, "--board-name": self.name, "--hang-timeout": self.hang_timeout}
+        return [f"{flag}={value}" for flag, value in given.items() if value]

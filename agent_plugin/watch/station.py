@@ -1,0 +1,206 @@
+"""An observer's place in the log. With no rendezvous of their own, nodes find each other there."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+from agent_plugin.identity import launch_key
+from agent_plugin.monitor.safety import harmless
+from agent_plugin.reporter import Reporter
+from agent_plugin.watch.command import everywhere, whole
+from elasticboard import events as ev
+from elasticboard.feed import Moment
+from elasticboard.log import CommandReader, LogError, Recorder, new_job_id
+from elasticboard.state import Round, refusal, result_of
+
+T = TypeVar("T")
+
+PATIENCE = 3.0  # seconds for the log to answer; then this node goes by what it knows itself
+LAST_WRITES = 2.0  # seconds by which a log that does not answer may hold up an exit
+RENEW_EVERY = 1.0  # seconds
+POLL = 0.2  # seconds between looks for commands
+SUCCESSION_EVERY = 3.0  # seconds between a troubled node's checks that somebody leads
+
+
+@dataclass(frozen=True)
+class World:
+    """What all ranks of one round have in common."""
+
+    size: int
+    master: str
+    run_id: str = ""
+
+    @classmethod
+    def of(cls, size: int, placement: Mapping[str, str], address: str = "") -> "World":
+        told = f"{placement.get('MASTER_ADDR', '')}:{placement.get('MASTER_PORT', '')}"
+        master = (address or told).rpartition("@")[2]
+        return cls(size, "" if master == ":" else master, placement.get("TORCHELASTIC_RUN_ID", ""))
+
+
+def seat(world: World, ranks: list[int], placement: Mapping[str, str], restarts: int = 0) -> ev.RoundStarted:
+    """Where the launcher does not number the nodes, they are taken to be equal in size."""
+    return ev.RoundStarted(
+        group_rank=whole(placement.get("GROUP_RANK") or placement.get("NODE_RANK"), min(ranks) // len(ranks)),
+        nodes=whole(placement.get("GROUP_WORLD_SIZE"), -(-world.size // len(ranks))),
+        world_size=world.size,
+        ranks=tuple(sorted(ranks)),
+        restarts=restarts,
+        master=world.master,
+    )
+
+
+def round_to_join(latest: Round | None, own: int, world: World, pids: Mapping[int, int], host: str) -> int:
+    """Launchers share no count of rounds. The newest is ours if we are new to it and fit in.
+
+    `own` is this node's last round, and `pids` are its workers by rank.
+    """
+    if not latest or latest.number <= own:
+        return own + 1
+    known = {rank: (worker.host, worker.pid) for rank, worker in latest.workers.items()}
+    taken = any(known.get(rank, (host, pid)) != (host, pid) for rank, pid in pids.items())
+    fits = latest.world_size == world.size and not taken
+    return latest.number if fits else latest.number + 1
+
+
+def _within(seconds: float, ask: Callable[[], T]) -> T | None:
+    answer: Future[T] = Future()
+    threading.Thread(target=lambda: answer.set_result(ask()), name="elasticboard-log", daemon=True).start()
+    with contextlib.suppress(TimeoutError):
+        return answer.result(seconds)
+    return None
+
+
+class Station:
+    """Names the job and its rounds, decides who reports, and answers `stacks`."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        reporter: Reporter,
+        name: str,
+        mode: ev.Mode,
+        troubled: Callable[[], bool],
+        take_stacks: Callable[[], None],
+    ) -> None:
+        self._recorder = recorder
+        self._reporter = reporter
+        self._name = name
+        self._mode = mode
+        self._troubled = troubled
+        self._take_stacks = take_stacks
+        self._own = self._job = new_job_id(name)
+        self._launch_keys: list[str] = []
+        self._world_key: str | None = None
+        self._settled = self._left = False
+        self._claiming = threading.Lock()
+        self._seat: ev.RoundStarted | None = None
+        self._commands: tuple[str, CommandReader] | None = None
+
+    def open(self, keys: list[str]) -> None:
+        """Show this node before it has ranks, together with those that have one of these keys."""
+        self._launch_keys = keys
+        if not keys:
+            self._recorder.attach(self._own, final=False)
+        for name, loop in (("claims", self._run_claims), ("commands", self._run_commands)):
+            threading.Thread(target=loop, name=f"elasticboard-{name}", daemon=True).start()
+
+    def moment(self) -> Moment | None:
+        return _within(PATIENCE, self._reporter.moment)
+
+    def join(self, world: World, alone: bool, key: str | None = None) -> Moment | None:
+        """Settle the job for a new round, and give it as the log has it. `key` outlasts the round."""
+        if key and key not in self._launch_keys:
+            self._launch_keys = [key, *self._launch_keys]
+        if alone and not key:
+            self._job, self._settled = self._job if self._settled else self._own, True
+            self._recorder.attach(self._job)
+            return None
+        place = everywhere(world.master) or self._name
+        stale, self._world_key = self._world_key, launch_key(self._mode, place, world.run_id, world.size)
+        _within(PATIENCE, lambda: self._claim(release=[stale] if stale and stale != self._world_key else []))
+        return self.moment()
+
+    def sit(self, round: int, seat: ev.RoundStarted) -> None:
+        self._recorder.round, self._seat = round, seat
+        self._recorder.emit(seat)
+        self._lead(0 in seat.ranks)
+
+    def close(self, exited: ev.NodeExited) -> bool:
+        """Whether the log has taken it all."""
+        self._left = True
+        self._recorder.attach(self._job)
+        self._recorder.emit(exited)
+        _within(1.0, lambda: self._claim(release=self._keys))
+        return self._recorder.flush(LAST_WRITES)
+
+    @property
+    def _keys(self) -> list[str]:
+        return [*self._launch_keys, *filter(None, [self._world_key])]
+
+    def _lead(self, leads: bool) -> None:
+        self._reporter.begin_round(self._recorder.round, (lambda cause: None) if leads else None)
+
+    def _claim(self, release: list[str]) -> None:
+        """Each key's answer is the next one's proposal, and the world's key has the last word."""
+        log, final = self._recorder.log, self._world_key is not None
+        with self._claiming:
+            with contextlib.suppress(OSError, LogError):  # the recorder says what is wrong with the log
+                for key in release:
+                    log.release(key)
+                for key in () if self._left else self._keys:
+                    job = log.claim(key, self._job)
+                    if not self._settled:
+                        self._job = job
+                    elif job != self._job and self._world_key:  # so that a node which comes later finds us
+                        log.release(key)
+                        log.claim(key, self._job)
+            self._settled = self._settled or final
+            self._recorder.attach(self._job, self._settled)
+
+    def _run_claims(self) -> None:
+        while not self._left:
+            with harmless(self._recorder, "find the other nodes"):
+                if self._keys:
+                    self._claim(release=[])
+            time.sleep(RENEW_EVERY)
+
+    def _run_commands(self) -> None:
+        checked = time.monotonic()
+        while not self._left:
+            time.sleep(POLL)
+            with harmless(self._recorder, "read commands"), contextlib.suppress(LogError):
+                commands = self._new_commands()
+                if commands or (self._troubled() and time.monotonic() - checked > SUCCESSION_EVERY):
+                    checked = time.monotonic()
+                    self._answer(commands)
+
+    def _new_commands(self) -> list[ev.Command]:
+        if not (job := self._recorder.job):
+            return []
+        if not self._commands or self._commands[0] != job:
+            self._commands = job, self._recorder.log.commands(job)
+        return self._commands[1].poll()
+
+    def _answer(self, commands: list[ev.Command]) -> None:
+        if not (moment := self._reporter.moment()):
+            return
+        job, states = moment.job, moment.job.node_states(moment.now)
+        seats = sorted(job.round.seats.values(), key=lambda seat: seat.ranks) if job.round else []
+        present = [
+            name
+            for name in (*(seat.node for seat in seats), *states)
+            if states[name] in ("active", "waiting")
+        ]
+        first = present[:1] == [self._recorder.node]
+        if self._seat and self._recorder.round == job.round_number and not self._left:
+            self._lead(first or 0 in self._seat.ranks)
+        for command in commands:
+            reason = refusal(job, command, moment.now) or (None if job.round else "No workers are running.")
+            if not reason:
+                self._take_stacks()
+            if first and not result_of(job, command):
+                self._recorder.emit(ev.CommandResult(command, done=not reason, detail=reason or ""))

@@ -1,0 +1,94 @@
+"""The commands for jobs that something else has launched: watch and attach."""
+
+import argparse
+import contextlib
+import math
+import sys
+from collections.abc import Callable
+
+from agent_plugin.watch.errors import CannotObserve
+from agent_plugin.watch.options import Options
+from elasticboard.cli.printing import say
+from elasticboard.events import DEFAULT_HANG_TIMEOUT
+from elasticboard.events.text import printable
+
+
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "run any launcher's command with probes in its ranks"
+    usage = "%(prog)s [options] -- COMMAND ..."
+    watching = commands.add_parser("watch", help=summary, description=summary, usage=usage)
+    watching.set_defaults(run=_plainly(watch))
+    watching.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="with its arguments")
+    summary = "diagnose a job that is running now, from its stacks"
+    attaching = commands.add_parser("attach", help=summary, description=summary)
+    attaching.set_defaults(run=_plainly(attach))
+    attaching.add_argument(
+        "pid",
+        nargs="?",
+        type=_number,
+        metavar="PID",
+        help="the launcher's (default: the one job on this host)",
+    )
+    attaching.add_argument("--once", action="store_true", help="exit after the first verdict")
+    attaching.add_argument(
+        "--first-rank",
+        type=_number,
+        metavar="N",
+        help="this host's lowest rank, for mp.spawn on several hosts",
+    )
+    attaching.add_argument("--world-size", type=_number, metavar="N", help="the job's, for the same case")
+    for parser in (watching, attaching):
+        add = parser.add_argument
+        add(
+            "--board-log",
+            metavar="SOURCE",
+            help="the log (default: $ELASTICBOARD_LOG, else ./elasticboard-logs)",
+        )
+        add("--board-name", metavar="NAME", help="the job's name (default: the script's)")
+        add("--board-node", metavar="NAME", help="this node's name (default: the host's)")
+        add(
+            "--hang-timeout",
+            type=_seconds,
+            default=DEFAULT_HANG_TIMEOUT,
+            metavar="S",
+            help="seconds after which a stall with no sign of life counts as a hang (default: %(default)g)",
+        )
+
+
+def _number(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 10):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of up to nine digits")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+def _plainly(command: Callable[[argparse.Namespace, Options], int]) -> Callable[[argparse.Namespace], int]:
+    def run(args: argparse.Namespace) -> int:
+        try:
+            return command(args, Options(args.board_log, args.board_name, args.board_node, args.hang_timeout))
+        except CannotObserve as error:
+            print(f"elasticboard: {printable(str(error))}", file=sys.stderr)
+            return error.exit_code
+
+    return run
+
+
+def watch(args: argparse.Namespace, options: Options) -> int:
+    from agent_plugin.watch import main
+
+    words = args.command[args.command[:1] == ["--"] :]
+    if not words:
+        raise CannotObserve("Give a command, as in `elasticboard watch -- torchrun train.py`.")
+    main.watch(words, options)
+
+
+def attach(args: argparse.Namespace, options: Options) -> int:
+    from agent_plugin.attach import main
+
+    return main.attach(main.find(args.pid, args.first_rank, args.world_size), args.once, options, say)
