@@ -10,7 +10,7 @@ from elasticboard.log import LogError
 
 
 def _parser() -> argparse.ArgumentParser:
-    from elasticboard.cli import board, control, keeping, launch, reading
+    from elasticboard.cli import board, control, keeping, launch, observe, reading
 
     parser = argparse.ArgumentParser(
         prog="elasticboard",
@@ -18,7 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     commands.add_parser("run", help="run one node; a drop-in for torchrun")
-    for module in (launch, board, reading, control, keeping):
+    for module in (observe, launch, board, reading, control, keeping):
         module.add_commands(commands)
     return parser
 

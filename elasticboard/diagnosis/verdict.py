@@ -18,6 +18,7 @@ from elasticboard.diagnosis import (
     mismatches,
     performance,
     rendezvous,
+    sightings,
     startup,
 )
 from elasticboard.diagnosis.scene import Scene
@@ -33,6 +34,8 @@ def _hang(scene: Scene, waits: Waits) -> Finding | None:
     """The rules run from the most specific to the least, and the first that fits explains the rest."""
     if not scene.stuck:
         return None
+    if scene.job.mode == "attach":
+        return sightings.from_stacks(scene)
     found = chain(
         (item for item in startup.contradictions(scene, scene.stuck, failed=False) if item.blocking),
         mismatches.deadlocked_by_mismatch(scene, waits),
@@ -81,7 +84,7 @@ def _story(scene: Scene, now: float) -> Finding | None:
 def _aftermath(scene: Scene) -> list[str]:
     ending, config = scene.round.ending, scene.job.config
     facts = checkpoints.cut_short(scene)
-    if ending and ending.action == "fail" and config:
+    if ending and ending.action == "fail" and config and (config.mode == "run" or config.max_restarts):
         if ending.reason == "hang" and config.on_hang == "fail":
             facts.append("The job was ended because of --on-hang fail.")
         elif config.max_restarts:
