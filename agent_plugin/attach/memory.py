@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import time
 
 from msgspec.structs import replace
 
@@ -28,11 +27,15 @@ class RememberingRecorder(Recorder):
         super().pulse(pulse)
 
     def moment(self) -> Moment:
-        return Moment(self._story, time.time())
+        return Moment(self._story, self.clock.local())
 
     def _remember(self, record: Record) -> None:
         with self._remembering:
-            stamps = {"time": time.time(), "seq": next(self._numbers), "round": record.round or self.round}
+            stamps = {
+                "time": self.clock.local(),
+                "seq": next(self._numbers),
+                "round": record.round or self.round,
+            }
             self._story = self._story.extended(
                 [replace(record, node=self.node, writer=self.writer, **stamps)]
             )

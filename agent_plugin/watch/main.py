@@ -8,7 +8,7 @@ import sys
 from typing import NoReturn
 
 from agent_plugin.environment import recorded
-from agent_plugin.identity import launch_key, node_name
+from agent_plugin.identity import launch_key, node_name, scheduled_name
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.watch import srun
 from agent_plugin.watch.command import read_launch, whole
@@ -49,7 +49,7 @@ def watch(words: list[str], options: Options) -> NoReturn:
     if os.path.basename(words[0]) == "srun":
         inner = [sys.executable, "-m", "elasticboard", "watch", *options.for_tasks()]
         os.execvp(words[0], srun.turned_inside_out(words, inner))
-    name = options.name or launch.name
+    name = options.name or scheduled_name() or launch.name
     recorder = Recorder(log, options.node or node_name(launch_key("watch", log.source, name)))
     recorder.emit(
         NodeStarted(

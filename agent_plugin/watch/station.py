@@ -15,7 +15,7 @@ from agent_plugin.watch.command import everywhere, whole
 from elasticboard import events as ev
 from elasticboard.feed import Moment
 from elasticboard.log import CommandReader, LogError, Recorder, new_job_id
-from elasticboard.state import Round, refusal, result_of
+from elasticboard.state import Round, is_genuine, refusal, result_of
 
 T = TypeVar("T")
 
@@ -99,6 +99,7 @@ class Station:
         self._claiming = threading.Lock()
         self._seat: ev.RoundStarted | None = None
         self._commands: tuple[str, CommandReader] | None = None
+        self._seen: set[str] = set()
 
     def open(self, keys: list[str]) -> None:
         """Show this node before it has ranks, together with those that have one of these keys."""
@@ -183,7 +184,10 @@ class Station:
             return []
         if not self._commands or self._commands[0] != job:
             self._commands = job, self._recorder.log.commands(job)
-        return self._commands[1].poll()
+        now = self._recorder.clock.now()
+        fresh = {item.id: item for item in self._commands[1].poll() if item.id not in self._seen}
+        self._seen.update(fresh)
+        return [command for command in fresh.values() if is_genuine(command, job, now)]
 
     def _answer(self, commands: list[ev.Command]) -> None:
         if not (moment := self._reporter.moment()):

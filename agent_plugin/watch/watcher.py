@@ -77,7 +77,8 @@ class Watcher:
             outcome, cause = "stopped", f"it received {self._interruption.name}"
         restarts = self._seat.restarts if self._seat else 0
         if self._seat and outcome == "failed":
-            self._recorder.emit(ev.RoundEnded("worker_failed", "fail", failure or cause, restarts=restarts))
+            detail = failure or cause  # the other nodes' launchers may yet restart
+            self._recorder.emit(ev.RoundEnded("worker_failed", "fail", detail, restarts=restarts, alone=True))
         self.monitor.close()
         if not self._station.close(ev.NodeExited("left" if outcome == "stopped" else outcome, cause)):
             return

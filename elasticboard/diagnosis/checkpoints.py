@@ -241,6 +241,8 @@ def ignored_checkpoints(scene: Scene) -> Iterator[Finding]:
     ):
         return
     for earlier in reversed([other for other in scene.job.rounds if other.number < round.number]):
+        if earlier.ending and earlier.ending.reason == "finished":  # a watched command's next job
+            return
         if saves := [
             save for save in earlier.saves() if save.outcome == "ok" and save.path and save.began.step
         ]:
