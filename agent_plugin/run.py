@@ -3,7 +3,6 @@
 import argparse
 import atexit
 import contextlib
-import math
 import os
 import signal
 import socket
@@ -24,6 +23,7 @@ from agent_plugin import torch_compat
 from agent_plugin.agent import BoardAgent, Departure, Node
 from agent_plugin.commands import Commands
 from agent_plugin.environment import recorded
+from agent_plugin.flags import seconds
 from agent_plugin.identity import JobIdentity, launch_key, node_name, scheduled_name
 from agent_plugin.membership import Membership
 from agent_plugin.membership.connect import is_loopback
@@ -34,13 +34,6 @@ from elasticboard.events import DEFAULT_HANG_TIMEOUT, NodeExited, NodeStarted, O
 from elasticboard.events.text import printable
 from elasticboard.log import Log, Recorder, open_log
 from elasticboard.reaper import Reaper
-
-
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
 def _on_hang(text: str) -> str:
@@ -67,7 +60,7 @@ def parser() -> argparse.ArgumentParser:
     )
     add(
         "--hang-timeout",
-        type=_seconds,
+        type=seconds,
         default=DEFAULT_HANG_TIMEOUT,
         metavar="S",
         help="seconds after which a stall with no sign of life counts as a hang (default: %(default)g)",

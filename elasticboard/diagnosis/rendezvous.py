@@ -141,7 +141,10 @@ def lost_nodes(scene: Scene) -> Finding | None:
             {rank: scene.stuck[rank].where for rank in survivors if rank in scene.stuck}, "waited"
         ),
         summary=f"{ending.detail}.",
-        evidence=[*[f"It held {format_ranks(ranks)}."] * bool(ranks), *[cost] * (ending.action == "restart")],
+        evidence=[
+            *[f"It held {format_ranks(ranks)}."] * bool(ranks),
+            *[cost] * (ending.action == "restart" and scene.job.mode == "run"),
+        ],
         advice="Check that host. When its agent is started again, it rejoins."
         if ending.gone
         else "Check the rendezvous store, such as etcd, and the network on the way to it.",
