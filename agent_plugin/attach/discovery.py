@@ -5,14 +5,14 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
 from agent_plugin.attach import calls, spy
 from agent_plugin.attach.processes import Python, is_alive, is_python
-from agent_plugin.watch.arrivals import launched_as, task_of
-from agent_plugin.watch.command import read_launch, whole
+from agent_plugin.watch.arrivals import launched_as, ranks_on_node, task_of
+from agent_plugin.watch.command import read_flags, read_launch, whole
 from agent_plugin.watch.station import World
 
 _PACKAGES = ("/site-packages/", "/dist-packages/", "/lib/python")
@@ -76,10 +76,7 @@ def _by_environment(pythons: list[Python], tasks: bool) -> Iterator[Found]:
             worlds[World.of(task[1], python.placement), *step].append((task[0], python))
     for members in worlds.values():
         ranks = _best(members)
-        expected = set(ranks)
-        for rank, python in ranks.items():
-            lowest = rank - whole(python.placement.get("LOCAL_RANK"), 0)
-            expected |= set(range(lowest, lowest + whole(python.placement.get("LOCAL_WORLD_SIZE"), 0)))
+        expected = set(ranks).union(*(ranks_on_node(python.placement) for python in ranks.values()))
         first = ranks[min(ranks)]
         _, size = task_of(first.placement) or (0, 0)
         yield Found(*_named(_launcher_of(first), first.words), size, ranks, sorted(expected), len(expected))
@@ -117,13 +114,15 @@ def _family(parent: Python, members: dict[int, Python], stacks: dict[Python, spy
     return Found(*_named(parent.pid, parent.words), size, ranks, sorted(ranks), count, first is not None)
 
 
+def _communicates(python: Python, thread: spy.Thread) -> bool:
+    return python.talks or thread.frame(calls.INIT, calls.C10D) is not None
+
+
 def _by_family(pythons: list[Python], stacks: dict[Python, spy.Thread]) -> Iterator[Found]:
     """mp.spawn, plain multiprocessing and Lightning, whose first rank starts the others."""
     families: dict[int, list[tuple[int, Python]]] = defaultdict(list)
     by_pid = {python.pid: python for python in pythons}
-    communicating = {
-        one for one, thread in stacks.items() if one.talks or thread.frame(calls.INIT, calls.C10D)
-    }
+    communicating = {python for python, thread in stacks.items() if _communicates(python, thread)}
     for python, thread in stacks.items():
         parent = by_pid.get(python.parent)
         local = calls.spawn_index(thread)
@@ -141,6 +140,46 @@ def _by_family(pythons: list[Python], stacks: dict[Python, spy.Thread]) -> Itera
             members.append((0, by_pid[pid]))
         if communicating.intersection(python for _, python in members):
             yield _family(by_pid[pid], _best(members), stacks)
+
+
+def _by_hand(pythons: list[Python], stacks: dict[Python, spy.Thread]) -> Iterator[Found]:
+    """Started one by one, with the rank in an argument. Without one, each stands alone."""
+    jobs: list[Found] = []
+    for python in (
+        python for python in pythons if python in stacks and _communicates(python, stacks[python])
+    ):
+        thread, flags = stacks[python], read_flags(python.words)
+        call = calls.init_call(thread, {})
+        rank = call.rank if call else _own_number(thread, "global_rank", "rank")
+        rank = int(flags["rank"]) if rank is None and flags.get("rank", "").isdecimal() else rank
+        size = (
+            call.world_size
+            if call
+            else _own_number(thread, "world_size") or whole(flags.get("world_size"), 0)
+        )
+        own = Found(
+            *_named(python.pid, python.words),
+            size or None,
+            {rank or 0: python},
+            [rank or 0],
+            1,
+            rank is not None,
+        )
+        kin = (
+            job
+            for job in jobs
+            if (job.script, job.size, job.first.parent) == (own.script, own.size, python.parent)
+        )
+        if own.numbered and (
+            job := next((job for job in kin if job.numbered and rank not in job.ranks), None)
+        ):
+            jobs.remove(job)
+            ranks = job.ranks | own.ranks
+            own = replace(
+                job, launcher=python.parent, ranks=ranks, expected=sorted(ranks), local_count=len(ranks)
+            )
+        jobs.append(own)
+    yield from jobs
 
 
 def _main_thread(python: Python) -> spy.Thread | None:
@@ -176,4 +215,5 @@ def survey(processes: Iterable[psutil.Process]) -> Survey:
         }
     jobs += _by_family(pythons, stacks)
     jobs += _by_environment(_apart_from(rest, jobs), tasks=True)
+    jobs += _by_hand(_apart_from(rest, jobs), stacks)
     return Survey(jobs, denied)

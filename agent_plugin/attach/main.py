@@ -93,7 +93,7 @@ def attach(job: Found, once: bool, options: Options, say: Callable[[str], None])
             signal.signal(number, lambda *_: interrupted.set())
     say(f"Attached to {format_ranks(job.ranks)} of {job.size} ({job.script}). Log: {log.source}")
     if not job.numbered:
-        say("Ranks are numbered as they were spawned. On several hosts, give --first-rank and --world-size.")
+        say("Nothing says that these are all the ranks. If not, give --first-rank and --world-size.")
     try:
         while not (onlooker.over or (once and speaker.has_spoken) or interrupted.wait(onlooker.pause)):
             onlooker.look()

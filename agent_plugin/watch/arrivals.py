@@ -49,6 +49,12 @@ def launched_as(placement: Mapping[str, str]) -> Claim | None:
     return Claim(int(placement["RANK"]), World.of(int(placement["WORLD_SIZE"]), placement))
 
 
+def ranks_on_node(placement: Mapping[str, str]) -> range:
+    """All that its launcher has started, where that says so."""
+    lowest = whole(placement.get("RANK"), 0) - whole(placement.get("LOCAL_RANK"), 0)
+    return range(max(lowest, 0), lowest + whole(placement.get("LOCAL_WORLD_SIZE"), 0))
+
+
 class Arrival(Worker):
     """It may be a rank, a launcher, or a helper that has inherited a rank's environment."""
 
@@ -87,6 +93,10 @@ class Arrival(Worker):
         task, tasks = task_of(call.placement) or (0, 1)  # MPI, and a store that knows, leave them open
         size = call.world_size if call.world_size > 0 else tasks
         return Claim(call.rank if call.rank >= 0 else task, World.of(size, call.placement, call.address))
+
+    @property
+    def ranks_on_node(self) -> range:
+        return ranks_on_node(self._hello.placement) if self.launched else range(0)
 
     @property
     def restarts(self) -> int:

@@ -50,14 +50,21 @@ def _script(words: Sequence[str]) -> tuple[int, str]:
     return len(words), os.path.basename(words[0]) if words else "job"
 
 
+def read_flags(words: Sequence[str]) -> dict[str, str]:
+    """`--some-flag=value` and `--some_flag value`, both as `some_flag`."""
+    flags = {}
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        if word.startswith("--"):
+            name, joined, value = word[2:].partition("=")
+            flags[name.replace("-", "_")] = value if joined else following
+    return flags
+
+
 def read_launch(words: Sequence[str], environment: Mapping[str, str]) -> Launch:
     """torchrun's flags, from before the script or from their PET_ variables."""
     end, script = _script(words)
     flags = {name[4:].lower(): value for name, value in environment.items() if name.startswith("PET_")}
-    for word, following in zip(words[:end], [*words[1:], ""], strict=False):
-        if word.startswith("--"):
-            name, joined, value = word[2:].partition("=")
-            flags[name.replace("-", "_")] = value if joined else following
+    flags |= read_flags(words[:end])
     least, _, most = flags.get("nnodes", "").partition(":")
     return Launch(
         name=os.path.basename(script).removesuffix(".py").removesuffix(".sh"),

@@ -56,9 +56,9 @@ def how(returncode: int) -> str:
 
 
 def last_to_leave(job: Job, node: str, now: float) -> bool:
-    return all(
-        name == node or state not in ("active", "waiting") for name, state in job.node_states(now).items()
-    )
+    gone = {(name, end.round) for end in job.all(ev.RoundEnded) for name in end.gone}
+    present = (name for name, state in job.node_states(now).items() if state in ("active", "waiting"))
+    return all(name == node or (name, job.nodes[name].round) in gone for name in present)
 
 
 def joint_outcome(job: Job, own: ev.Outcome) -> ev.Outcome:

@@ -43,13 +43,19 @@ def _step_key() -> str | None:
     return launch_key("step", os.environ.get("SLURM_STEP_ID")) if several else None
 
 
+def _chosen_name() -> str | None:
+    """A bare srun names the job after its program, which is ours."""
+    ours = os.environ.get("SLURM_JOB_NAME") in ("elasticboard", os.path.basename(sys.executable))
+    return None if ours else scheduled_name()
+
+
 def watch(words: list[str], options: Options) -> NoReturn:
     _check(words[0])
     log, launch = open_log(options.log), read_launch(words, os.environ)
     if os.path.basename(words[0]) == "srun":
         inner = [sys.executable, "-m", "elasticboard", "watch", *options.for_tasks()]
         os.execvp(words[0], srun.turned_inside_out(words, inner))
-    name = options.name or scheduled_name() or launch.name
+    name = options.name or _chosen_name() or launch.name
     recorder = Recorder(log, options.node or node_name(launch_key("watch", log.source, name)))
     recorder.emit(
         NodeStarted(

@@ -1,11 +1,11 @@
 """Which of the processes that have called are ranks, and whether they begin a new round."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from agent_plugin.watch.arrivals import Arrival, Claim
 from agent_plugin.watch.station import World
 
-GATHER = 0.3  # seconds for peers that were started together to call
 PEERS_PATIENCE = 3.0  # seconds for a process to say its rank before that is worked out from its peers'
 
 
@@ -32,27 +32,25 @@ def claims(
     """The processes whose rank is known by now."""
     said = {arrival: claim for arrival in waiting if (claim := _said(arrival, seated))}
     silent = [arrival for arrival in waiting if arrival not in said and arrival.local_rank is not None]
-    unsure = [arrival for arrival in said if not arrival.launched]
-    if unsure and all(arrival.alive for arrival in said):
-        patience = (
-            PEERS_PATIENCE if any(one.is_peer_of(other) for one in silent for other in unsure) else GATHER
-        )
-        if now - min(arrival.joined_at for arrival in unsure) < patience:
-            return {}
     live = {other: Claim(rank, world) for rank, other in seated.items() if world and not other.exited}
+    late = [arrival for arrival in said if not arrival.launched and arrival.local_rank is not None]
+    waited = now - min((arrival.joined_at for arrival in late), default=now)
+    whole = any(len(said) + len(live) >= claim.world.size for claim in said.values())
+    if late and not whole and waited < PEERS_PATIENCE and all(arrival.alive for arrival in said):
+        return {}  # so that the node takes its place in the round once, with all its ranks
     for arrival in silent:
-        if now - arrival.arrived >= PEERS_PATIENCE or not arrival.alive:
+        if max(waited, now - arrival.arrived) >= PEERS_PATIENCE or not arrival.alive:
             said |= {arrival: claim} if (claim := _worked_out(arrival, live | said)) else {}
     return said
 
 
-def stands_in_for(arrival: Arrival, holder: Arrival) -> bool:
+def _stands_in_for(arrival: Arrival, holder: Arrival) -> bool:
     """Of a wrapper script and the Python below it, the rank is the one that calls init_process_group."""
     related = holder.pid in arrival.ancestors or arrival.pid in holder.ancestors
     return related and not holder.exited and not holder.joining
 
 
-def twin_of(arrival: Arrival, holder: Arrival) -> bool:
+def _is_twin(arrival: Arrival, holder: Arrival) -> bool:
     """Two live processes of one launcher have passed the same rank."""
     return not holder.exited and holder.is_peer_of(arrival) and not arrival.launched
 
@@ -62,7 +60,21 @@ def begins_round(arrival: Arrival, claim: Claim, seated: Mapping[int, Arrival], 
     if not world or (claim.world.size, claim.world.run_id) != (world.size, world.run_id):
         return True
     if holder:
-        return not (stands_in_for(arrival, holder) or twin_of(arrival, holder))
+        return not (_stands_in_for(arrival, holder) or _is_twin(arrival, holder))
     return all(other.exited and other.died < arrival.arrived for other in seated.values()) and (
         claim.world != world or any(other.restarts != arrival.restarts for other in seated.values())
     )
+
+
+def ranks_for(claims: Mapping[Arrival, Claim], seated: Mapping[int, Arrival]) -> dict[Arrival, int]:
+    """For the first claim and those that belong with it. A twin gets a free rank, so that both are seen."""
+    first, claim = next(iter(claims.items()))
+    # What a launcher has numbered is seated one by one, since the next may be a helper below it.
+    together = [one for one, own in claims.items() if own.world.size == claim.world.size]
+    taken, ranks = dict(seated), {}
+    for arrival in [first] if first.launched else sorted(together, key=lambda one: one.local_rank or 0):
+        rank = claims[arrival].rank
+        if rank in taken and _is_twin(arrival, taken[rank]):
+            rank = next(free for free in itertools.count(arrival.local_rank or 0) if free not in taken)
+        taken[rank], ranks[arrival] = arrival, rank
+    return ranks

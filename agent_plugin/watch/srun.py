@@ -1,6 +1,7 @@
 """`watch -- srun …` becomes `srun … watch -- …`: a watcher must be on the host of its ranks."""
 
 import re
+import shutil
 import subprocess
 from collections.abc import Sequence
 
@@ -12,15 +13,19 @@ _INSTEAD = "Put `watch` inside it: srun OPTIONS elasticboard watch -- PROGRAM"
 
 def _usage(srun: str) -> str:
     try:
-        return subprocess.run([srun, "--help"], capture_output=True, text=True, timeout=20).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""
+        done = subprocess.run([srun, "--help"], capture_output=True, text=True, errors="replace", timeout=60)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise CannotObserve(f"`srun --help` failed: {error}. {_INSTEAD}") from None
+    if done.returncode:
+        reason = done.stderr.strip().rpartition("\n")[2]
+        raise CannotObserve(f"`srun --help` failed: {reason}. {_INSTEAD}")
+    return done.stdout
 
 
 def program_index(words: Sequence[str], usage: str) -> int | None:
     """Where srun's options end, by its own --help. None if that cannot be told."""
     options = _OPTION.findall(usage)
-    long = {name: bool(equals) for _, name, equals in options}
+    long = {name: bool(equals) for _, name, equals in sorted(options, key=lambda option: option[2])}
     short = {letter: bool(equals) for letter, _, equals in options if letter}
     index = 1
     while index < len(words) and (word := words[index]).startswith("-") and word != "--":
@@ -30,8 +35,9 @@ def program_index(words: Sequence[str], usage: str) -> int | None:
             abbreviated = {value for name, value in long.items() if name.startswith(word[2:])}
             takes = {long[word[2:]]} if word[2:] in long else abbreviated
         else:
-            last = next((at for at in range(1, len(word)) if short.get(word[at], True)), 0)
-            takes = {last == len(word) - 1} if not last or word[last] in short or last > 1 else set()
+            switches = "".join(letter for letter, valued in short.items() if not valued)
+            rest = word[1:].lstrip(switches)  # in `-lN2` the value is joined, as is the optional one of `-K1`
+            takes = {short.get(rest, False)} if word[1:2] in short else set()
         if len(takes) != 1:
             return None
         index += 1 + takes.pop()
@@ -42,6 +48,7 @@ def program_index(words: Sequence[str], usage: str) -> int | None:
 def turned_inside_out(words: list[str], watch: list[str]) -> list[str]:
     if ":" in words or "--multi-prog" in words:
         raise CannotObserve(f"This srun starts several programs. {_INSTEAD}")
-    if (index := program_index(words, _usage(words[0]))) is None:
-        raise CannotObserve(f"Cannot tell where srun's options end. {_INSTEAD}")
+    index = program_index(words, _usage(words[0]))
+    if index is None or not shutil.which(words[index]):
+        raise CannotObserve(f"Cannot find the program after srun's options. {_INSTEAD}")
     return [*words[:index], *watch, "--", *words[index:]]

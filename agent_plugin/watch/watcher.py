@@ -17,7 +17,7 @@ from agent_plugin.monitor.safety import harmless
 from agent_plugin.reporter import Reporter
 from agent_plugin.watch import endings, seating
 from agent_plugin.watch.arrivals import Arrival, Claim, task_of
-from agent_plugin.watch.command import read_launch, whole
+from agent_plugin.watch.command import read_launch
 from agent_plugin.watch.station import Station, World, round_to_join, seat
 from elasticboard import events as ev
 from elasticboard.log import Recorder
@@ -87,7 +87,8 @@ class Watcher:
         outcome = endings.joint_outcome(moment.job, outcome) if moment else outcome
         if last and self._seat and outcome == "succeeded":
             self._recorder.emit(ev.RoundEnded("finished", "succeed", restarts=restarts))
-        cause = self.reporter.end_job(speak=last or bool(failure), failed=outcome == "failed") or cause
+        speak = outcome != "stopped" and (last or bool(failure))
+        cause = self.reporter.end_job(speak, failed=outcome == "failed") or cause
         if last:
             self._recorder.emit(ev.JobEnded(outcome, cause))
         self._recorder.close()
@@ -143,21 +144,10 @@ class Watcher:
         if not claims:
             return
         first, claim = next(iter(claims.items()))
-        # The others are placed at the next look, when it is known what they are below and beside.
-        batch = {one: own.rank for one, own in claims.items() if own.world.size == claim.world.size}
-        batch = {one: rank for one, rank in batch.items() if one is first or not first.launched}
         fresh = seating.begins_round(first, claim, self._seated, self._world)
-        taken = {} if fresh else dict(self._seated)
-        for arrival in sorted(batch, key=lambda one: one.local_rank or 0):
-            if (holder := taken.get(batch[arrival])) and seating.twin_of(arrival, holder):
-                free = (rank for rank in range(claim.world.size + len(taken)) if rank not in taken)
-                own = arrival.local_rank
-                batch[arrival] = own if own is not None and own not in taken else next(free)
-            taken[batch[arrival]] = arrival
-        ranks = set(taken) | set(self._seat.ranks if self._seat and not fresh else ())
-        if first.launched and first.local_rank is not None:
-            lowest = claim.rank - first.local_rank
-            ranks |= set(range(lowest, lowest + whole(first.placement.get("LOCAL_WORLD_SIZE"), 0)))
+        seated = {} if fresh else self._seated
+        batch = seating.ranks_for(claims, seated)
+        ranks = {*seated, *batch.values(), *first.ranks_on_node}
         place = seat(claim.world, sorted(ranks), first.placement, first.restarts)
         if fresh:
             self._begin_round(first, claim.world, place, {rank: one.pid for one, rank in batch.items()})

@@ -1,11 +1,10 @@
 """The commands for jobs that something else has launched: watch and attach."""
 
 import argparse
-import contextlib
-import math
 import sys
 from collections.abc import Callable
 
+from agent_plugin.flags import seconds
 from agent_plugin.watch.errors import CannotObserve
 from agent_plugin.watch.options import Options
 from elasticboard.cli.printing import say
@@ -48,7 +47,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         add("--board-node", metavar="NAME", help="this node's name (default: the host's)")
         add(
             "--hang-timeout",
-            type=_seconds,
+            type=seconds,
             default=DEFAULT_HANG_TIMEOUT,
             metavar="S",
             help="seconds after which a stall with no sign of life counts as a hang (default: %(default)g)",
@@ -59,13 +58,6 @@ def _number(text: str) -> int:
     if not (text.isascii() and text.isdecimal() and len(text) < 10):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of up to nine digits")
     return int(text)
-
-
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
 def _plainly(command: Callable[[argparse.Namespace, Options], int]) -> Callable[[argparse.Namespace], int]:

@@ -22,6 +22,7 @@ STACKS_ONLY = "`attach` saw stacks only: no collectives, steps or exceptions."
 DETACHED_AFTER = 60.0  # seconds for which a host's last stacks still count beside the other hosts' new ones
 WORKING = 0.2  # cores; a transport that moves data uses more
 _SAVING = ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/")
+_IN_BRANCHES = ("barrier", "broadcast", "gather", "scatter")  # rightly called from one line for each role
 _GONE = Activity("has no process any more", "See its output, and make all ranks finish together.")
 _CANNOT_TELL = "Stacks cannot tell which rank is at fault."
 _NEXT_TIME = "Under `elasticboard watch`, the recorded collectives would tell."
@@ -145,8 +146,9 @@ def _cycle(calls: dict[int, Call]) -> list[int]:
 
 def _odd_side(sight: _Sight, sides: list[list[int]]) -> Blame:
     """Numbers decide only between two sides of the whole job: a third may be waiting in another group."""
-    transfers = any(call.op in ("send", "recv", "wait", GPU_WAIT) for call in sight.calls.values())
-    if transfers or sight.unseen:
+    ops = {call.op for call in sight.calls.values()}
+    transfers = ops & {"send", "recv", "wait", GPU_WAIT}
+    if transfers or sight.unseen or (len(ops) == 1 and min(ops).startswith(_IN_BRANCHES)):
         return Blame([], [_CANNOT_TELL], _NEXT_TIME)
     # Only the frames in a branch on the rank: a `backward` would be set against counts that nobody has.
     own = {
