@@ -81,7 +81,8 @@ def _without_inductor() -> Iterator[None]:
 def entries() -> tuple[list[Entry], dict[str, list[int]]]:
     """The recorded operations, oldest first, and the groups that the recorder knows (none on gloo)."""
     found, groups = [], {}
-    for name, dump in _dumps(""):
+    imported = "__getattr__" in vars(sys.modules.get("torch", sys))  # torch defines it near its end
+    for name, dump in _dumps("") if imported else ():
         with _without_inductor():
             trace = pickle.loads(dump(True, True, False))  # made in this process a moment ago
         for group, config in trace.get("pg_config", {}).items():
