@@ -42,7 +42,7 @@ def job_of(pid: int) -> Found:
             if jobs := [job for job in wider if any(rank.pid == pid for rank in job.ranks.values())]:
                 return jobs[0]
     if found.jobs:
-        return _one(found.jobs, f"below process {pid}")
+        return _one([job for job in found.jobs if job.launcher == pid] or found.jobs, f"below process {pid}")
     if found.denied:
         raise spy.denied(found.denied[0])
     hint = " Its tasks run below slurmstepd: on each node, run `elasticboard attach`." * (name == "srun")

@@ -26,6 +26,7 @@ from elasticboard.feed import Moment
 from elasticboard.log import open_log
 
 FIRST_WORD = 3.0  # seconds of samples after which something is said, be it "nothing found"
+FIRST_LOOKS = 6  # and at least so many samples, which a loaded host is slow to give
 
 
 def find(pid: int | None, first_rank: int | None, world_size: int | None) -> Found:
@@ -41,6 +42,7 @@ class _Speaker:
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = say
         self._began = time.monotonic()
+        self._looks = 0
         self._told: object = None
         self.error = False
 
@@ -53,7 +55,10 @@ class _Speaker:
         verdict = next((finding for finding in active if finding.severity != "info"), None)
         round = moment.job.round
         whole = round and sum(len(seat.ranks) for seat in round.seats.values()) >= round.world_size
-        if not self.has_spoken and not (verdict and whole) and time.monotonic() - self._began < FIRST_WORD:
+        self._looks += 1
+        patience = FIRST_WORD * (2 if not verdict and any(finding.waiting for finding in active) else 1)
+        early = self._looks < FIRST_LOOKS or time.monotonic() - self._began < patience
+        if early and not self.has_spoken and not (verdict and whole):
             return
         self.error = bool(verdict and verdict.severity == "error")
         gist = (verdict.kind, verdict.severity, verdict.culprits, verdict.waiting) if verdict else ()

@@ -18,9 +18,10 @@ class RememberingRecorder(Recorder):
         self._numbers = itertools.count(1)
         self._remembering = threading.Lock()
 
-    def emit(self, event: Event) -> None:
-        self._remember(event)
-        super().emit(event)
+    def emit(self, *events: Event) -> None:
+        for event in events:
+            self._remember(event)
+        super().emit(*events)
 
     def pulse(self, pulse: Pulse) -> None:
         self._remember(replace(pulse, kept=False))

@@ -76,9 +76,9 @@ class Onlooker:
         with self._looking:
             began, live = time.monotonic(), self._live()
             list(self._pool.map(Sampled.sample, live))
-            for snapshot in self._pool.map(lambda rank: self._snapshot(rank, reason), live):
-                if snapshot:
-                    self._recorder.emit(snapshot)
+            self._recorder.emit(
+                *filter(None, self._pool.map(lambda rank: self._snapshot(rank, reason), live))
+            )
             self._pulse(live)
             self._cost = time.monotonic() - began
             if len(live) < self._job.local_count and began - self._searched > SEARCH_EVERY:

@@ -45,12 +45,12 @@ def test_two_hosts_give_one_verdict_and_the_job_goes_on_unharmed(site):
     processes = [one for node in nodes for one in choice.family(psutil.Process(node.agent.pid))]
     assert list(choice.only_job(processes).ranks) == [0, 1]
     hosts = [site.start(node.agent.pid, launcher=ATTACH) for node in nodes]
-    wait_for(lambda: site.told("No hang found") == 2, "a word on the healthy job")
+    wait_for(lambda: all("saw stacks only" in host.output for host in hosts), "a word on the healthy job")
     (site.folder / "hang").touch()
     wait_for(
         lambda: all("WARNING Rank 1 is blocked in I/O" in host.output for host in hosts), "both verdicts"
     )
-    finding = finds(site.feed, "missing_rank")
+    finding = site.moment.findings[0]
     assert (*blamed(finding), finding.waiting) == ([1], script, 'open("pipe").read()', [0])
     assert "stacks only" in finding.evidence[-1]
     moment = site.moment
