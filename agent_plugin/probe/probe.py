@@ -135,7 +135,7 @@ class Probe:
                 init = self._progress.init
                 if init and init["done"] and not told_world:
                     told_world = True
-                    if str(init["world_size"]) != self._launched_world:
+                    if self._launched_world not in ("", str(init["world_size"])):
                         self._send_snapshot("request")
                 continue
             time.sleep(TICK)
