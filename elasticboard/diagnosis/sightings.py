@@ -14,7 +14,7 @@ from elasticboard.diagnosis.activity import Activity, activity
 from elasticboard.diagnosis.blame import Blame, blame
 from elasticboard.diagnosis.phrases import at, clauses, locations, sentence, sides_by, subject
 from elasticboard.diagnosis.scene import Scene
-from elasticboard.events import Call, Finding, Snapshot, Stack
+from elasticboard.events import Call, Finding, Snapshot
 from elasticboard.events.evidence import GPU_WAIT
 from elasticboard.events.text import format_duration, format_ranks
 
@@ -150,12 +150,7 @@ def _odd_side(sight: _Sight, sides: list[list[int]]) -> Blame:
     transfers = ops & {"send", "recv", "wait", GPU_WAIT}
     if transfers or sight.unseen or (len(ops) == 1 and min(ops).startswith(_IN_BRANCHES)):
         return Blame([], [_CANNOT_TELL], _NEXT_TIME)
-    # Only the frames in a branch on the rank: a `backward` would be set against counts that nobody has.
-    own = {
-        rank: replace(seen, stacks=(Stack(tuple(frame for frame in seen.frames if frame.guard)),))
-        for rank, seen in sight.stuck.items()
-    }
-    return blame(own, sides, None if len(sides) == 2 else [])
+    return blame(sight.stuck, sides, None if len(sides) == 2 else [])
 
 
 def _deadlock(sight: _Sight) -> tuple[str, str, Blame] | None:

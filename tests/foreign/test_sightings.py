@@ -36,7 +36,8 @@ def test_a_short_wait_a_save_and_a_job_in_which_nobody_waits_are_no_trouble():
 
 
 def test_the_outvoted_side_is_named_without_counts_that_nobody_took():
-    story = Attached().inside([0, 2], "backward").inside([1], "barrier", at=26)
+    backward = [library("/env/site-packages/torch/_tensor.py", "backward"), line(20)]
+    story = Attached().at([0, 2], *backward, inside=ev.Call("backward")).inside([1], "barrier", at=26)
     assert (story.verdict.kind, story.verdict.culprits) == ("collective_mismatch", [1])
     assert "passes" not in str(story.verdict)
 
@@ -82,4 +83,4 @@ def test_the_time_out_is_an_error_by_policy_but_never_at_a_prompt():
 def test_detaching_keeps_the_verdict_and_does_not_call_the_job_stopped():
     story = Attached(2).inside([0], "barrier").at([1], line(7))
     story.add(0, ev.NodeExited("left")).later(500).add(1, ev.NodeExited("left"))
-    assert (story.state, story.verdict.culprits, story.verdict.active) == ("lost", [1], True)
+    assert (story.state, story.verdict.culprits, story.verdict.active) == ("stalled", [1], True)
