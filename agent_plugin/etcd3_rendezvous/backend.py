@@ -18,12 +18,13 @@ from elasticboard.etcd import Client, EtcdError, parse_address
 DEFAULTS = {"connect_timeout": 3, "read_timeout": 60, "ttl": 600}  # seconds
 DEFAULT_PREFIX = "elasticboard-rendezvous"
 STORE_TIMEOUT = timedelta(seconds=300)  # as torch's own stores
-LONGEST_PAUSE = 1.0  # seconds
+TURN = 0.01  # seconds that one node needs to read and write the state
 
 
 class Etcd3Backend(RendezvousBackend):
-    def __init__(self, keyspace: Keyspace, linger: float) -> None:
+    def __init__(self, keyspace: Keyspace, nodes: int, linger: float) -> None:
         """torch sleeps a second between looks. A joining node first waits `linger` seconds for the rest."""
+        self._nodes = nodes
         self._linger = linger
         self._formed = keyspace.keys + b"formed"
         self._space = keyspace
@@ -54,6 +55,7 @@ class Etcd3Backend(RendezvousBackend):
         client = self._space.client
         revision, began = token if isinstance(token, int) else 0, time.monotonic()
         after, before = gathering(state), gathering(self._known[0]) if self._known else None
+        joined = after.present > (before.present if before else 0)
         puts = [client.put(self._key, zlib.compress(state, 1), self._space.lease)]
         if after.complete and not (before and before.complete):
             puts.append(client.put(self._formed, b"", self._space.lease))
@@ -61,8 +63,7 @@ class Etcd3Backend(RendezvousBackend):
             reply = client.txn(puts, when=[client.unchanged(self._key, revision)])
         if reply.succeeded:
             self._known, self._collisions = (state, reply.header.revision), 0
-            joined = not after.complete and after.present > (before.present if before else 0)
-            if joined and (seconds := min(self._linger, after.last_call)) > 0:
+            if joined and not after.complete and (seconds := min(self._linger, after.last_call)) > 0:
                 with as_rendezvous_error():
                     watch = client.watch(self._formed, b"", reply.header.revision)
                 with contextlib.closing(watch):
@@ -72,7 +73,8 @@ class Etcd3Backend(RendezvousBackend):
         # torch tries again at once. Of n nodes that do, n - 1 lose again, so they are spread out.
         self._collisions += 1
         spread = (time.monotonic() - began) * 2 ** min(self._collisions, 10)
-        time.sleep(random.uniform(0, min(LONGEST_PAUSE, spread)))
+        rivals = self._nodes - before.present if joined and before else self._nodes
+        time.sleep(random.uniform(0, min(spread, rivals * TURN)))
         return (*current, False) if (current := self.get_state()) else None
 
 
@@ -94,8 +96,8 @@ def create_etcd3_handler(params: RendezvousParameters) -> RendezvousHandler:
     client.patience = read
     store = Etcd3Store(keyspace, STORE_TIMEOUT)
     if params.get_as_bool("stepped"):  # `elasticboard run` does its own waiting and expiring
-        return create_handler(store, Etcd3Backend(keyspace, linger=0), params)
+        return create_handler(store, Etcd3Backend(keyspace, params.max_nodes, linger=0), params)
     linger = min(5, params.get_as_int("keep_alive_interval") or 5)
-    handler = create_handler(store, Etcd3Backend(keyspace, linger), params)
+    handler = create_handler(store, Etcd3Backend(keyspace, params.max_nodes, linger), params)
     expire_by_own_clock(handler, members_send=True)
     return handler

@@ -23,7 +23,7 @@ class Report(Struct, frozen=True):
     detail: str = ""
     failure: str = ""  # of one of its workers
     primary: bool = False  # that failure is no mere effect of a peer's
-    witness: str = ""
+    witness: str = ""  # makes two watchers' reports differ, so that only one counts as the first
 
 
 class Decision(Struct, frozen=True):

@@ -12,7 +12,7 @@ from benchmarks.nodes import free_port
 from elasticboard import events as ev
 from elasticboard.cli import main
 from elasticboard.etcd import Unreachable, under
-from elasticboard.log import LogError, Recorder, etcd, open_log
+from elasticboard.log import LogError, Recorder, etcd, etcd_streams, open_log
 from tests.core.test_log import read, write
 from tests.core.test_log_contract import step
 from tests.waiting import wait_for
@@ -95,7 +95,7 @@ def test_damaged_values_are_counted_and_a_newer_format_is_refused(shared_etcd):
 
 
 def test_the_log_leaves_a_part_of_the_quota_and_goes_on_after_a_compaction(start_etcd, monkeypatch, capsys):
-    monkeypatch.setattr(etcd, "SIZE_EVERY", 0)
+    monkeypatch.setattr(etcd_streams, "SIZE_EVERY", 0)
     log = open_log(f"etcd://{start_etcd().endpoints}/p?quota=1000000")
     client = log.client
     client.txn([client.put(b"other/data", secrets.token_bytes(900_000))])
