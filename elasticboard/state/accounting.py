@@ -45,15 +45,29 @@ def step_rate(job: Job) -> float:
 
 
 def last_good_checkpoint(job: Job) -> tuple[Checkpoint, int] | None:
-    """The newest complete save that no later one has damaged, and the job's step in it."""
+    """The newest complete save that no later one has damaged, and the job's step in it.
+
+    Of the files that one step wrote, the largest stands for the checkpoint.
+    """
     offsets = step_offsets(job)
     spoiled: set[str] = set()
     for round in reversed(job.rounds):
+        good: dict[str, Checkpoint] = {}  # by path, newest first
+        step = None
         for save in sorted(round.saves(), key=lambda save: (save.began.step, save.began.id), reverse=True):
+            if good and save.began.step != step:
+                break
+            step = save.began.step
             if save.outcome in ("failed", "interrupted"):
                 spoiled.add(save.path)
             elif save.outcome == "ok" and save.path and save.path not in spoiled:
-                return save, offsets[round.number] + save.began.step
+                good.setdefault(save.path, save)
+        if good:
+            save = next(iter(good.values()))
+            # Without counted steps, all saves share step 0, and only the newest is known to be recent.
+            if save.began.step:
+                save = max(good.values(), key=lambda save: save.size or 0)
+            return save, offsets[round.number] + save.began.step
     return None
 
 
