@@ -282,3 +282,26 @@ def test_interleaved_tracebacks_never_swap_their_lines(ranks):
 def test_public_reports(number, kinds):
     findings = moment(*SHARED.glob(f"reports/{number}-*")).findings
     assert [(item.kind, item.culprits) for item in findings] == [(kind, []) for kind in kinds]
+
+
+def bare_watchdog(rank):
+    return "[E ProcessGroupNCCL.cpp:737]" + watchdog(rank, 9).partition("\n")[0].partition(":632]")[2]
+
+
+def test_time_outs_that_share_a_line_each_count():
+    seen = told("".join(map(bare_watchdog, (1, 2, 3, 0))) + "\n" + summary({3: -6}))
+    assert (verdict(seen), seen.findings[0].waiting) == (("transport_stall", []), [0, 1, 2, 3])
+
+
+def test_a_time_out_that_is_cut_anywhere_is_no_mismatch():
+    line = watchdog(1, 5).partition("\n")[0]
+    for end in range(line.index("WorkNCCL"), len(line), 3):
+        assert verdict(told(f"{line[:end]}\n{watchdog(0, 5)}{watchdog(2, 5)}"))[1] == [], line[:end]
+
+
+@pytest.mark.parametrize("width", [80, 100, 120, 160])
+def test_time_outs_that_a_terminal_has_wrapped(width):
+    lines = [watchdog(rank, 5, numel=1024 if rank else 1).partition("\n")[0] for rank in range(3)]
+    seen = told("".join(f"{line[at : at + width]}\n" for line in lines for at in range(0, len(line), width)))
+    assert verdict(seen) == ("collective_mismatch", [0])
+    assert "1,024" in seen.findings[0].summary

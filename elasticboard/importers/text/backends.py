@@ -17,6 +17,8 @@ _SPEAKER = re.compile(
     r"\[(?:PG (?:ID \d{1,9} PG GUID )?(\w{1,64}) ?(?:\([^()]{0,100}\))? ?)?Rank (\d{1,6})\]", re.A
 )
 _FIELD = re.compile(r"(OpType|NumelIn)=(\w{1,18}|[A-Z_]{1,60})\b", re.A)
+_BROKEN = re.compile(r"\] W(?:(?!\] W).){0,300}(?:\n(?:(?!\] W)[^\n\[]){1,300}(?=\n)){1,4}")
+_WHOLE = re.compile(r"WorkNCCL\([\w=, ()]{1,200}\) ?ran ?for ?\d{1,12} ?milli")
 _OPS = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all"}
 
 
@@ -29,6 +31,19 @@ def speaker(line: Line) -> tuple[int | None, str | None, bool]:
     return inner if group in (None, "0") and (inner or 0) < MAX_WORLD else None, group, False
 
 
+def unwrapped(block: str) -> str:
+    """Mends the time-outs that a terminal has broken into several lines. No line changes its number."""
+
+    def mended(found: re.Match[str]) -> str:
+        pieces = found[0].replace("\r", "").split("\n")
+        for count in range(1, len(pieces) + 1):
+            if _WHOLE.search(joined := "".join(pieces[:count])):
+                return "\n".join([joined, *[""] * (count - 1), *pieces[count:]])
+        return found[0]
+
+    return _BROKEN.sub(mended, block) if "] W" in block else block
+
+
 def _operation(name: str) -> str:
     return re.sub("|".join(_OPS), lambda found: _OPS[found[0]], name.lower())
 
@@ -39,7 +54,7 @@ def _wrapped(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> No
 
 
 @MESSAGES.on(
-    "WorkNCCL(", r"WorkNCCL\((?:SeqNum=(\d{1,18}), )?(?:.{0,400}?ran for (\d{1,12}) milli|.{0,400}$)"
+    "WorkNCCL(", r"WorkNCCL\((?:SeqNum=(\d{1,18}),)?(?:.{0,400}?ran ?for ?(\d{1,12}) ?milli|.{0,400}$)"
 )
 def _timed_out(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
     rank, group, in_subgroup = speaker(line)
@@ -47,13 +62,13 @@ def _timed_out(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> 
     if rank is None or not (found[2] or "timeout" in line.text):
         return
     told, waited = dict(_FIELD.findall(found[0])), int(found[2] or 0) / 1000
-    if (known := writer.now.watches.get(rank)) and known.op and known.waited != waited:
+    if not found[2] and "Timeout(ms)" not in found[0]:  # it may be cut in the middle of a name or a number
+        told = {}
+    if (known := writer.now.watches.get(rank)) and known.op and waited and known.waited != waited:
         writer.begin_if_repeated(known.spot)
     writer.watched = rank
-    if not (
-        (known := writer.now.watches.get(rank)) and known.op
-    ):  # a rank's first time-out is its oldest wait
-        count, op = told.get("NumelIn", ""), _operation(told.get("OpType", UNNAMED))
+    if not ((known := writer.now.watches.get(rank)) and known.op):  # the first is the rank's oldest wait
+        count, op = told.get("NumelIn", ""), _operation(told["OpType"]) if "OpType" in told else UNNAMED
         elements = int(count) if count.isdigit() else None
         writer.now.watches[rank] = Watch(spot, group, in_subgroup, int(found[1] or 0), op, elements, waited)
 

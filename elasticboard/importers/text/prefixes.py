@@ -16,7 +16,10 @@ _ESCAPES = re.compile(
 )
 _TYPOGRAPHY = str.maketrans("“”„‘’\u00a0", '"""\'\' ')
 # A rank's tag also counts after a progress bar, another rank's words or a prefix that is not known.
-_GLUED = re.compile(r"(?<!^)(?=\[rank\d{1,7}\]:|\[default\d{1,4}\]:|\[[\d,]{1,17}\]<std)")
+# Before those tags, the watchdogs of two ranks ran together after a message's last words.
+_GLUED = re.compile(
+    r"(?<!^)(?=\[rank\d{1,7}\]:|\[default\d{1,4}\]:|\[[\d,]{1,17}\]<std)|(?<=timing out\.)(?= ?\[)"
+)
 _DATE = r"\d{4}[-/]\d\d[-/]\d\d[T _]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
 _SYSLOG = r"(?:[A-Z][a-z]{2} {1,2}){1,2}\d\d? \d\d:\d\d:\d\d(?: \d{4})?"
 _CLOCK = rf"(?:{_DATE}|{_SYSLOG}|\d\d:\d\d:\d\d(?:[.,]\d{{1,9}})?)"

@@ -124,7 +124,7 @@ class Reader:
         number, attentive_until, now = 1, 0, 0.0
         year = time.localtime(file.modified).tm_year
         self._streams.clear()
-        for block in blocks(file, notes, moved):
+        for block in map(backends.unwrapped, blocks(file, notes, moved)):
             clues = [clue for clue in _CLUES if clue in block]
             for offset, raw in enumerate(block.split("\n")) if clues or number <= attentive_until else ():
                 if number + offset <= attentive_until or any(map(raw.__contains__, clues)):
