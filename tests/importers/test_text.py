@@ -305,3 +305,17 @@ def test_time_outs_that_a_terminal_has_wrapped(width):
     seen = told("".join(f"{line[at : at + width]}\n" for line in lines for at in range(0, len(line), width)))
     assert verdict(seen) == ("collective_mismatch", [0])
     assert "1,024" in seen.findings[0].summary
+
+
+@pytest.mark.parametrize(
+    ("tensors", "expected"),
+    [
+        ("grad.w [ready ranks: 3, 0, 1], grad.b [ready ranks: 1, 3, 0]", ("missing_rank", [2])),
+        ("grad.w [ready ranks: 1, 0, 2]", ("missing_rank", [3])),
+        ("grad.w [ready ranks: 1, 0, 2], metric [ready ranks: 3]", ("collective_mismatch", [3])),
+        ("grad.w [missing ranks: 1], metric [missing ranks: 0, 2]", ("collective_mismatch", [1])),
+    ],
+)
+@pytest.mark.parametrize("lead", ["", "waiting for remainder of ranks for more than 60 seconds. "])
+def test_old_stall_reports_on_one_line(lead, tensors, expected):
+    assert verdict(told(f"{lead}Stalled ops: {tensors}\n")) == expected

@@ -76,6 +76,7 @@ class Told:
 class Stall:
     spot: Spot
     report: RanksAwaited
+    ready: dict[frozenset[int], str] = field(default_factory=dict)  # a tensor that just these have submitted
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from elasticboard.importers.text.prefixes import Line
 
 MESSAGES = Messages()
 REPORT_LINES = 20_000  # after its first, within which a stall report's list may go on
+MOST_READY, MOST_READY_SETS = 2048, 8  # ranks, and different lists of them, in the oldest stall reports
 # `[Rank 1]`, `[PG 0 Rank 1]`, `[PG 0 (default_pg) Rank 1]`, `[PG ID 5 PG GUID 37(tp) Rank 1]`
 _SPEAKER = re.compile(
     r"\[(?:PG (?:ID \d{1,9} PG GUID )?(\w{1,64}) ?(?:\([^()]{0,100}\))? ?)?Rank (\d{1,6})\]", re.A
@@ -19,6 +20,7 @@ _SPEAKER = re.compile(
 _FIELD = re.compile(r"(OpType|NumelIn)=(\w{1,18}|[A-Z_]{1,60})\b", re.A)
 _BROKEN = re.compile(r"\] W(?:(?!\] W).){0,300}(?:\n(?:(?!\] W)[^\n\[]){1,300}(?=\n)){1,4}")
 _WHOLE = re.compile(r"WorkNCCL\([\w=, ()]{1,200}\) ?ran ?for ?\d{1,12} ?milli")
+_TENSOR = re.compile(r"(?:^|[\s:])([^\s:]{1,200}) \[(missing|ready) ranks: ([\d, ]{1,8000})\]", re.A)
 _OPS = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all"}
 
 
@@ -137,14 +139,24 @@ def _missing(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> No
             stall.report = RanksAwaited("Horovod", stall.report.missing, stall.report.waited, gave_up=True)
 
 
-@MESSAGES.on(
-    "[missing ranks:", r"(?:^|[\s:])([^\s:]{1,200}) \[missing ranks: ([\d, ]{1,8000})\]", follows=True
-)
-def _missing_by_tensor(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
-    """Before Horovod 0.16."""
-    if stall := writer.now.stalls.get("Horovod"):
-        for rank in filter(MAX_WORLD.__gt__, map(int, re.findall(r"\d{1,9}", found[2]))):
-            stall.report.missing[rank] = (*stall.report.missing.get(rank, ()), found[1])[:8]
+@MESSAGES.on("[missing ranks:", _TENSOR.pattern)
+@MESSAGES.on("[ready ranks:", _TENSOR.pattern)
+def _by_tensor(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    """Before Horovod 0.16. The first versions put all on one line, and list the ranks that are there."""
+    stall = writer.now.stalls.setdefault("Horovod", Stall(spot, RanksAwaited("Horovod", {}, 0)))
+    missing = stall.report.missing
+    for name, which, listed in _TENSOR.findall(line.text):
+        ranks = set(filter(MAX_WORLD.__gt__, map(int, re.findall(r"\d{1,9}", listed))))
+        if which == "missing":
+            missing |= {rank: (*missing.get(rank, ()), name)[:8] for rank in sorted(ranks)}
+        elif ranks and max(ranks) < MOST_READY and len(stall.ready) < MOST_READY_SETS:
+            if frozenset(ranks) not in stall.ready:
+                stall.ready[frozenset(ranks)] = name
+                # Some rank is not ready, so a list without gaps lacks at least the next one.
+                world = max(max(max(ready), len(ready)) for ready in stall.ready) + 1
+                for rank in range(world):
+                    if names := tuple(name for ready, name in stall.ready.items() if rank not in ready):
+                        missing[rank] = names
 
 
 @MESSAGES.on("store_based_barrier_key:1 ", r"store_based_barrier_key:1 with (\d{1,6}) nodes")
