@@ -319,3 +319,35 @@ def test_time_outs_that_a_terminal_has_wrapped(width):
 @pytest.mark.parametrize("lead", ["", "waiting for remainder of ranks for more than 60 seconds. "])
 def test_old_stall_reports_on_one_line(lead, tensors, expected):
     assert verdict(told(f"{lead}Stalled ops: {tensors}\n")) == expected
+
+
+def prefixed(prefix, text):
+    return "".join(prefix + line for line in text.splitlines(keepends=True))
+
+
+COMPILER = prefixed("[rank0]:W0302 11:20:00.000000 12 torch/_dynamo/convert_frame.py:90] ", traceback())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        COMPILER,
+        traceback("OSError: try again") + "step 1 loss 0.5\n" * 20,
+        prefixed("[1]<stderr>:", traceback("OSError: try again") + STEPS),
+        "RuntimeError: CUDA out of memory.\n" + STEPS,
+        traceback("OSError: busy").replace(
+            '/home/me/train.py", line 7, in main', '/lib/multiprocessing/util.py", line 7, in _run_finalizers'
+        ),
+    ],
+    ids=["logger", "retry", "horovodrun", "bare", "finalizer"],
+)
+def test_an_exception_that_was_survived_is_no_error(text):
+    assert [(item.severity, item.culprits) for item in told(text).findings] == [("warning", [])]
+
+
+def test_a_logged_exception_does_not_share_the_blame():
+    assert verdict(told(COMPILER + traceback(rank=1) + summary({1: 1}))) == ("worker_exception", [1])
+
+
+def test_output_that_is_flushed_after_a_crash_is_no_survival():
+    assert verdict(told(traceback() + STEPS + summary({1: 1}))) == ("worker_exception", [1])

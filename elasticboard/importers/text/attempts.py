@@ -36,6 +36,8 @@ class Raised:
     local_rank: int | None = None
     uncaught: bool = False  # otherwise the script may have logged it and gone on
     count: int = 1  # of the same from unknown ranks
+    logged: bool = False  # by code that catches it, so it ended nothing
+    steps_after: int = 0  # lines of training progress that followed under the same prefix
 
 
 @dataclass(slots=True)

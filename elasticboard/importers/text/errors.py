@@ -13,6 +13,9 @@ from elasticboard.importers.text.tracebacks import MAX_MESSAGE
 MESSAGES = Messages()
 NEARBY = 200  # lines within which a rank's second exception is the first one's aftermath
 MOST_UNRANKED = 64  # different exceptions of unknown ranks in one attempt; the latest are kept
+_HOUSEKEEPING = re.compile(
+    r"multiprocessing[/\\]\w{1,20}\.py:(_run_finalizers|_feed|_serve)$|resource_tracker\.py:|weakref\.py:_exitfunc$"
+)
 _OWN_RANK = re.compile(
     r"^Rank (\d{1,6}) successfully reached|^\[Rank (\d{1,6})\]|but Rank (\d{1,6}) has \d+ params", re.A
 )
@@ -21,6 +24,13 @@ _OWN_RANK = re.compile(
 def likeness(error: Error) -> object:
     """Equal for the same exception on another rank, whose addresses and counts differ."""
     return error.type, re.sub(r"\d+", "0", error.gist), user_frame(error.frames)
+
+
+def is_housekeeping(error: Error) -> bool:
+    """Python prints what fails in these, and goes on."""
+    return bool(error.frames) and bool(
+        _HOUSEKEEPING.search(f"{error.frames[-1].file}:{error.frames[-1].function}")
+    )
 
 
 def note(writer: Writer, raised: Raised) -> None:
@@ -35,6 +45,8 @@ def note(writer: Writer, raised: Raised) -> None:
     table = writer.now.raised
     if (known := table.get(key)) and known is not raised:
         near = raised.spot.line - known.spot.line < NEARBY
+        if raised.logged and not known.logged:
+            return
         if raised.rank is None:
             raised.count += known.count * near
         elif near and known.uncaught and (known.error.frames or not raised.error.frames):
@@ -48,10 +60,11 @@ def note(writer: Writer, raised: Raised) -> None:
         del table[unranked[0]]
 
 
-def _bare(writer: Writer, kind: str, message: str, line: Line, spot: Spot) -> None:
+def _bare(writer: Writer, kind: str, message: str, line: Line, spot: Spot, fatal: bool = True) -> None:
     rank = speaker(line)[0]
-    if rank not in writer.now.raised and "WorkNCCL(" not in message:
-        note(writer, Raised(spot, Error(kind, message[:MAX_MESSAGE]), rank, line.local_rank, uncaught=True))
+    known = writer.now.raised.get(rank)
+    if (not known or known.logged) and "WorkNCCL(" not in message:
+        note(writer, Raised(spot, Error(kind, message[:MAX_MESSAGE]), rank, line.local_rank, uncaught=fatal))
 
 
 @MESSAGES.on(
@@ -60,7 +73,7 @@ def _bare(writer: Writer, kind: str, message: str, line: Line, spot: Spot) -> No
     r"(.*(?:[Gg]loo|NCCL|CUDA|c10d|TCPStore|monitoredBarrier|DDP|clients joined).*)",
 )
 def _without_traceback(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
-    _bare(writer, found[1], found[2], line, spot)
+    _bare(writer, found[1], found[2], line, spot, fatal=line.rank is not None)
 
 
 @MESSAGES.on("gloo/", r"what\(\): +(\[.{0,300}gloo/.*)")

@@ -63,7 +63,9 @@ class Reader:
         if elastic.launchers_own(writer, raised.error, spot):
             return
         raised.rank, raised.local_rank, raised.uncaught = line.rank, line.local_rank, line.rank is not None
-        if line.rank is None and writer.spawned is not None:
+        if writer.spawned is None and (line.agent or errors.is_housekeeping(raised.error)):
+            raised.logged, raised.uncaught = True, False
+        elif line.rank is None and writer.spawned is not None:
             raised.local_rank, raised.uncaught, writer.spawned = writer.spawned, True, None
         elif line.rank is None and (entry := writer.listing) and entry.pid and line.text[0].isspace():
             raised.rank, raised.uncaught, writer.listing = (

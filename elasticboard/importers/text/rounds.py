@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from elasticboard.importers.text.attempts import Attempt, Exit, Raised, Writer
 
 WENT_ON = 200  # lines after which a log that tells of no failure has survived an exception
+TRAINED_ON = 10  # lines of training progress that show the same
 SIGTERM = -15
 
 
@@ -92,9 +93,9 @@ def _mark_last_words(part: Part, length: int) -> None:
             any(item.code > 0 for item in (*part.exits.values(), *part.unranked))
             and end - line < 10 * WENT_ON
         )
-        raised.uncaught = "succeed" not in attempt.ending and (
-            raised.uncaught or crashed or length - line < WENT_ON
-        )
+        survived = "succeed" in attempt.ending or raised.logged
+        survived |= raised.steps_after >= TRAINED_ON and not (ends or "fail" in attempt.ending)
+        raised.uncaught = not survived and (raised.uncaught or crashed or length - line < WENT_ON)
 
 
 def _numbers(writers: Sequence[Writer], told: Sequence[list[Attempt]], notes: list[str]) -> list[int]:

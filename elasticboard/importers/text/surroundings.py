@@ -56,3 +56,10 @@ def _deepspeed(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> 
 @MESSAGES.on("aving ", r"[Ss]aving (?:\w{1,20} ){0,2}checkpoint")
 def _saving(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
     writer.remark("saving", spot, line.text[found.start() :])
+
+
+@MESSAGES.on("", r"(?i)\b(?:loss|step|epoch|iter|iteration)\W{1,3}\d", follows=True)
+def _trained(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    raised = writer.now.raised.get(line.rank) or next(reversed(writer.now.raised.values()), None)
+    if raised and (raised.rank, raised.local_rank) == (line.rank, line.local_rank):
+        raised.steps_after += 1
