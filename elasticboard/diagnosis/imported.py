@@ -6,7 +6,6 @@ from itertools import chain
 from msgspec.structs import replace
 
 from elasticboard.diagnosis import awaited, printed, queues, recorded, remarks
-from elasticboard.diagnosis.effects import is_effect
 from elasticboard.diagnosis.scene import Scene
 from elasticboard.events import Finding
 from elasticboard.events.imports import Topic
@@ -67,7 +66,9 @@ def _of_round(scene: Scene) -> Iterator[Finding]:
         ]
         yield replace(story, evidence=story.evidence + facts + remarks.restarts(scene))
     yield from (finding for topic, finding in told.items() if not (story and topic in _TOLD_BY_STORY))
-    survived = [item for item in printed.unranked(scene) if not item.last_words and not is_effect(item.error)]
+    survived = [
+        item for item in printed.unranked(scene) if not item.last_words and not printed.is_effect(item.error)
+    ]
     yield from map(printed.exception, survived[-MOST_SURVIVED:])
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from elasticboard.diagnosis import effects
 from elasticboard.diagnosis.crashes import Failure, crash
-from elasticboard.diagnosis.effects import is_effect, is_timeout
 from elasticboard.diagnosis.exits import uneven_end
 from elasticboard.diagnosis.phrases import at, clauses, locations, sentence, sides_by, subject
 from elasticboard.diagnosis.queues import Queues, stream
@@ -17,6 +17,19 @@ from elasticboard.events.text import format_ranks
 _BEYOND_WORLD = re.compile(r"rank < size\. (\d{1,9}) vs (\d{1,9})")
 _OVERSIZED = re.compile(r"op\.preamble\.length <= op\.nbytes\. (\d{1,18}) vs (\d{1,18})")
 _PEER = re.compile(r"from (rank \d{1,9})\. Please check|(?:by peer|Read error) (\[[^\]]{1,60}\])")
+# Horovod's words, and those of older torch, which name no library and have no type of their own.
+_LATE = re.compile(
+    r"Socket Timeout$|Application timeout caused|Timed out initializing process group|The client socket has timed"
+)
+_GONE = re.compile(r"Horovod has been shut down|^(?:Broken pipe|Connection reset by peer)$")
+
+
+def is_timeout(error: Error) -> bool:
+    return effects.is_timeout(error) or bool(_LATE.match(error.message))
+
+
+def is_effect(error: Error) -> bool:
+    return effects.is_effect(error) or is_timeout(error) or bool(_GONE.search(error.message))
 
 
 def unranked(scene: Scene) -> list[ErrorPrinted]:

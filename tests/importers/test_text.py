@@ -351,3 +351,20 @@ def test_a_logged_exception_does_not_share_the_blame():
 
 def test_output_that_is_flushed_after_a_crash_is_no_survival():
     assert verdict(told(traceback() + STEPS + summary({1: 1}))) == ("worker_exception", [1])
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [
+        "horovod.common.exceptions.HorovodInternalError: Horovod has been shut down. This was caused by",
+        "RuntimeError: Socket Timeout",
+        "RuntimeError: Connection reset by peer",
+        "RuntimeError: DataLoader worker (pid 55) is killed by signal: Terminated.",
+        "KeyboardInterrupt",
+    ],
+)
+def test_ranks_that_only_suffer_are_not_named(effect):
+    others = traceback(effect, 9, rank=0) + traceback(effect, 9, rank=2)
+    assert verdict(told(others))[1] == []
+    assert verdict(told(traceback(rank=1) + others)) == ("worker_exception", [1])
+    assert verdict(told(others + summary({1: -9, 0: 1, 2: 1}))) == ("worker_killed", [1])

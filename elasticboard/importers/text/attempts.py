@@ -93,6 +93,7 @@ class Attempt:
     exits: dict[int, Exit] = field(default_factory=dict)  # by rank: from an agent's last summary
     tasks: dict[int, Exit] = field(default_factory=dict)  # by Slurm's task number
     stopped: dict[int, Told] = field(default_factory=dict)  # by pid: the last signal that an agent sent
+    interrupted: dict[int, Told] = field(default_factory=dict)  # by rank: a signal became an exception
     remarks: dict[Topic, Told] = field(default_factory=dict)
     ending: dict[str, Told] = field(default_factory=dict)  # "restart", "succeed" or "fail"
 

@@ -4,7 +4,7 @@ import re
 
 from elasticboard.events import Error, user_frame
 from elasticboard.importers.limits import MAX_WORLD
-from elasticboard.importers.text.attempts import Raised, Spot, Writer
+from elasticboard.importers.text.attempts import Raised, Spot, Told, Writer
 from elasticboard.importers.text.backends import speaker
 from elasticboard.importers.text.messages import Messages
 from elasticboard.importers.text.prefixes import Line
@@ -31,6 +31,20 @@ def is_housekeeping(error: Error) -> bool:
     return bool(error.frames) and bool(
         _HOUSEKEEPING.search(f"{error.frames[-1].file}:{error.frames[-1].function}")
     )
+
+
+def is_interruption(error: Error) -> bool:
+    """Ctrl-C, or the SIGTERM that an agent sends to a rank and its loaders."""
+    return error.type == "KeyboardInterrupt" or "killed by signal: Terminated" in error.message
+
+
+def interrupted(writer: Writer, error: Error, line: Line, spot: Spot) -> None:
+    if line.rank is not None:
+        writer.now.interrupted[line.rank] = Told(spot, "")
+    if not writer.now.stopped and "signalled" not in writer.now.remarks:
+        who, place = "A process" if line.rank is None else f"Rank {line.rank}", user_frame(error.frames)
+        where = f" ({place.place})" if place else ""
+        writer.remark("signalled", spot, f"{who} was interrupted from outside{where}: {error.type}")
 
 
 def note(writer: Writer, raised: Raised) -> None:

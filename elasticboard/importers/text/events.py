@@ -19,6 +19,8 @@ def _exited(rank: int, item: Exit, attempt: Attempt) -> ev.WorkerExited:
     sent = attempt.stopped.get(item.pid)
     forced = bool(sent and sent.what == "forcefully")
     stopped = not item.first and (item.code == SIGTERM or forced)
+    if rank in attempt.interrupted and not item.first:
+        return ev.WorkerExited(rank, item.pid, None, "SIGTERM", True)
     if item.code < 0:
         return ev.WorkerExited(
             rank, item.pid, None, _SIGNALS.get(item.code, f"signal {-item.code}"), stopped, first=item.first

@@ -62,6 +62,9 @@ class Reader:
         writer = self._writer(spot.file, line.label)
         if elastic.launchers_own(writer, raised.error, spot):
             return
+        if errors.is_interruption(raised.error) and not raised.error.causes:
+            errors.interrupted(writer, raised.error, line, spot)
+            return
         raised.rank, raised.local_rank, raised.uncaught = line.rank, line.local_rank, line.rank is not None
         if writer.spawned is None and (line.agent or errors.is_housekeeping(raised.error)):
             raised.logged, raised.uncaught = True, False
