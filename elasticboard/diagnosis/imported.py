@@ -103,11 +103,11 @@ def _seat(version: int, nodes: int, world_size: int) -> str:
 def findings(job: Job) -> list[Finding]:
     """Most important first. What another round has followed is resolved."""
     outcome = job.end.outcome if job.end else None
-    found: dict[tuple[str, str], Finding] = {}
+    found: dict[tuple[str, str, str], Finding] = {}
     for round in job.rounds:
         active = round is job.round and outcome != "succeeded"
         for item in _of_round(Scene(job, round)):
-            same = item.kind, item.locations[0].place if item.locations else item.summary
+            same = item.kind, item.severity, item.locations[0].place if item.locations else item.summary
             count = found.pop(same).count + 1 if same in found else 1
             found[same] = replace(
                 item,
