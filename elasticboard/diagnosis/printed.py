@@ -17,11 +17,13 @@ from elasticboard.events.text import format_ranks
 _BEYOND_WORLD = re.compile(r"rank < size\. (\d{1,9}) vs (\d{1,9})")
 _OVERSIZED = re.compile(r"op\.preamble\.length <= op\.nbytes\. (\d{1,18}) vs (\d{1,18})")
 _PEER = re.compile(r"from (rank \d{1,9})\. Please check|(?:by peer|Read error) (\[[^\]]{1,60}\])")
-# Horovod's words, and those of older torch, which name no library and have no type of their own.
+# Horovod's and NCCL's own words, and those of older torch, which name no library.
 _LATE = re.compile(
     r"Socket Timeout$|Application timeout caused|Timed out initializing process group|The client socket has timed"
 )
-_GONE = re.compile(r"Horovod has been shut down|^(?:Broken pipe|Connection reset by peer)$")
+_GONE = re.compile(
+    r"Horovod has been shut down|Connection closed by remote peer|^(?:Broken pipe|Connection reset by peer)$"
+)
 
 
 def is_timeout(error: Error) -> bool:

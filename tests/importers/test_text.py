@@ -358,6 +358,7 @@ def test_output_that_is_flushed_after_a_crash_is_no_survival():
     [
         "horovod.common.exceptions.HorovodInternalError: Horovod has been shut down. This was caused by",
         "RuntimeError: Socket Timeout",
+        "RuntimeError: NCCL error in: x.cpp:1\nLast error:\nNet : Connection closed by remote peer gpu-b<7>",
         "RuntimeError: Connection reset by peer",
         "RuntimeError: DataLoader worker (pid 55) is killed by signal: Terminated.",
         "KeyboardInterrupt",

@@ -43,7 +43,7 @@ def unwrapped(block: str) -> str:
                 return "\n".join([joined, *[""] * (count - 1), *pieces[count:]])
         return found[0]
 
-    return _BROKEN.sub(mended, block) if "] W" in block else block
+    return _BROKEN.sub(mended, block) if "ProcessGroupNCCL" in block else block
 
 
 def _operation(name: str) -> str:

@@ -44,7 +44,7 @@ def interrupted(writer: Writer, error: Error, line: Line, spot: Spot) -> None:
     if not writer.now.stopped and "signalled" not in writer.now.remarks:
         who, place = "A process" if line.rank is None else f"Rank {line.rank}", user_frame(error.frames)
         where = f" ({place.place})" if place else ""
-        writer.remark("signalled", spot, f"{who} was interrupted from outside{where}: {error.type}")
+        writer.remark("signalled", spot, f"{who} was interrupted from outside{where}: {error.headline}")
 
 
 def note(writer: Writer, raised: Raised) -> None:
