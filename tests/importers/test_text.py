@@ -369,3 +369,33 @@ def test_ranks_that_only_suffer_are_not_named(effect):
     assert verdict(told(others))[1] == []
     assert verdict(told(traceback(rank=1) + others)) == ("worker_exception", [1])
     assert verdict(told(others + summary({1: -9, 0: 1, 2: 1}))) == ("worker_killed", [1])
+
+
+def old_launcher(how):
+    raised = traceback(f"subprocess.CalledProcessError: Command '['python']' {how}.")
+    return raised.replace("/home/me/train.py", "/env/site-packages/torch/distributed/launch.py")
+
+
+def test_the_old_launcher_only_passes_a_failure_on():
+    seen = told(traceback() + old_launcher("returned non-zero exit status 1"))
+    assert [item.kind for item in seen.findings] == ["worker_exception"]
+
+
+@pytest.mark.parametrize(
+    "killed",
+    [
+        old_launcher("died with <Signals.SIGKILL: 9>"),
+        "mpirun noticed that process rank 3 with PID 0 on node gpu-b exited on signal 9 (Killed).\n",
+    ],
+)
+def test_a_kill_that_another_launcher_saw_explains_lost_connections(killed):
+    [finding] = told(traceback(CLOSED, rank=0) + killed).findings
+    assert (finding.kind, finding.culprits) == ("worker_crashed", [])
+    assert "SIGKILL" in finding.summary
+
+
+def test_the_old_agent_tells_of_success():
+    assert (
+        told("[INFO] 2020-08-03 07:53:40,000 api: [default] All workers successfully finished.\n").state
+        == "succeeded"
+    )

@@ -15,6 +15,7 @@ _AGENT_CODE = re.compile(
 )
 _ONLY_PASSED_ON = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
 _PARENTS = re.compile(r"torch/multiprocessing/spawn\.py|accelerate/commands/|horovod/runner/")
+_OLD_PARENTS = re.compile(rf"{_PARENTS.pattern}|distributed/launch\.py")
 
 
 def _numbers(text: str) -> list[int]:
@@ -24,9 +25,12 @@ def _numbers(text: str) -> list[int]:
 def launchers_own(writer: Writer, error: Error, spot: Spot) -> bool:
     """Notes an exception if a launcher raised it, and not a worker."""
     files = [frame.file.replace("\\", "/") for frame in error.frames]
+    parents = _OLD_PARENTS if error.type == "CalledProcessError" else _PARENTS
     if error.type in _ONLY_PASSED_ON or (
-        any(map(_PARENTS.search, files)) and (error.type == "CalledProcessError" or _PARENTS.search(files[0]))
+        any(map(parents.search, files)) and (error.type == "CalledProcessError" or _PARENTS.search(files[0]))
     ):
+        if killed := re.search(r"died with <Signals\.(SIG\w{1,10})", error.message):
+            writer.remark("worker_failed", spot, f"A worker was killed by {killed[1]}")
         writer.now.ending["fail"] = Told(spot, "")
         return True
     if not error.type.startswith(("Rendezvous", "SignalException")) and not any(
@@ -159,12 +163,10 @@ def _restarting(writer: Writer, found: re.Match[str], line: Line, spot: Spot) ->
         writer.max_restarts = int(found[1].partition("/")[2])
 
 
-@MESSAGES.on(
-    "orker group",
-    r"worker group successfully finished|Local worker group finished \((?:WorkerState\.)?(\w+)\)",
-)
+@MESSAGES.on("successfully finished", r"(?:worker group|All workers) successfully finished()")
+@MESSAGES.on("orker group", r"Local worker group finished \((?:WorkerState\.)?(\w+)\)")
 def _finished(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
-    failed, writer.is_agent = found[1] not in (None, "SUCCEEDED"), True
+    failed, writer.is_agent = found[1] not in ("", "SUCCEEDED"), True
     writer.now.ending["fail" if failed else "succeed"] = Told(spot, "")
     if failed:
         writer.remark("no_restart", spot, "The agent had no restart left, and went to the exit barrier")

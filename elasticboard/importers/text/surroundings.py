@@ -1,6 +1,7 @@
 """What Slurm, other launchers and the script itself write."""
 
 import re
+import signal
 
 from elasticboard.events.text import unpack_ranks
 from elasticboard.importers.limits import MAX_WORLD
@@ -51,6 +52,15 @@ def _cancelled(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> 
 @MESSAGES.on("exits with return code", r"exits with return code = (-?[1-9]\d{0,9})")
 def _deepspeed(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
     writer.remark("worker_failed", spot, f"A worker ended with code {found[1]}")
+
+
+@MESSAGES.on(
+    "exited on signal",
+    r"process rank (\d{1,6}) with PID \d{1,9} on node (\S{1,253}) exited on signal (\d{1,2})",
+)
+def _mpirun(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
+    name = next((item.name for item in signal.Signals if item == int(found[3])), f"signal {found[3]}")
+    writer.remark("worker_failed", spot, f"MPI rank {found[1]} on {found[2]} was killed by {name}")
 
 
 @MESSAGES.on("aving ", r"[Ss]aving (?:\w{1,20} ){0,2}checkpoint")
