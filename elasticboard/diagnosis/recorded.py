@@ -170,6 +170,12 @@ def unexplained(queues: Queues) -> Iterator[Finding]:
             f"agree.",
         )
         advice = "Suspect the network or a GPU, not a rank: check links, NCCL_SOCKET_IFNAME and `dmesg`."
+        if queues.scene.job.imported and not queues.scene.job.imported.sized:
+            facts.append("The files do not state the world size, so a higher rank may be missing from it.")
+            advice = (
+                f"If the job has ranks above {max(waiters)}, look at those first. Otherwise check links, "
+                "NCCL_SOCKET_IFNAME and `dmesg`."
+            )
     yield Finding(
         kind=kind,
         # A dump may also be asked of a job that is well, with a collective under way.

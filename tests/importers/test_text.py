@@ -399,3 +399,8 @@ def test_the_old_agent_tells_of_success():
         told("[INFO] 2020-08-03 07:53:40,000 api: [default] All workers successfully finished.\n").state
         == "succeeded"
     )
+
+
+def test_the_network_is_not_blamed_while_the_last_rank_may_be_missing():
+    finding = told("".join(watchdog(rank, 5) for rank in range(3))).findings[0]
+    assert "ranks above 2" in finding.advice
