@@ -44,6 +44,7 @@ def _story(scene: Scene) -> Finding | None:
     )
     found = chain(
         printed.contradictions(scene),
+        printed.fingerprints(scene),
         printed.causes(scene, failed),
         (replace(hang, blocking=True) for hang in hangs),
         remarks.killed_worker(scene),

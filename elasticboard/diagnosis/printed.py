@@ -16,6 +16,7 @@ from elasticboard.events.text import format_ranks
 
 _BEYOND_WORLD = re.compile(r"rank < size\. (\d{1,9}) vs (\d{1,9})")
 _OVERSIZED = re.compile(r"op\.preamble\.length <= op\.nbytes\. (\d{1,18}) vs (\d{1,18})")
+_FINGERPRINT = re.compile(r"CollectiveFingerPrint\((.*?)(?:\), but Rank|$)")
 _PEER = re.compile(r"from (rank \d{1,9})\. Please check|(?:by peer|Read error) (\[[^\]]{1,60}\])")
 # Horovod's and NCCL's own words, and those of older torch, which name no library.
 _LATE = re.compile(
@@ -104,6 +105,38 @@ def contradictions(scene: Scene) -> Iterator[Finding]:
                 advice="Give the tensors matching shapes and dtypes on every rank.",
                 time=event.time,
             )
+
+
+def fingerprints(scene: Scene) -> Iterator[Finding]:
+    """With TORCH_DISTRIBUTED_DEBUG=DETAIL, a mismatch raises on the innocent ranks too."""
+    events = [item for item in _last_words(scene) if "mismatch between collectives" in item.error.message]
+    if not events:
+        return
+    # The message counts ranks within the group, so only a rank's word on itself is taken.
+    own = {
+        item.rank: found[1]
+        for item in events
+        if isinstance(item, WorkerRaised) and (found := _FINGERPRINT.search(item.error.message))
+    }
+    sides = list(sides_by(own, own.__getitem__).values())
+    decided = len(sides) == 2 and len(sides[0]) < len(sides[1]) and len(own) == scene.world_size
+    culprits = sides[0] if decided else []
+    raised = {item.rank: user_frame(item.error.frames) for item in events if isinstance(item, WorkerRaised)}
+    yield Finding(
+        kind="collective_mismatch",
+        severity="error",
+        culprits=culprits,
+        waiting=sorted(raised.keys() - set(culprits)),
+        locations=locations(raised, "") or _place(events[0]),
+        summary="torch found that the ranks made different collective calls"
+        + (f"; {subject(culprits, 'is', 'are')} outvoted." if culprits else "."),
+        evidence=[
+            f"{events[0].read_from}: {events[0].error.headline}",
+            *["Cannot tell which side is wrong from this evidence."] * (not culprits),
+        ],
+        advice="Every rank must make the same calls in the same order, with matching shapes and dtypes.",
+        time=events[0].time,
+    )
 
 
 def exception(event: ErrorPrinted) -> Finding:

@@ -404,3 +404,16 @@ def test_the_old_agent_tells_of_success():
 def test_the_network_is_not_blamed_while_the_last_rank_may_be_missing():
     finding = told("".join(watchdog(rank, 5) for rank in range(3))).findings[0]
     assert "ranks above 2" in finding.advice
+
+
+def test_a_mismatch_that_torch_detects_names_only_an_outvoted_rank():
+    texts = [
+        traceback(
+            f"RuntimeError: Detected mismatch between collectives on ranks. Rank {rank} is running collective: "
+            f"CollectiveFingerPrint(SequenceNumber=3, OpType={op}), but Rank 9 is running another.",
+            rank=rank,
+        )
+        for rank, op in enumerate(["ALLREDUCE", "BARRIER", "ALLREDUCE"])
+    ]
+    assert verdict(told(texts[0])) == ("collective_mismatch", [])
+    assert verdict(told("".join(texts))) == ("collective_mismatch", [1])
