@@ -20,7 +20,8 @@ _FINGERPRINT = re.compile(r"CollectiveFingerPrint\((.*?)(?:\), but Rank|$)")
 _PEER = re.compile(r"from (rank \d{1,9})\. Please check|(?:by peer|Read error) (\[[^\]]{1,60}\])")
 # Horovod's and NCCL's own words, and those of older torch, which name no library.
 _LATE = re.compile(
-    r"Socket Timeout$|Application timeout caused|Timed out initializing process group|The client socket has timed"
+    r"Socket Timeout$|Application timeout caused|Timed out initializing process group"
+    r"|The client socket has timed out"
 )
 _GONE = re.compile(
     r"Horovod has been shut down|Connection closed by remote peer|^(?:Broken pipe|Connection reset by peer)$"

@@ -409,8 +409,8 @@ def test_the_network_is_not_blamed_while_the_last_rank_may_be_missing():
 def test_a_mismatch_that_torch_detects_names_only_an_outvoted_rank():
     texts = [
         traceback(
-            f"RuntimeError: Detected mismatch between collectives on ranks. Rank {rank} is running collective: "
-            f"CollectiveFingerPrint(SequenceNumber=3, OpType={op}), but Rank 9 is running another.",
+            f"RuntimeError: Detected mismatch between collectives on ranks. Rank {rank} is running "
+            f"collective: CollectiveFingerPrint(SequenceNumber=3, OpType={op}), but Rank 9 is running",
             rank=rank,
         )
         for rank, op in enumerate(["ALLREDUCE", "BARRIER", "ALLREDUCE"])

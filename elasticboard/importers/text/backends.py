@@ -139,6 +139,16 @@ def _missing(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> No
             stall.report = RanksAwaited("Horovod", stall.report.missing, stall.report.waited, gave_up=True)
 
 
+def _ready(stall: Stall, ranks: frozenset[int], tensor: str) -> None:
+    if ranks in stall.ready:
+        return
+    stall.ready[ranks] = tensor
+    # Some rank is not ready, so a list without gaps lacks at least the next one.
+    for rank in range(1 + max(max(*ready, len(ready)) for ready in stall.ready)):
+        if names := tuple(name for ready, name in stall.ready.items() if rank not in ready):
+            stall.report.missing[rank] = names
+
+
 @MESSAGES.on("[missing ranks:", _TENSOR.pattern)
 @MESSAGES.on("[ready ranks:", _TENSOR.pattern)
 def _by_tensor(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
@@ -150,13 +160,7 @@ def _by_tensor(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> 
         if which == "missing":
             missing |= {rank: (*missing.get(rank, ()), name)[:8] for rank in sorted(ranks)}
         elif ranks and max(ranks) < MOST_READY and len(stall.ready) < MOST_READY_SETS:
-            if frozenset(ranks) not in stall.ready:
-                stall.ready[frozenset(ranks)] = name
-                # Some rank is not ready, so a list without gaps lacks at least the next one.
-                world = max(max(max(ready), len(ready)) for ready in stall.ready) + 1
-                for rank in range(world):
-                    if names := tuple(name for ready, name in stall.ready.items() if rank not in ready):
-                        missing[rank] = names
+            _ready(stall, frozenset(ranks), name)
 
 
 @MESSAGES.on("store_based_barrier_key:1 ", r"store_based_barrier_key:1 with (\d{1,6}) nodes")

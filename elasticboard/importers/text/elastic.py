@@ -163,7 +163,7 @@ def _restarting(writer: Writer, found: re.Match[str], line: Line, spot: Spot) ->
         writer.max_restarts = int(found[1].partition("/")[2])
 
 
-@MESSAGES.on("successfully finished", r"(?:worker group|All workers) successfully finished()")
+@MESSAGES.on("successfully finished", r"(?:worker group|\[\w{1,64}\] All workers) successfully finished()")
 @MESSAGES.on("orker group", r"Local worker group finished \((?:WorkerState\.)?(\w+)\)")
 def _finished(writer: Writer, found: re.Match[str], line: Line, spot: Spot) -> None:
     failed, writer.is_agent = found[1] not in ("", "SUCCEEDED"), True

@@ -108,7 +108,9 @@ class Tracebacks:
             self.link = "chained"
         elif text.lstrip().startswith(_HARMLESS):
             self.link = "harmless"
-        elif self.last and _MORE_OF_MESSAGE.match(text.lstrip()):
+        elif self.last and (
+            _MORE_OF_MESSAGE.match(text.lstrip()) or self.last.error.message.endswith("\nLast error:")
+        ):
             message = f"{self.last.error.message}\n{text.strip()}"[:MAX_MESSAGE]
             self.last.error = replace(self.last.error, message=message)
         return None
