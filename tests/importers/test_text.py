@@ -365,7 +365,7 @@ def test_output_that_is_flushed_after_a_crash_is_no_survival():
     ],
 )
 def test_ranks_that_only_suffer_are_not_named(effect):
-    others = traceback(effect, 9, rank=0) + traceback(effect, 9, rank=2)
+    others = "".join(prefixed(f"[rank{rank}]: ", traceback(effect, 9)) for rank in (0, 2))
     assert verdict(told(others))[1] == []
     assert verdict(told(traceback(rank=1) + others)) == ("worker_exception", [1])
     assert verdict(told(others + summary({1: -9, 0: 1, 2: 1}))) == ("worker_killed", [1])
