@@ -60,41 +60,67 @@ def _delays(folder: str, page, count: int) -> list[float]:
     return [seen[text] - when for text, when in written.items()]
 
 
+def _speed(args, folder, server, visit) -> None:
+    page = visit()
+    _load(server, page, 15)
+    one, delays = _load(server, page, args.seconds), _delays(folder, page, args.events)
+    others = [visit() for _ in range(9)]
+    ten = _load(server, others[0], args.seconds)
+    print(
+        f"{args.ranks:,} ranks: one viewer {one:.2f} cores, ten {ten:.2f} ({ten / one:.2f}×), "
+        f"{server.memory_info().rss / 1e6:.0f} MB; state: {page.locator('.state').inner_text()}\n"
+        f"event to browser: median {statistics.median(delays):.2f} s, "
+        f"p95 {statistics.quantiles(delays, n=20)[-1]:.2f} s"
+    )
+
+
+def _memory(args, _, server, visit) -> None:
+    """One tab stays open. Each minute another viewer comes, looks at three views and goes."""
+    page, began = visit(), time.monotonic()
+    tools = page.context.new_cdp_session(page)
+    for minute in range(args.minutes + 1):
+        page.wait_for_timeout(1000 * max(0.0, began + 60 * minute - time.monotonic()))
+        tools.send("HeapProfiler.collectGarbage")
+        heap, nodes = (
+            tools.send("Runtime.getHeapUsage")["usedSize"],
+            tools.send("Memory.getDOMCounters")["nodes"],
+        )
+        resident = server.memory_info().rss
+        print(
+            f"{minute:3} min  server {resident / 1e6:.1f} MB  tab {heap / 1e6:.1f} MB, {nodes} nodes",
+            flush=True,
+        )
+        visitor = visit()
+        for name in ("Ranks", "Events", "Rendezvous"):
+            visitor.get_by_role("tab", name=name).click()
+            visitor.wait_for_timeout(1000)
+        visitor.context.close()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=16_384)
     parser.add_argument("--seconds", type=float, default=30, help="for each measurement of load")
     parser.add_argument("--events", type=int, default=40)
+    parser.add_argument("--minutes", type=int, help="sample memory for so long instead")
     args = parser.parse_args()
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
         ready = context.Event()
-        nodes = context.Process(
-            target=_pulse_for_ever, args=(folder, args.ranks // RANKS, ready), daemon=True
-        )
+        nodes = context.Process(target=_pulse_for_ever, args=(folder, args.ranks // RANKS, ready))
         nodes.start()
-        ready.wait()
         try:
+            ready.wait()
             with Dashboard(folder, port=0) as board, sync_playwright() as playwright:
                 browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
                 def visit():
-                    page = browser.new_page(viewport={"width": 1366, "height": 768})
+                    page = browser.new_context(viewport={"width": 1366, "height": 768}).new_page()
                     page.goto(board.url)
                     page.locator(".controls").wait_for(timeout=120_000)
                     return page
 
-                page, server = visit(), psutil.Process(board.pid)
-                _load(server, page, 15)
-                one, delays = _load(server, page, args.seconds), _delays(folder, page, args.events)
-                others = [visit() for _ in range(9)]
-                ten = _load(server, others[0], args.seconds)
-                print(
-                    f"{args.ranks:,} ranks: one viewer {one:.2f} cores, ten {ten:.2f} ({ten / one:.2f}×), "
-                    f"{server.memory_info().rss / 1e6:.0f} MB; state: {page.locator('.state').inner_text()}\n"
-                    f"event to browser: median {statistics.median(delays):.2f} s, "
-                    f"p95 {statistics.quantiles(delays, n=20)[-1]:.2f} s"
-                )
+                (_memory if args.minutes else _speed)(args, folder, psutil.Process(board.pid), visit)
         finally:
             nodes.kill()
             nodes.join()
