@@ -8,7 +8,7 @@ demo: .venv/.installed
 	$(BIN)/elasticboard demo $(SCENARIO)
 
 test: lint browser servers
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
