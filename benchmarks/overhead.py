@@ -1,16 +1,26 @@
 """What watching costs a training node, beside torchrun.
 
+python -m benchmarks.overhead steps [--pairs N] [--seconds S] [--busy]
+python -m benchmarks.overhead cost [--pairs N] [--seconds S]
+python -m benchmarks.overhead log [--minutes M] [--pause-every S] [--pause S]
 python -m benchmarks.overhead memory [--minutes M]
+
+Every run is a fresh job of paced.py. The launchers take turns, and so does the one that goes first.
 """
 
 import argparse
 import contextlib
+import json
+import math
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+import timeit
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
@@ -18,6 +28,25 @@ from benchmarks.nodes import ELASTICBOARD, TORCHRUN, Node, free_port, worker_and
 
 PACED = str(Path(__file__).with_name("paced.py"))
 MB = 1e6
+DAY = 86_400
+STEP = 0.010  # seconds
+WARM_UP = 10  # tens of steps
+# Student's t for 95%, by degrees of freedom. Between two entries, the wider one serves.
+STUDENT = {
+    1: 12.71,
+    2: 4.30,
+    3: 3.18,
+    4: 2.78,
+    5: 2.57,
+    7: 2.36,
+    9: 2.26,
+    11: 2.20,
+    15: 2.13,
+    19: 2.09,
+    29: 2.05,
+}
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,6 +54,7 @@ class Job:
     folder: Path
     agent: psutil.Process
     ranks: list[psutil.Process]
+    first_step: float  # seconds after the launch
 
 
 @contextlib.contextmanager
@@ -34,7 +64,7 @@ def training(watched: bool, ranks: int, *options: str) -> Iterator[Job]:
         folder = Path(scratch)
         command = [*ELASTICBOARD, f"--board-log={folder}/log"] if watched else [*TORCHRUN]
         command += [f"--nproc-per-node={ranks}", f"--master-port={free_port()}", PACED, scratch, *options]
-        node = Node(command, folder / "output", {"TMPDIR": scratch})
+        began, node = time.time(), Node(command, folder / "output", {"TMPDIR": scratch})
         try:
             notes = [folder / f"rank-{rank}" for rank in range(ranks)]
             while not all(note.exists() and note.stat().st_size for note in notes):
@@ -42,9 +72,120 @@ def training(watched: bool, ranks: int, *options: str) -> Iterator[Job]:
                     raise SystemExit(node.output)
                 time.sleep(0.1)
             workers = [psutil.Process(worker_and_agent(folder, rank)[0]) for rank in range(ranks)]
-            yield Job(folder, psutil.Process(node.agent.pid), workers)
+            first_step = max(note.stat().st_mtime for note in notes) - began
+            yield Job(folder, psutil.Process(node.agent.pid), workers, first_step)
         finally:
             node.kill()
+
+
+def in_pairs(count: int, measure: Callable[[bool], T]) -> Iterator[tuple[T, T]]:
+    """(torchrun's, ours)"""
+    for number in range(count):
+        found = {watched: measure(watched) for watched in ((False, True), (True, False))[number % 2]}
+        yield found[False], found[True]
+
+
+def interval(values: list[float], digits: int) -> str:
+    mean = f"{statistics.mean(values):.{digits}f}"
+    if len(values) < 2:
+        return mean
+    factor = STUDENT[max(freedom for freedom in STUDENT if freedom < len(values))]
+    return f"{mean} ± {factor * statistics.stdev(values) / math.sqrt(len(values)):.{digits}f}"
+
+
+def private(process: psutil.Process) -> float:
+    """Resident megabytes without mapped files, which are shared and which the kernel may drop at will."""
+    info = process.memory_info()
+    return (info.rss - info.shared) / MB
+
+
+def cpu_seconds(process: psutil.Process, thread: str = "*") -> float:
+    """From the scheduler: the times in /proc/PID/stat count in hundredths of a second."""
+    files = Path(f"/proc/{process.pid}/task").glob(f"{thread}/schedstat")
+    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+
+
+def steps(pairs: int, seconds: float, busy: bool) -> None:
+    """Two ranks. A step waits as for a GPU or, if `busy`, keeps a core and the GIL at work."""
+    options = [f"--sleep={STEP}"]
+    if busy:
+        one = (
+            min(timeit.repeat("small.neg_()", "import torch; small = torch.ones(8)", number=10_000)) / 10_000
+        )
+        options = ["--sleep=0", f"--work={round(STEP / one)}"]
+
+    def measure(watched: bool) -> float:
+        with training(watched, 2, *options) as job:
+            time.sleep(10 * WARM_UP * STEP + seconds)
+            (job.folder / "stop").touch()
+            note = job.folder / "every-tenth-step"
+            while not (note.exists() and (times := note.read_text().split()[WARM_UP:])):
+                job.ranks[0].status()  # raises if it has died
+                time.sleep(0.05)
+        return (float(times[-1]) - float(times[0])) / (10 * (len(times) - 1))
+
+    ratios = []
+    for stock, ours in in_pairs(pairs, measure):
+        ratios.append(ours / stock)
+        print(
+            f"torchrun {stock * 1e3:.3f} ms  elasticboard {ours * 1e3:.3f} ms  {ratios[-1]:.4f}×", flush=True
+        )
+    print(f"step time  {interval(ratios, 4)}× (95%, {pairs} pairs)")
+
+
+def cost(pairs: int, seconds: float) -> None:
+    """Eight ranks. The probe's CPU is its thread's; what its hooks cost is in the step time."""
+
+    def measure(watched: bool) -> dict[str, float]:
+        with training(watched, 8) as job:
+            threads = [(job.folder / f"probe-{rank}").read_text() or "none" for rank in range(8)]
+
+            def spent() -> tuple[float, float, float]:
+                return time.monotonic(), cpu_seconds(job.agent), sum(map(cpu_seconds, job.ranks, threads)) / 8
+
+            to_start = sum(cpu_seconds(process) for process in (job.agent, *job.ranks))
+            time.sleep(3)
+            before = spent()
+            time.sleep(seconds)
+            elapsed, agent, probe = (now - then for now, then in zip(spent(), before, strict=True))
+            helpers = [child for child in job.agent.children() if child not in job.ranks]
+            return {
+                "probe, % of a core": 100 * probe / elapsed,
+                "rank, MB": statistics.mean(map(private, job.ranks)),
+                "agent, % of a core": 100 * agent / elapsed,
+                "agent, MB": sum(map(private, (job.agent, *helpers))),
+                "first step, s": job.first_step,
+                "workers started, s": max(rank.create_time() for rank in job.ranks) - job.agent.create_time(),
+                "CPU to first step, s": to_start,
+            }
+
+    found = list(in_pairs(pairs, measure))
+    print(f"{'':<22}{'torchrun':>10}{'ours':>10}  difference (95%, {pairs} pairs)")
+    for name in found[0][0]:
+        stock, ours = (statistics.mean(pair[side][name] for pair in found) for side in (0, 1))
+        difference = interval([pair[1][name] - pair[0][name] for pair in found], 2)
+        print(f"{name:<22}{stock:>10.2f}{ours:>10.2f}  {difference}")
+
+
+def log(minutes: float, pause_every: float, pause: float) -> None:
+    """Eight ranks. Counts what is written after the first five minutes, in which the history is dense."""
+    with training(True, 8, f"--pause-every={pause_every}", f"--pause={pause}") as job:
+
+        def written() -> Counter[str]:
+            sizes: Counter[str] = Counter()
+            for file in job.folder.glob("log/*/*.jsonl"):
+                for line in file.read_bytes().split(b"\n")[:-1]:
+                    sizes[f"{file.suffixes[-2][1:]}: {json.loads(line)['kind']}"] += len(line) + 1
+            return sizes
+
+        # Whole periods, so that no pause is counted too many or too few.
+        period = pause_every + pause if pause_every else 30.0
+        time.sleep(period * (math.ceil(300 / period) + 0.25))
+        before, seconds = written(), period * max(1, round(minutes * 60 / period))
+        time.sleep(seconds)
+        grown = written() - before
+    for name, size in [*grown.most_common(), ("all", grown.total())]:
+        print(f"{name:<32}{size / seconds * DAY / MB:6.2f} MB a day")
 
 
 def memory(minutes: float) -> None:
@@ -57,8 +198,7 @@ def memory(minutes: float) -> None:
             time.sleep(max(0.0, began + sample * minutes - time.monotonic()))
             times.append((time.monotonic() - began) / 3600)
             for name, process in processes.items():
-                info = process.memory_info()
-                sizes[name].append((info.rss - info.shared) / MB)  # the kernel may drop mapped files at will
+                sizes[name].append(private(process))
             now = "  ".join(f"{name} {values[-1]:.2f} MB" for name, values in sizes.items())
             print(f"{times[-1] * 60:5.1f} min  {now}", flush=True)
     for name, values in sizes.items():
@@ -70,9 +210,17 @@ def memory(minutes: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parts = parser.add_subparsers(required=True)
-    part = parts.add_parser("memory")
-    part.add_argument("--minutes", type=float, default=60)
-    part.set_defaults(part=memory)
+    for function, defaults in (
+        (steps, {"pairs": 12, "seconds": 5.0, "busy": False}),
+        (cost, {"pairs": 4, "seconds": 20.0}),
+        (log, {"minutes": 10.0, "pause-every": 0.0, "pause": 10.0}),
+        (memory, {"minutes": 60.0}),
+    ):
+        part = parts.add_parser(function.__name__, description=function.__doc__)
+        part.set_defaults(part=function)
+        for name, default in defaults.items():
+            kind = {"action": "store_true"} if default is False else {"type": type(default)}
+            part.add_argument(f"--{name}", default=default, **kind)
     options = vars(parser.parse_args())
     options.pop("part")(**options)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
 parser.add_argument("--sleep", type=float, default=0.2, help="seconds a step, as if waiting for a GPU")
+parser.add_argument("--work", type=int, default=0, help="small tensor operations a step")
 parser.add_argument("--pause-every", type=float, default=0, help="seconds between evaluations")
 parser.add_argument("--pause", type=float, default=10, help="seconds that rank 0 evaluates, then it saves")
 args = parser.parse_args()
@@ -20,15 +22,21 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 model = DDP(torch.nn.Linear(8, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-step, stop = 0, torch.zeros(1)
+step, stop, small, times = 0, torch.zeros(1), torch.ones(8), []
 while not stop.item():
     loss = model(torch.randn(16, 8)).pow(2).mean()
     time.sleep(args.sleep)
+    for _ in range(args.work):
+        small.neg_()
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
     step += 1
+    if step % 10 == 0:
+        times.append(time.monotonic())
     if step == 1:
+        probes = [thread.native_id for thread in threading.enumerate() if thread.name == "elasticboard-probe"]
+        (args.folder / f"probe-{rank}").write_text("".join(map(str, probes)))
         (args.folder / f"rank-{rank}").write_text(f"{os.getpid()} {os.getppid()}")
     if args.pause_every and step % round(args.pause_every / args.sleep) == 0:
         if rank == 0:
@@ -38,3 +46,5 @@ while not stop.item():
     if step % 10 == 0:
         dist.all_reduce(stop.fill_((args.folder / "stop").exists()))
 dist.destroy_process_group()
+if rank == 0:
+    (args.folder / "every-tenth-step").write_text(" ".join(map(str, times)))
