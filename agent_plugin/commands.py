@@ -15,6 +15,7 @@ from elasticboard.log import CommandReader, LogError
 from elasticboard.state import Job, answered_by_launcher, is_genuine, needs_workers, refusal, result_of
 
 POLL = 0.2  # seconds
+STACKS_APART = 1.0  # seconds; reading a full Flight Recorder holds a rank's GIL for 50 ms
 PRESENT = ("active", "waiting", "parked")
 
 
@@ -28,6 +29,7 @@ class Commands:
         self._job = ""  # whose earlier commands have been passed over
         self._seen: set[str] = set()
         self._moving: list[Command] = []  # scales that name this node, until they are answered
+        self._stacks_taken = float("-inf")
         threading.Thread(target=self._run, name="elasticboard-commands", daemon=True).start()
 
     def _run(self) -> None:
@@ -43,14 +45,14 @@ class Commands:
         recorder = self._node.recorder
         if not self._reader or job != self._job:
             self._reader = recorder.log.commands(job)
-        commands = self._reader.poll()
+        commands, read = self._reader.poll(), time.monotonic()
         if job != self._job:  # what was sent before this agent took part is not for it
             self._seen.update(item.id for item in commands if not 0 < recorder.round <= item.round)
             self._job = job
         for command in commands:
             if command.id not in self._seen and is_genuine(command, job, recorder.clock.now()):
                 self._seen.add(command.id)
-                self._handle(command)
+                self._handle(command, read)
         if self._moving and (moment := self._node.reporter.moment()):
             command = self._moving[0]
             if (result := result_of(moment.job, command)) or moment.now > command.expires:
@@ -64,11 +66,18 @@ class Commands:
         session = self._node.agent.membership.session if self._node.agent else None
         return session if session and session.roster and not session.decision else None
 
-    def _handle(self, command: Command) -> None:
+    def _take_stacks(self, asked: float) -> None:
+        """One snapshot answers all the requests that were read before it."""
+        if self._stacks_taken < asked:
+            time.sleep(max(0.0, self._stacks_taken + STACKS_APART - time.monotonic()))
+            self._node.monitor.take_evidence("request", EVIDENCE_DEADLINE)
+            self._stacks_taken = time.monotonic()
+
+    def _handle(self, command: Command, read: float) -> None:
         node, name, session = self._node, self._name, self._session
         if node.recorder.clock.now() <= command.expires:
             if command.verb == "stacks":
-                node.monitor.take_evidence("request", EVIDENCE_DEADLINE)
+                self._take_stacks(read)
             node.stopped |= command.verb == "stop"  # the round may be ending already, for another reason
             if command.verb == "scale" and name in command.parks + command.wakes:
                 self._moving.append(command)

@@ -33,6 +33,7 @@ from agent_plugin.spares import Spares
 from elasticboard.events import DEFAULT_HANG_TIMEOUT, NodeExited, NodeStarted, OnHang
 from elasticboard.events.text import printable
 from elasticboard.log import Log, Recorder, open_log
+from elasticboard.log.recorder import warn
 from elasticboard.reaper import Reaper
 
 
@@ -168,7 +169,7 @@ class _Launch:
 
 
 def _say(text: str) -> None:
-    print(f"[elasticboard] {printable(text)}", file=sys.stderr)
+    warn(printable(text))
 
 
 def _run(args: argparse.Namespace, launch: _Launch) -> NodeExited:

@@ -141,7 +141,8 @@ def exit_events(worker: Worker, returncode: int | None, stopped: bool, folder: s
     """The last is the WorkerExited. `returncode` is None where it vanished, and nobody has said how."""
     now, ending = time.monotonic(), worker.ending
     if crash := crash_report(worker, folder):
-        print(f"[rank {worker.rank}] {crash.rstrip()}", file=sys.stderr)
+        with contextlib.suppress(OSError):
+            print(f"[rank {worker.rank}] {crash.rstrip()}", file=sys.stderr)
     own_signal = ending is not None and ending.signal != 0 and -ending.signal == returncode
     frames, exact = _frames(worker, outside.parse_dump(crash)), True
     if not frames and ending and (own_signal or not ending.signal):

@@ -25,7 +25,7 @@ from elasticboard.log import Recorder
 LOOK_EVERY = 0.1  # seconds between looks for stalls and aborts
 MEMORY_EVERY = 0.25  # seconds; fine enough to show a trend before a kill
 PULSE_EVERY = 1.0  # seconds
-HISTORY_MOST = 30.0  # seconds between kept pulses, reached half an hour after the last change
+HISTORY_MOST = 30.0  # seconds between kept pulses, reached five minutes after the last change
 ANSWER_PATIENCE = 1.5  # seconds for a probe's snapshot; a full recorder takes 50 ms on an idle core
 MAX_TASKS = 2_000
 _BOOT = str(Path(contract.__file__).with_name("boot"))
@@ -50,7 +50,7 @@ class NodeMonitor:
         self._closed = threading.Event()
         self._pulsing = threading.Lock()
         self._changed = self._kept = self._sampled = time.monotonic()
-        self._stalled = self._trained = self._stopping = False
+        self._stalled = self._unusual = self._trained = self._stopping = False
         self._switchboard = Switchboard(
             f"{self.folder}/{contract.SOCKET}", recorder, self._find, self._deliver
         )
@@ -184,11 +184,17 @@ class NodeMonitor:
             return
         began = time.monotonic()
         answers = self._switchboard.ask(workers, ANSWER_PATIENCE)
-        for worker, answer in zip(workers, answers, strict=True):
-            # It has moved on, or is only slow to answer: it will be asked again if need be.
-            spoiled = worker.pace.moved > began or not (answer or worker.silent(time.monotonic()))
-            if not (reason == "stall" and (spoiled or self._stopping)):
-                self._recorder.emit(evidence.snapshot(worker, reason, answer, self.folder))
+        pairs = list(zip(workers, answers, strict=True))
+        # Together, equal evidence is stored once. A stack from outside can take seconds, so it goes alone.
+        for batch in ([pair for pair in pairs if pair[1]], *([pair] for pair in pairs if not pair[1])):
+            snapshots = []
+            for worker, answer in batch:
+                # It has moved on, or is only slow to answer: it will be asked again if need be.
+                spoiled = worker.pace.moved > began or not (answer or worker.silent(time.monotonic()))
+                if not (reason == "stall" and (spoiled or self._stopping)):
+                    with harmless(self._recorder, "take evidence"):
+                        snapshots.append(evidence.snapshot(worker, reason, answer, self.folder))
+            self._recorder.emit(*snapshots)
 
     def _look(self) -> None:
         for worker in self._live():
@@ -207,8 +213,12 @@ class NodeMonitor:
             self._recorder.emit(ev.TrainingBegan())
         stalled = any(worker.stalled_on() for worker in self._live())
         if stalled != self._stalled:
-            self._stalled, self._changed = stalled, now
+            self._stalled = stalled
             self._pulse(keep=True)
+        # The history is dense after news, and a pause that comes on schedule and ends in time is none.
+        unusual = any(worker.stalled_on() and not worker.pace.in_routine(now) for worker in self._live())
+        if unusual != self._unusual:
+            self._unusual, self._changed = unusual, now
 
     def _see_abort_through(self, worker: Worker) -> None:
         """The worker holds its abort back for this; see `probe.signals.CrashReport`."""
@@ -248,11 +258,14 @@ class NodeMonitor:
     def _pulse(self, keep: bool = False) -> None:
         with self._pulsing:
             now = self._sampled = time.monotonic()
-            keep = keep or now - self._kept >= min(HISTORY_MOST, (now - self._changed) / 60)
+            keep = keep or now - self._kept >= min(HISTORY_MOST, (now - self._changed) / 10)
             if keep:
                 self._kept = now
             workers = [worker for worker in self._workers.values() if worker.pid]
             if all(worker.recorded for worker in workers):
                 workers = []
-            ranks = tuple(worker.pulse(now) for worker in workers)
-            self._recorder.pulse(ev.Pulse(ranks, kept=keep, round=workers[0].round if workers else 0))
+            ranks = []
+            for worker in workers:
+                with harmless(self._recorder, "take the pulse"):  # the pulse also carries the count of losses
+                    ranks.append(worker.pulse(now))
+            self._recorder.pulse(ev.Pulse(tuple(ranks), kept=keep, round=workers[0].round if workers else 0))

@@ -4,7 +4,7 @@ All times are this node's monotonic clock.
 """
 
 from collections import Counter, deque
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 from agent_plugin.monitor.messages import Tick
@@ -14,6 +14,8 @@ STALL_AFTER = 1.0  # seconds without progress before evidence is taken, for a jo
 STALL_AFTER_MOST = 6.0  # recurring pauses raise that, but no further unless the steps themselves are slow
 IMPORT_PATIENCE = 10.0  # seconds; importing torch is no stall
 PAUSE_MEMORY = 600.0  # seconds for which a pause counts towards "recurring"
+ROUTINE_APART = 20.0  # seconds; pauses that are closer together are part of the steps
+ROUTINE_SLACK = 1.5  # times its usual length that a scheduled pause may take
 WINDOW = 5.0  # seconds of samples behind `share_waiting`, and at least WINDOW_STEPS steps
 WINDOW_STEPS = 6
 
@@ -24,6 +26,12 @@ class Share(NamedTuple):
     busy_at: Place | None  # the commonest place of the other samples
 
 
+class Pause(NamedTuple):
+    began: float
+    step: int
+    length: float
+
+
 class Pace:
     def __init__(self, now: float) -> None:
         self.tick = Tick()
@@ -31,7 +39,7 @@ class Pace:
         self.first_step = 0.0
         self._synced = self.tick
         self._steps: deque[tuple[float, int]] = deque(maxlen=16)  # when each new count was first seen
-        self._pauses: deque[tuple[float, float]] = deque(maxlen=16)
+        self._pauses: deque[Pause] = deque(maxlen=16)
         self._samples: deque[tuple[float, int, bool, Place | None]] = deque(maxlen=2_000)
 
     def add(self, tick: Tick, now: float) -> None:
@@ -41,7 +49,7 @@ class Pace:
         imported = last.importing and not tick.importing and not tick.step
         if (tick.issued, tick.completed) != (last.issued, last.completed) or imported:
             if last.step and now - self.moved > STALL_AFTER / 2:
-                self._pauses.append((now, now - self.moved))
+                self._pauses.append(Pause(self.moved, last.step, now - self.moved))
             self.moved = now
         calls = tick.enqueued + tick.calls - self._synced.enqueued - self._synced.calls
         # Once DDP has been in use, a metric that is reduced now and then does not pass for a gradient sync.
@@ -71,9 +79,24 @@ class Pace:
     def stall_after(self, now: float) -> float:
         if self.tick.importing:
             return IMPORT_PATIENCE
-        pauses = sorted(length for when, length in list(self._pauses) if now - when < PAUSE_MEMORY)
+        pauses = sorted(
+            length for began, _, length in list(self._pauses) if now - began - length < PAUSE_MEMORY
+        )
         usual = 1.5 * pauses[-3] if len(pauses) >= 3 else 0.0
         return max(STALL_AFTER, min(usual, max(STALL_AFTER_MOST, 3 * self.step_time)))
+
+    def in_routine(self, now: float) -> bool:
+        """Whether this pause keeps the schedule of two earlier ones, by step or by clock, and their length."""
+        idle, slack = now - self.moved, 1 + self.step_time
+        return any(
+            second.began - first.began >= ROUTINE_APART
+            and idle < ROUTINE_SLACK * min(first.length, second.length)
+            and (
+                0 < second.step - first.step == self.tick.step - second.step
+                or abs(self.moved - 2 * second.began + first.began) < slack
+            )
+            for first, second in combinations(list(self._pauses), 2)
+        )
 
     def share_waiting(self, now: float) -> Share | None:
         """Over a long window where that agrees with a short one: small differences need many samples."""

@@ -1,11 +1,11 @@
 """Watching must not harm training: a failure in it is counted, and told once."""
 
 import contextlib
-import sys
 import traceback
 from collections.abc import Iterator
 
 from elasticboard.log import Recorder
+from elasticboard.log.recorder import warn
 
 _told: set[str] = set()
 
@@ -19,8 +19,7 @@ def harmless(recorder: Recorder, what: str) -> Iterator[None]:
         if what not in _told:
             _told.add(what)
             place = traceback.extract_tb(error.__traceback__)[-1]
-            print(
-                f"[elasticboard] Cannot {what}: {type(error).__name__}: {error} "
-                f"({place.filename}:{place.lineno}). Training goes on.",
-                file=sys.stderr,
+            warn(
+                f"Cannot {what}: {type(error).__name__}: {error} "
+                f"({place.filename}:{place.lineno}). Training goes on."
             )

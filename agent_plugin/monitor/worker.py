@@ -12,7 +12,7 @@ from msgspec import convert
 
 from agent_plugin.monitor import outside
 from agent_plugin.monitor.messages import Ending, Hello, Joining, Message
-from agent_plugin.monitor.pace import Pace
+from agent_plugin.monitor.pace import STALL_AFTER, Pace
 from agent_plugin.monitor.sources import annotate
 from agent_plugin.probe.frames import Ownership
 from elasticboard.events import CheckpointBegan, Error, Frame, RankPulse, Snapshot
@@ -108,7 +108,9 @@ class Worker:
     def needs_evidence(self, now: float) -> bool:
         idle = now - self.pace.moved
         if not (taken := self.stalled_on()):
-            return idle >= (EXIT_PATIENCE if self.hung_up.is_set() else self.pace.stall_after(now))
+            return idle >= STALL_AFTER and idle >= (
+                EXIT_PATIENCE if self.hung_up.is_set() else self.pace.stall_after(now)
+            )
         since = now - taken.when
         if self.pace.tick.stack == taken.stack:
             changed = bool(self.silent(now)) != bool(taken.snapshot.silent)
@@ -116,7 +118,7 @@ class Worker:
                 return since >= max(CONFIRM_AFTER, idle / 10)
         elif now - self.pace.stack_changed >= 1.0:  # it has settled somewhere else
             return since >= max(1.0, idle / 10)
-        return since >= min(max(2.0, idle / 2), RESNAP_MOST)
+        return since >= min(max(2.0, idle / 2), RESNAP_MOST) and not self.pace.in_routine(now)
 
     def output(self) -> str:
         tails = []

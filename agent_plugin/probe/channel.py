@@ -12,6 +12,7 @@ from collections.abc import Iterator
 Message = dict[str, object]
 
 BACKLOG = 256  # messages that wait while the monitor does not read
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 class Channel:
@@ -19,7 +20,7 @@ class Channel:
         self._socket: socket.socket | None = None
         self._backlog: deque[bytes] = deque()
         self._sending = threading.Lock()
-        self._warned = False
+        self._warned: set[str] = set()
         self.dropped = 0
 
     @property
@@ -53,7 +54,7 @@ class Channel:
         if len(self._backlog) >= BACKLOG:
             self.dropped += 1
         elif self._socket:
-            self._backlog.append(json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n")
+            self._backlog.append(_encode(message).encode(errors="replace") + b"\n")
         self.flush()
 
     def flush(self, patience: float = 0.0) -> None:
@@ -108,6 +109,7 @@ class Channel:
             yield
         except Exception as error:
             self.dropped += 1
-            if not self._warned:
-                self._warned = True
-                print(f"[elasticboard] Cannot observe {what}: {error!r}. Training goes on.", file=sys.stderr)
+            if what not in self._warned:
+                self._warned.add(what)
+                with contextlib.suppress(Exception):  # stderr is the script's to close or replace
+                    sys.stderr.write(f"[elasticboard] Cannot observe {what}: {error!r}. Training goes on.\n")

@@ -16,15 +16,26 @@ from .checkpoints import Checkpoints
 from .frames import Ownership, in_torch, is_ours, walk
 from .imports import AfterImport
 from .progress import Progress, master_address
-from .signals import CrashReport, answer_stack_requests
+from .signals import CrashReport, answer_stack_requests, yield_stack_signal
 from .stand_ins import stand_in
 
-TICK = 0.16  # seconds, on average; uneven, so that samples do not fall into step with the training loop
+TICK = 0.16  # seconds, on average
 _GOLDEN = 0.6180339887
 _AUDITED = frozenset(("open", "os.rename", "os.kill", "os.killpg", "sys.excepthook"))
 _WAITING_NAMES = frozenset(("wait", "item", "cpu", "tolist", "synchronize"))
 
 current: "Probe | None" = None
+
+
+def until_next_tick(now: float) -> float:
+    """Uneven, so that samples do not fall into step with the training loop.
+
+    All ranks tick at the same instants: they delay one step together instead of one each, and wake the
+    monitor once.
+    """
+    slot = int(now / TICK)
+    instants = ((number + number * _GOLDEN % 1) * TICK for number in range(slot, slot + 3))
+    return next(instant for instant in instants if instant > now + TICK / 16) - now
 
 
 class Probe:
@@ -62,6 +73,7 @@ class Probe:
             hooks[torch_compat.SPAWN] = functools.partial(torch_compat.on_spawned, self._spawned)
             launchers.note_fates(self._folder)
         AfterImport({name: self._channel.harmless(name)(hook) for name, hook in hooks.items()}).install()
+        yield_stack_signal()
         atexit.register(self._at_exit)  # registered first, so it runs last
         os.register_at_fork(after_in_child=self._after_fork)
         worker = os.environ.get(contract.WORKER_VARIABLE)
@@ -123,11 +135,10 @@ class Probe:
             self._crash_report.disarm()
 
     def _run(self) -> None:
-        phase, told_world = 0.0, False
+        told_world = False
         while self._channel.open:
             with self._channel.harmless("this rank's progress"):
-                phase = (phase + _GOLDEN) % 1
-                for request in self._channel.requests(TICK * (0.5 + phase)):
+                for request in self._channel.requests(until_next_tick(time.time())):
                     self._send_snapshot("request", request)
                 if self._channel.open:
                     self._channel.send(self._tick())
@@ -167,8 +178,7 @@ class Probe:
         places = [place for place in walk(frame) if not is_ours(place[0])]
         may_wait = frame is not None and not _WAITING_NAMES.isdisjoint(frame.f_code.co_names)
         del frame
-        counters = torch_compat.counters().values()
-        enqueued, completed = sum(pair[0] for pair in counters), sum(pair[1] for pair in counters)
+        enqueued, completed = progress.collectives()
         top, _, function = places[0] if places else ("", 0, "")
         return {
             "type": "tick",

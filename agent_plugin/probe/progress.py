@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlparse
@@ -39,6 +40,7 @@ class Progress:
         self._stepped: set[int] = set()
         self._printed: tuple[int, Message | None] = 0, None
         self._sizes: dict[tuple[str, str, int], int] = {}
+        self._countable = True
         self.steps = 0
         self.forwards = 0
         self.calls = 0  # sends, receives and group creations, begun or ended
@@ -53,6 +55,23 @@ class Progress:
         self.transfer: Transfer | None = None
         self.retired_groups: set[tuple[str, int]] = set()  # of an earlier init_process_group
 
+    def harmless(self, what: str) -> AbstractContextManager[None]:
+        return self._channel.harmless(what)
+
+    def counters(self) -> dict[tuple[str, int], tuple[int, int]]:
+        """Empty for good once torch's recorder has answered in an unknown form."""
+        found = None
+        if self._countable:
+            with self.harmless("the count of collectives"):
+                found = torch_compat.counters()
+            self._countable = found is not None
+        return found or {}
+
+    def collectives(self) -> tuple[int, int]:
+        """(enqueued, completed)"""
+        pairs = self.counters().values()
+        return sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)
+
     def watch_optimizers(self, optimizer: ModuleType) -> None:
         def count(stepped: object, *_: object) -> None:
             # Several optimizers make one step together: the next begins when one of them comes round again.
@@ -62,7 +81,8 @@ class Progress:
                 self._stepped.clear()
             self._stepped.add(id(stepped))
 
-        optimizer.register_optimizer_step_post_hook(torch_compat.outside_graphs(count))
+        with self.harmless("optimizer steps"):
+            optimizer.register_optimizer_step_post_hook(torch_compat.outside_graphs(count))
 
     def watch_printed_errors(self) -> None:
         """`traceback.print_exc` and `logging.exception` both end here."""
@@ -92,15 +112,20 @@ class Progress:
             with self._channel.harmless(name):
                 setattr(c10d, name, self._noting(getattr(c10d, name), note))
         native = torch_compat.native()
-        for name in ("send", "recv", "recv_anysource"):  # gloo's recorder leaves these out
-            setattr(native.ProcessGroup, name, self._counting(getattr(native.ProcessGroup, name), name))
-        prepare = native.Reducer.prepare_for_backward
+        with self.harmless("collectives"):
+            if missing := torch_compat.missing_dumps():
+                raise AttributeError(f"torch has no {', '.join(missing)}")
+        with self.harmless("sends and receives"):
+            for name in ("send", "recv", "recv_anysource"):  # gloo's recorder leaves these out
+                setattr(native.ProcessGroup, name, self._counting(getattr(native.ProcessGroup, name), name))
+        with self.harmless("DDP's forward passes"):
+            prepare = native.Reducer.prepare_for_backward
 
-        def prepare_for_backward(*args: object) -> object:
-            self.forwards += 1
-            return prepare(*args)
+            def prepare_for_backward(*args: object, **kwargs: object) -> object:
+                self.forwards += 1
+                return prepare(*args, **kwargs)
 
-        native.Reducer.prepare_for_backward = prepare_for_backward
+            native.Reducer.prepare_for_backward = prepare_for_backward
 
     def _noting(
         self, function: Callable[..., Any], note: Callable[[dict[str, Any]], Message | None]
@@ -137,7 +162,7 @@ class Progress:
             )
 
         addresses = {"env": master_address(), "tcp": url.netloc}
-        self.retired_groups = set(torch_compat.counters())
+        self.retired_groups = set(self.counters())
         self.transfers, self.transfer, self.left_at = {}, None, None
         self.group_calls.clear()
         init: Message = {
@@ -187,11 +212,7 @@ class Progress:
                     (place for place in walk(sys._getframe(1)) if self._ownership.is_user(place[0])), None
                 )
                 self.transfer = Transfer(op, group.group_name, peer, tag, size, usual, place)
-            except (
-                ValueError,
-                IndexError,
-                RuntimeError,
-            ):  # called in an unusual way, or a group with no name
+            except Exception:  # called in an unusual way, or a group with no name
                 self._channel.dropped += 1
             self.calls += 1
             return work

@@ -18,10 +18,26 @@ _stack_files: list[int] = []
 
 def answer_stack_requests(path: str) -> None:
     """Forked children inherit this. Dumping all threads can crash a busy process; one is safe."""
+    if signal.getsignal(STACK_SIGNAL) != signal.SIG_DFL:
+        return
     _stack_files.append(os.open(path, _FLAGS, 0o600))
     faulthandler.register(STACK_SIGNAL, _stack_files[-1], all_threads=False)
     while len(_stack_files) > 1:  # the monitor takes the open file to say whose child this is
         os.close(_stack_files.pop(0))
+
+
+def yield_stack_signal() -> None:
+    """A script that handles this signal itself must never get it. The monitor looks for the open file."""
+    install = signal.signal
+
+    @functools.wraps(install)
+    def wrapper(signalnum: int, handler: Any) -> Any:
+        while signalnum == STACK_SIGNAL and _stack_files:
+            with contextlib.suppress(OSError):
+                os.close(_stack_files.pop())
+        return install(signalnum, handler)
+
+    signal.signal = wrapper
 
 
 class CrashReport:

@@ -115,6 +115,9 @@ def take(progress: Progress, owner: Ownership) -> Message:
             stacks.append({"frames": owner.frames(frames), "thread": names.get(thread, "")})
     handled = sys._current_exceptions().get(progress.thread or 0)
     error = handled[1] if isinstance(handled, tuple) else handled  # a tuple until Python 3.12
+    operations: Message = {}
+    with progress.harmless("recorded collectives"):
+        operations = _operations(progress, stack, owner)
     return {
         "forwards": progress.forwards,
         "stacks": stacks,
@@ -124,5 +127,5 @@ def take(progress: Progress, owner: Ownership) -> Message:
         "group_call_count": progress.group_call_count,
         "init": progress.init,
         "left_at": progress.left_at or None,
-        **_operations(progress, stack, owner),
+        **operations,
     }

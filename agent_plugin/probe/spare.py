@@ -1,6 +1,7 @@
 """A warm spare: imports torch, touches no GPU, and waits to become a worker."""
 
 import builtins
+import contextlib
 import importlib
 import json
 import os
@@ -45,5 +46,7 @@ def run(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    importlib.import_module("torch._dynamo")  # the first optimizer imports it, which takes as long as torch
+    importlib.import_module("torch")
+    with contextlib.suppress(ImportError):  # the first optimizer imports it, which takes as long as torch
+        importlib.import_module("torch._dynamo")
     run(wait_for_orders())

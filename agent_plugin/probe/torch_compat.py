@@ -50,6 +50,13 @@ def _dumps(suffix: str) -> list[tuple[str, Callable[..., bytes]]]:
     return [(name, dump) for name in RECORDERS if (dump := getattr(module, name + suffix, None))]
 
 
+def missing_dumps() -> list[str]:
+    """A build without NCCL has only the first recorder."""
+    module = native()
+    expected = RECORDERS if hasattr(module, "ProcessGroupNCCL") else RECORDERS[:1]
+    return [name + end for name in expected for end in ("", "_json") if not hasattr(module, name + end)]
+
+
 def counters() -> dict[tuple[str, int], tuple[int, int]]:
     """(enqueued, completed) for each group. Takes microseconds, unlike `entries`."""
     found = {}

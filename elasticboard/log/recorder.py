@@ -1,5 +1,6 @@
 """Writing to a log without ever waiting for it."""
 
+import contextlib
 import re
 import secrets
 import sys
@@ -11,7 +12,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from elasticboard.events import ClockSkewed, Event, Pulse, Record
+from elasticboard.events import ClockSkewed, Event, Pulse, RankPulse, Record
 from elasticboard.log.clock import TICK, JobClock
 from elasticboard.log.directory import DirectoryLog
 from elasticboard.log.protocol import Log, Writer
@@ -29,6 +30,22 @@ def safe_name(text: str) -> str:
 
 def new_job_id(name: str) -> str:
     return f"{safe_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def _for_history(ranks: tuple[RankPulse, ...]) -> tuple[RankPulse, ...]:
+    """Without output. Where no rank of the node is held up, each place is named by the first rank there."""
+    calm = all(rank.waiting is not None and rank.busy_at for rank in ranks)
+    places = [rank.busy_at for rank in ranks]
+    return tuple(
+        replace(rank, output="", busy_at=None if calm and rank.busy_at in places[:index] else rank.busy_at)
+        for index, rank in enumerate(ranks)
+    )
+
+
+def warn(text: str) -> None:
+    """stderr may be a file on the very disk that is full."""
+    with contextlib.suppress(OSError, ValueError):
+        print(f"[elasticboard] {text}", file=sys.stderr)
 
 
 class Recorder:
@@ -78,7 +95,7 @@ class Recorder:
         with self._changed:
             self._latest = pulse = self._stamp(replace(pulse, dropped=self.dropped))
             if pulse.kept:
-                self._enqueue(replace(pulse, ranks=tuple(replace(rank, output="") for rank in pulse.ranks)))
+                self._enqueue(replace(pulse, ranks=_for_history(pulse.ranks)))
             self._changed.notify_all()
 
     def flush(self, timeout: float) -> bool:
@@ -104,7 +121,7 @@ class Recorder:
             where = f"They are in {folder}."
         except OSError:
             where = "They are lost."
-        print(f"[elasticboard] {len(records):,} records never reached the log. {where}", file=sys.stderr)
+        warn(f"{len(records):,} records never reached the log. {where}")
 
     def _stamp(self, record: R) -> R:
         self._seq += 1
@@ -165,11 +182,10 @@ class Recorder:
             except Exception as error:  # watching must not harm training
                 if not warned:
                     warned = True
-                    print(
-                        f"[elasticboard] Cannot write to {self.log.source}: {str(error).rstrip('.')}. "
+                    warn(
+                        f"Cannot write to {self.log.source}: {str(error).rstrip('.')}. "
                         "Training goes on; "
-                        f"up to {QUEUE_LIMIT} records are kept until the log is back.",
-                        file=sys.stderr,
+                        f"up to {QUEUE_LIMIT} records are kept until the log is back."
                     )
                 with self._changed:
                     self._changed.wait_for(lambda: self._closed, RETRY_AFTER)
