@@ -168,7 +168,7 @@ def cost(pairs: int, seconds: float) -> None:
 
 
 def log(minutes: float, pause_every: float, pause: float) -> None:
-    """Eight ranks. Counts what is written after the first five minutes, in which the history is dense."""
+    """Eight ranks. Waits until the pauses are routine, and then for the five minutes of dense history."""
     with training(True, 8, f"--pause-every={pause_every}", f"--pause={pause}") as job:
 
         def written() -> Counter[str]:
@@ -180,7 +180,7 @@ def log(minutes: float, pause_every: float, pause: float) -> None:
 
         # Whole periods, so that no pause is counted too many or too few.
         period = pause_every + pause if pause_every else 30.0
-        time.sleep(period * (math.ceil(300 / period) + 0.25))
+        time.sleep(period * (2 * bool(pause_every) + math.ceil(300 / period) + 0.25))
         before, seconds = written(), period * max(1, round(minutes * 60 / period))
         time.sleep(seconds)
         grown = written() - before

@@ -86,7 +86,7 @@ class Pace:
         return max(STALL_AFTER, min(usual, max(STALL_AFTER_MOST, 3 * self.step_time)))
 
     def in_routine(self, now: float) -> bool:
-        """Whether this pause keeps the schedule of two earlier ones, by step or by clock, and their length."""
+        """Whether this pause keeps the length and the schedule, by step or by clock, of two before."""
         idle, slack = now - self.moved, 1 + self.step_time
         return any(
             second.began - first.began >= ROUTINE_APART
