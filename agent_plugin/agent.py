@@ -12,6 +12,7 @@ from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, W
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import SignalException
 
+from agent_plugin import torch_compat
 from agent_plugin.membership import Cause, Decision, JobOver, Membership, Report, RoundOver, Session
 from agent_plugin.monitor import NodeMonitor
 from agent_plugin.reporter import Reporter
@@ -51,6 +52,7 @@ class BoardAgent(LocalElasticAgent):
     def __init__(self, node: Node, spec: WorkerSpec, **options: Any) -> None:
         spec.master_addr = spec.master_port = None  # the static backend's would outlive the first round
         super().__init__(spec, **options)
+        torch_compat.require_agent(self)
         assert isinstance(spec.rdzv_handler, Membership)
         self.membership = spec.rdzv_handler
         self._node = node
@@ -157,6 +159,7 @@ class BoardAgent(LocalElasticAgent):
             workers.note_exits()
             if not workers.failed:
                 self._result = self._monitor_workers(self._worker_group)
+                workers.note_result(self._result)
             state = self._result.state if self._result and not workers.failed else WorkerState.FAILED
             if state == WorkerState.SUCCEEDED:
                 self._in_exit_barrier = True
@@ -219,10 +222,15 @@ class BoardAgent(LocalElasticAgent):
         if workers.failed and not (self._result and self._result.is_failed()):
             workers.grace = self._grace(planned)
             self._result = self._monitor_workers(self._worker_group)  # collects the error files
-        self._shutdown(signal.SIGKILL if replaced else signal.SIGTERM, self._grace(planned))
+        self._end_workers(signal.SIGKILL if replaced else signal.SIGTERM, planned)
         self._worker_group.state = WorkerState.STOPPED
         if decision.action == "restart":
             self._node.reporter.end_round(speak=_is_speaker(session, decision))
+
+    def _end_workers(self, death_sig: signal.Signals, planned: bool) -> None:
+        if self._workers:
+            self._workers.grace = self._grace(planned)
+        torch_compat.shut_down(self, death_sig, self._grace(planned))
 
     def _grace(self, planned: bool) -> int:
         chosen: int = getattr(self, "_shutdown_timeout", 30)
@@ -255,7 +263,7 @@ class BoardAgent(LocalElasticAgent):
                 session.end(Cause("node_left", f"{name} left: {why}"))
                 session.report(Report(name, "left", why))
         try:
-            self._shutdown(death_sig, self._grace(planned=True))
+            self._end_workers(death_sig, planned=True)
         finally:
             self.membership.depart(close=False)
 

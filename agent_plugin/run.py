@@ -28,6 +28,7 @@ from agent_plugin.identity import JobIdentity, launch_key, node_name, scheduled_
 from agent_plugin.membership import Membership
 from agent_plugin.membership.connect import is_loopback
 from agent_plugin.monitor import NodeMonitor
+from agent_plugin.moved import Unsupported
 from agent_plugin.reporter import Reporter
 from agent_plugin.spares import Spares
 from elasticboard.events import DEFAULT_HANG_TIMEOUT, NodeExited, NodeStarted, OnHang
@@ -103,7 +104,7 @@ class _Launch:
 
     def handler(self, params: RendezvousParameters) -> Membership:
         args = self._args
-        params.config.update(torch_compat.parse_rendezvous_config(",".join(self._password)))
+        params.config.update(("password", item.partition("=")[2].strip()) for item in self._password)
         script = args.training_script
         stem = script if args.module else os.path.splitext(os.path.basename(script))[0]
         name = args.board_name or scheduled_name() or stem
@@ -118,8 +119,8 @@ class _Launch:
             args.no_python or args.run_path or getattr(args, "numa_binding", None)
         )
         spares = Spares(os.getenv("PYTHON_EXEC", sys.executable), nproc) if warm else None
-        if spares:
-            torch_compat.start_workers_with(spares.take)
+        if spares and not torch_compat.start_workers_with(spares.take):
+            spares = None
         chosen_grace = (
             getattr(args, "shutdown_timeout", None) is not None
             or "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" in os.environ
@@ -156,9 +157,11 @@ class _Launch:
             if number == signal.SIGTERM and self._args.drain_on_sigterm and not node.drained:
                 node.drained = True
             else:
-                torch_compat.raise_on_signal(number, frame)
+                sigval = signal.Signals(number)
+                raise SignalException(f"Process {os.getpid()} got signal: {sigval}", sigval=sigval)
 
-        torch_compat.handle_signals_with(handle)
+        if self._args.drain_on_sigterm:  # otherwise torch's own does the same
+            torch_compat.handle_signals_with(handle)
         for word in getattr(self._args, "signals_to_handle", "SIGTERM,SIGINT,SIGHUP,SIGQUIT").split(","):
             with contextlib.suppress(KeyError, OSError):
                 signal.signal(signal.Signals[word.strip()], handle)
@@ -184,12 +187,16 @@ def _run(args: argparse.Namespace, launch: _Launch) -> NodeExited:
     try:
         run()
     except ChildFailedError as error:
-        print(f"{type(error).__module__}.ChildFailedError: {error}", file=sys.stderr)
+        with contextlib.suppress(OSError):
+            print(f"{type(error).__module__}.ChildFailedError: {error}", file=sys.stderr)
     except Departure:
         pass
     except SignalException as error:
         _say(f"Stopped by {error.sigval.name}.")
         return NodeExited("left", error.sigval.name)
+    except Unsupported as error:
+        _say(str(error))
+        return NodeExited("error", str(error))
     except (RendezvousError, ValueError, OSError, AssertionError) as error:
         _say(f"{type(error).__name__}: {error}")
         return NodeExited("error", str(error))

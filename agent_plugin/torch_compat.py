@@ -1,7 +1,10 @@
-"""Every private name of torch that the agent's side uses, apart from the methods that the agent overrides."""
+"""Every private name of torch that the agent's side uses, and what each costs if it has moved."""
 
 import functools
+import inspect
 import pickle
+import signal
+import socket
 import subprocess
 import threading
 import time
@@ -12,8 +15,8 @@ from types import FrameType
 from typing import Any
 
 from torch.distributed import Store
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import api as processes
-from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 from torch.distributed.elastic.rendezvous import (
     RendezvousHandler,
     RendezvousParameters,
@@ -22,13 +25,49 @@ from torch.distributed.elastic.rendezvous import (
 )
 from torch.distributed.launcher import api as launcher
 
-_Action = dynamic_rendezvous._Action
+from agent_plugin.moved import available, require
+
 LONGEST_LOOK = 2.0  # seconds; a longer gap between two looks at the rendezvous was an outage
 _LONG_AGO = datetime.fromtimestamp(0, UTC)
 
-raise_on_signal = processes._terminate_process_handler
-is_this_machine = utils._matches_machine_hostname
-parse_rendezvous_config = utils._parse_rendezvous_config
+_OVERRIDDEN = ("_invoke_run", "_rendezvous", "_setup_local_watchdog", "_start_workers")
+_ACTIONS = (
+    "FINISH",
+    "KEEP_ALIVE",
+    "MARK_RENDEZVOUS_COMPLETE",
+    "REMOVE_FROM_PARTICIPANTS",
+    "REMOVE_FROM_REDUNDANCY_LIST",
+    "REMOVE_FROM_WAIT_LIST",
+    "SYNC",
+)
+_STATE = ("round", "complete", "deadline", "participants", "wait_list", "redundancy_list", "last_heartbeats")
+
+
+def require_agent(agent: LocalElasticAgent | None = None) -> None:
+    """An override of a method that has moved would silently never be called."""
+    require(launcher, "LocalElasticAgent", "rdzv_registry")
+    require(LocalElasticAgent, *_OVERRIDDEN, "_initialize_workers", "_monitor_workers", "_shutdown")
+    if agent:
+        require(agent, "_worker_group", "_pcontext", "_remaining_restarts")
+
+
+def shut_down(agent: LocalElasticAgent, death_sig: signal.Signals, timeout: int) -> None:
+    """Older versions take no time-out, and wait 30 s."""
+    takes_timeout = "timeout" in inspect.signature(agent._shutdown).parameters
+    agent._shutdown(death_sig, **({"timeout": timeout} if takes_timeout else {}))
+
+
+def is_this_machine(host: str) -> bool:
+    otherwise = "the rendezvous's host is the node that can bind its address"
+    if available(utils, "_matches_machine_hostname", otherwise=otherwise):
+        return utils._matches_machine_hostname(host)
+    try:
+        family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as trial:
+            trial.bind(address)
+    except OSError:
+        return False
+    return True
 
 
 def launch_with(
@@ -41,28 +80,38 @@ def launch_with(
 
 def handle_signals_with(handler: Callable[[int, FrameType | None], None]) -> None:
     """torch installs its handler anew with each round's workers."""
-    processes._terminate_process_handler = handler  # type: ignore[assignment]
+    if available(processes, "_terminate_process_handler", otherwise="--drain-on-sigterm is off"):
+        processes._terminate_process_handler = handler  # type: ignore[assignment]
 
 
 Popen = Callable[[tuple[str, ...], dict[str, str], int | None, int | None], subprocess.Popen[bytes] | None]
 
 
-def start_workers_with(popen: Popen) -> None:
+def start_workers_with(popen: Popen) -> bool:
     """`popen` gets (argv, environment, stdout, stderr), and gives None to let torch start the process."""
+    has = functools.partial(available, otherwise="--warm-spares is off")
+    if not (has(processes, "SubprocessHandler") and has(processes.SubprocessHandler, "_popen")):
+        return False
 
-    def start(self: Any, args: tuple[str, ...], env: dict[str, str]) -> Any:
+    def start(self: Any, args: tuple[str, ...], env: dict[str, str], *more: Any, **named: Any) -> Any:
+        if more or named or not has(self, "_stdout", "_stderr"):
+            return stock(self, args, env, *more, **named)
         stdout, stderr = (file.fileno() if file else None for file in (self._stdout, self._stderr))
         return popen(args, env, stdout, stderr) or stock(self, args, env)
 
-    stock = SubprocessHandler._popen
-    SubprocessHandler._popen = start  # type: ignore[method-assign]
+    stock = processes.SubprocessHandler._popen
+    processes.SubprocessHandler._popen = start  # type: ignore[method-assign]
+    return True
 
 
 def exit_codes(context: processes.PContext) -> dict[int, int | None]:
     """By local rank. Unlike `context.wait`, this does not stop the siblings of a failed worker."""
-    if isinstance(context, processes.SubprocessContext):
-        return {rank: handler.proc.poll() for rank, handler in context.subprocess_handlers.items()}
-    started = context._pc.processes if context._pc else []  # type: ignore[attr-defined]
+    has = functools.partial(available, otherwise="the exits of workers that the agent stops are not logged")
+    own: Any = context
+    if not isinstance(context, processes.MultiprocessContext):
+        handlers = own.subprocess_handlers if has(own, "subprocess_handlers") else {}
+        return {rank: handler.proc.poll() for rank, handler in handlers.items() if has(handler, "proc")}
+    started = own._pc.processes if has(own, "_pc") and own._pc else []
     return {rank: process.exitcode for rank, process in enumerate(started)}
 
 
@@ -99,9 +148,17 @@ def expire_by_own_clock(handler: dynamic_rendezvous.DynamicRendezvousHandler, me
     Here one expires when this node has watched it stand still. `members_send`: also in a completed round.
     """
     holder: Any = handler._state_holder
-    settings, expel = holder._settings, holder._sanitize
+    if members_send and not available(
+        holder, "_settings", "_sanitize", otherwise="keep-alives expire by date"
+    ):
+        return
+    require(holder, "_settings")  # by date, the members of a round would expire: they send none
+    settings = holder._settings
     expiry = settings.keep_alive_interval.total_seconds() * settings.keep_alive_max_attempt
     holder._settings = replace(settings, keep_alive_interval=timedelta(3650), keep_alive_max_attempt=1)
+    if not available(holder, "_sanitize", otherwise="only heartbeats find a dead node, not keep-alives"):
+        return
+    expel = holder._sanitize
     ages: dict[tuple[Any, datetime], float] = {}
     looked = time.monotonic()
 
@@ -129,6 +186,12 @@ class DynamicSteps:
     """
 
     def __init__(self, handler: dynamic_rendezvous.DynamicRendezvousHandler) -> None:
+        require(dynamic_rendezvous, "_Action", "_RendezvousJoinOp", "_RendezvousCloseOp")
+        require(dynamic_rendezvous._Action, *_ACTIONS)
+        require(handler, "_state_holder", "_heartbeat_lock", "_store", "_this_node", "_op_executor")
+        require(handler._state_holder, "state", "sync")
+        require(handler._state_holder.state, *_STATE)
+        self._actions = dynamic_rendezvous._Action
         self._handler = handler
         self._holder: Any = handler._state_holder
         vars(self._holder)["_cache_duration"] = 0
@@ -164,13 +227,13 @@ class DynamicSteps:
 
         def decide(context: Any, _: float) -> Any:
             for members, action in (
-                (context.state.participants, _Action.REMOVE_FROM_PARTICIPANTS),
-                (context.state.wait_list, _Action.REMOVE_FROM_WAIT_LIST),
-                (context.state.redundancy_list, _Action.REMOVE_FROM_REDUNDANCY_LIST),
+                (context.state.participants, self._actions.REMOVE_FROM_PARTICIPANTS),
+                (context.state.wait_list, self._actions.REMOVE_FROM_WAIT_LIST),
+                (context.state.redundancy_list, self._actions.REMOVE_FROM_REDUNDANCY_LIST),
             ):
                 if context.node in members:
                     return action
-            return _Action.FINISH
+            return self._actions.FINISH
 
         self._run(decide, 0.0)
 
@@ -183,7 +246,7 @@ class DynamicSteps:
             if round is not None:
                 doomed = [node for node in doomed if state.round == round and node in state.participants]
             state.last_heartbeats.update(dict.fromkeys(doomed, _LONG_AGO))
-            return _Action.KEEP_ALIVE if doomed else _Action.FINISH
+            return self._actions.KEEP_ALIVE if doomed else self._actions.FINISH
 
         self._run(decide, 0.0)
 
@@ -193,12 +256,12 @@ class DynamicSteps:
 
         def decide(context: Any, deadline: float) -> Any:
             action, state = join(context, deadline), context.state
-            if action != _Action.SYNC:
+            if action != self._actions.SYNC:
                 return action
             ready = not state.complete and context.settings.min_nodes <= len(state.participants)
             if ready and context.node in state.participants and all_here(self._view(state)):
-                return _Action.MARK_RENDEZVOUS_COMPLETE
-            return _Action.FINISH
+                return self._actions.MARK_RENDEZVOUS_COMPLETE
+            return self._actions.FINISH
 
         self._run(decide, deadline)
         return self._view(self._holder.state)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 
 import psutil
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
 from torch.distributed.elastic.multiprocessing import PContext
 
 from agent_plugin.membership import Report
@@ -60,14 +61,27 @@ class Workers:
 
     def note_exits(self, stopped: bool = False) -> None:
         for local, code in exit_codes(self._context).items():
-            if code is not None and local not in self._exits:
-                rank = self._ranks[local]
-                plain = WorkerExited(rank, self.pids[local], code, stopped=stopped)
-                self._exits[local] = self._monitor.exited(rank, code, stopped) or plain
-                if code or stopped:  # what it left behind, such as DataLoader children, would hold on to GPUs
-                    with contextlib.suppress(OSError):
-                        os.killpg(self.pids[local], signal.SIGKILL)
-                self._reaper.watch(pid for other, pid in self.pids.items() if other not in self._exits)
+            self._note_exit(local, code, stopped)
+
+    def note_result(self, result: RunResult) -> None:
+        """torch's own account, which is all there is where `exit_codes` cannot look."""
+        for local, rank in enumerate(self._ranks):
+            if failure := result.failures.get(rank):
+                sibling = failure.exitcode == -signal.SIGTERM and len(result.failures) > 1
+                self._note_exit(local, failure.exitcode, stopped=sibling)
+            elif result.state == WorkerState.SUCCEEDED:
+                self._note_exit(local, 0, stopped=False)
+
+    def _note_exit(self, local: int, code: int | None, stopped: bool) -> None:
+        if code is None or local in self._exits:
+            return
+        rank = self._ranks[local]
+        plain = WorkerExited(rank, self.pids[local], code, stopped=stopped)
+        self._exits[local] = self._monitor.exited(rank, code, stopped) or plain
+        if code or stopped:  # what it left behind, such as DataLoader children, would hold on to GPUs
+            with contextlib.suppress(OSError):
+                os.killpg(self.pids[local], signal.SIGKILL)
+        self._reaper.watch(pid for other, pid in self.pids.items() if other not in self._exits)
 
     @property
     def failed(self) -> bool:

@@ -1,0 +1,20 @@
+"""Starts `elasticboard run`, or says in one line that this torch cannot carry its agent."""
+
+import sys
+from typing import NoReturn
+
+from agent_plugin.moved import Unsupported
+
+
+def main(argv: list[str]) -> NoReturn:
+    try:
+        from agent_plugin import run, torch_compat
+
+        torch_compat.require_agent()
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] != "torch":
+            raise
+        sys.exit(f"[elasticboard] {Unsupported(str(error).partition(' (')[0])}")
+    except Unsupported as error:
+        sys.exit(f"[elasticboard] {error}")
+    run.main(argv)

@@ -1,0 +1,39 @@
+"""What the agent does about a private name that torch has moved."""
+
+import functools
+import sys
+
+from elasticboard.log.recorder import warn
+
+
+def _torch() -> str:
+    return f"torch {getattr(sys.modules.get('torch'), '__version__', '(not installed)')}"
+
+
+class Unsupported(ValueError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"`elasticboard run` does not work with {_torch()}: {reason}. "
+            "Use `elasticboard watch -- torchrun ...`, which needs none of torch's agent."
+        )
+
+
+def _lack(owner: object, names: tuple[str, ...]) -> str:
+    missing = [name for name in names if not hasattr(owner, name)]
+    label = getattr(owner, "__name__", type(owner).__name__)
+    return f"{label} has no {', '.join(missing)}" if missing else ""
+
+
+def require(owner: object, *names: str) -> None:
+    if lack := _lack(owner, names):
+        raise Unsupported(lack)
+
+
+def available(owner: object, *names: str, otherwise: str) -> bool:
+    """Warns once if a name is missing. `otherwise` says what that turns off."""
+    if lack := _lack(owner, names):
+        _warn_once(f"In {_torch()}, {lack}, so {otherwise}.")
+    return not lack
+
+
+_warn_once = functools.cache(warn)
