@@ -27,7 +27,7 @@ def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
         if argv[:1] == ["run"]:
-            from agent_plugin.run import main as run
+            from agent_plugin.entry import main as run
 
             run(argv[1:])
         args = _parser().parse_args(argv or ["--help"])
