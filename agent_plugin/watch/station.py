@@ -202,9 +202,11 @@ class Station:
         first = present[:1] == [self._recorder.node]
         if self._seat and self._recorder.round == job.round_number and not self._left:
             self._lead(first or 0 in self._seat.ranks)
+        taken = False  # one snapshot answers all the requests that were read together
         for command in commands:
             reason = refusal(job, command, moment.now) or (None if job.round else "No workers are running.")
-            if not reason:
+            if not reason and not taken:
+                taken = True
                 self._take_stacks()
             if first and not result_of(job, command):
                 self._recorder.emit(ev.CommandResult(command, done=not reason, detail=reason or ""))
