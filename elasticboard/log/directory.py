@@ -18,6 +18,7 @@ from elasticboard.log.protocol import (
     Header,
     JobEntry,
     LogError,
+    StreamDeleted,
     check_job_id,
     new_header,
 )
@@ -160,6 +161,7 @@ class _Writer:
         self._name = name
         self._torn: set[str] = set()
         self._outliner = Outliner()
+        self._begun = False
 
     def _prepare(self) -> None:
         """Runs before every write, so that a log that was deleted comes back."""
@@ -169,6 +171,9 @@ class _Writer:
             (self._folder / COMMANDS).touch()  # NFS can hide a new file from other hosts for a minute
 
     def append(self, records: list[Record]) -> None:
+        if self._begun and not (self._folder / f"{self._name}{EVENTS}").exists():
+            self._begun = False
+            raise StreamDeleted("it was deleted")
         self._prepare()
         outliner = copy.copy(self._outliner)  # a call that fails is repeated
         self._write(OUTLINE, outliner.pick(records))
@@ -183,6 +188,7 @@ class _Writer:
             with (self._folder / f"{self._name}{suffix}").open("ab") as file:
                 file.write(start + encode_lines(records))
             self._torn.discard(suffix)
+            self._begun |= suffix == EVENTS
 
     def publish(self, pulse: Pulse) -> None:
         self._prepare()

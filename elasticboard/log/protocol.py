@@ -16,6 +16,10 @@ class LogError(Exception):
     """A log cannot be read or written. The message names the cause and is meant for the user."""
 
 
+class StreamDeleted(LogError):
+    """What a writer has appended so far is gone. Its next call begins the stream anew."""
+
+
 class Header(msgspec.Struct):
     format: str
     version: float
