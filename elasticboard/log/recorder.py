@@ -12,10 +12,20 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from elasticboard.events import ClockSkewed, Event, Pulse, RankPulse, Record
+from elasticboard.events import (
+    ClockSkewed,
+    Event,
+    NodeStarted,
+    Pulse,
+    RankPulse,
+    Record,
+    RoundStarted,
+    TrainingBegan,
+    WorkerStarted,
+)
 from elasticboard.log.clock import TICK, JobClock
 from elasticboard.log.directory import DirectoryLog
-from elasticboard.log.protocol import Log, Writer
+from elasticboard.log.protocol import Log, StreamDeleted, Writer
 
 R = TypeVar("R", bound=Record)
 
@@ -68,6 +78,8 @@ class Recorder:
         self._queue: deque[Record] = deque()
         self._latest: Pulse | None = None
         self._early: list[Record] | None = []  # written again if the job turns out to be another
+        self._written = 0
+        self._founding: list[Record] = []  # of those written: what a reader needs to follow the current round
         self._busy = False
         self._closed = False
         self._changed = threading.Condition()
@@ -150,6 +162,21 @@ class Recorder:
         offset = self.clock.offset
         return replace(record, time=round(record.time + offset, 3)) if offset else record
 
+    def _note_written(self, record: Record) -> None:
+        self._written += 1
+        if isinstance(record, RoundStarted):
+            self._founding = [item for item in self._founding if isinstance(item, NodeStarted)]
+        if isinstance(record, NodeStarted | RoundStarted | WorkerStarted | TrainingBegan):
+            self._founding.append(record)
+
+    def _begin_again(self, queue: deque[Record]) -> None:
+        with self._changed:
+            lost = self._written - len(self._founding)
+            queue.extendleft(reversed(self._founding))
+            self.dropped += lost
+            self._written, self._founding = 0, []
+        warn(f"The log in {self.log.source} was deleted, with {lost:,} records. It begins again.")
+
     def _run(self) -> None:
         stream: Writer | None = None
         stream_job, warned = None, False
@@ -169,6 +196,7 @@ class Recorder:
                     if stream is not None:
                         stream.discard()
                     stream, stream_job = self.log.writer(job, self.writer), job
+                    self._written, self._founding = 0, []
                 self.clock.tend(job)
                 if self.clock.offset != self._told_offset:
                     self._told_offset = self.clock.offset
@@ -176,9 +204,11 @@ class Recorder:
                 stream.append([self._on_job_clock(record) for record in records])
                 with self._changed:
                     for _ in records:
-                        queue.popleft()
+                        self._note_written(queue.popleft())
                 if latest:
                     stream.publish(self._on_job_clock(latest))
+            except StreamDeleted:
+                self._begin_again(queue)
             except Exception as error:  # watching must not harm training
                 if not warned:
                     warned = True

@@ -100,7 +100,7 @@ def test_an_unruly_script_under_thousands_of_stack_requests(site, reference, cap
     assert "Cannot" not in node.output
 
 
-def test_a_killed_dashboard_and_a_log_that_is_deleted_and_then_blocks(site, reference):
+def test_a_killed_dashboard_and_a_log_that_is_deleted_and_then_blocks(site, reference, capsys):
     node = site.start(*JOB, "staged")
     log, port = site.folder / "elasticboard-logs" / site.feed.job_id, free_port()
     board = site.start(f"--port={port}", launcher=(sys.executable, "-m", "elasticboard", "serve"))
@@ -115,6 +115,11 @@ def test_a_killed_dashboard_and_a_log_that_is_deleted_and_then_blocks(site, refe
     shutil.rmtree(log.parent.rename(site.folder / "deleted"))
     wait_for(lambda: list(log.glob("*.latest.json")), "the log to come back")
     train(site, 2)
+    anew = Feed.open()
+    wait_for(lambda: anew.refresh().job.dropped > 1, "the count of what was deleted")
+    job = anew.refresh().job
+    assert (job.name, job.world_size, site.told("was deleted")) == ("trainee", 2, 1)
+    assert shown_as_dropped(capsys, job)
 
     os.mkfifo(site.folder / "pipe")  # with nobody at its other end, opening it blocks like a stalled mount
     for file in (log / ".clock", log / "commands.jsonl"):
