@@ -1,5 +1,6 @@
 """Starts `elasticboard run`, or says in one line that this torch cannot carry its agent."""
 
+import gc
 import sys
 from typing import NoReturn
 
@@ -7,6 +8,7 @@ from agent_plugin.moved import Unsupported
 
 
 def main(argv: list[str]) -> NoReturn:
+    gc.disable()  # collecting among what torch's import leaves behind delays the workers and frees little
     try:
         from agent_plugin import run, torch_compat
 
@@ -17,4 +19,6 @@ def main(argv: list[str]) -> NoReturn:
         sys.exit(f"[elasticboard] {Unsupported(str(error).partition(' (')[0])}")
     except Unsupported as error:
         sys.exit(f"[elasticboard] {error}")
+    gc.freeze()
+    gc.enable()
     run.main(argv)

@@ -9,6 +9,7 @@ Every run is a fresh job of paced.py. The launchers take turns, and so does the 
 """
 
 import argparse
+import compileall
 import contextlib
 import json
 import math
@@ -222,6 +223,8 @@ def main() -> None:
             kind = {"action": "store_true"} if default is False else {"type": type(default)}
             part.add_argument(f"--{name}", default=default, **kind)
     options = vars(parser.parse_args())
+    for package in ("elasticboard", "agent_plugin"):  # as an installation does, and as torch's has done
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     options.pop("part")(**options)
 
 

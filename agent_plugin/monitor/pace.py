@@ -16,7 +16,7 @@ IMPORT_PATIENCE = 10.0  # seconds; importing torch is no stall
 PAUSE_MEMORY = 600.0  # seconds for which a pause counts towards "recurring"
 ROUTINE_APART = 20.0  # seconds; pauses that are closer together are part of the steps
 ROUTINE_SLACK = 1.5  # times its usual length that a scheduled pause may take
-WINDOW = 5.0  # seconds of samples behind `share_waiting`, and at least WINDOW_STEPS steps
+WINDOW = 6.0  # seconds of samples behind `share_waiting`, and at least WINDOW_STEPS steps
 WINDOW_STEPS = 6
 
 
