@@ -1,5 +1,6 @@
 """Writing to a log without ever waiting for it."""
 
+import contextlib
 import re
 import secrets
 import sys
@@ -11,10 +12,20 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from elasticboard.events import ClockSkewed, Event, Pulse, Record
+from elasticboard.events import (
+    ClockSkewed,
+    Event,
+    NodeStarted,
+    Pulse,
+    RankPulse,
+    Record,
+    RoundStarted,
+    TrainingBegan,
+    WorkerStarted,
+)
 from elasticboard.log.clock import TICK, JobClock
 from elasticboard.log.directory import DirectoryLog
-from elasticboard.log.protocol import Log, Writer
+from elasticboard.log.protocol import Log, StreamDeleted, Writer
 
 R = TypeVar("R", bound=Record)
 
@@ -29,6 +40,22 @@ def safe_name(text: str) -> str:
 
 def new_job_id(name: str) -> str:
     return f"{safe_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def _for_history(ranks: tuple[RankPulse, ...]) -> tuple[RankPulse, ...]:
+    """Without output. Where no rank of the node is held up, each place is named by the first rank there."""
+    calm = all(rank.waiting is not None and rank.busy_at for rank in ranks)
+    places = [rank.busy_at for rank in ranks]
+    return tuple(
+        replace(rank, output="", busy_at=None if calm and rank.busy_at in places[:index] else rank.busy_at)
+        for index, rank in enumerate(ranks)
+    )
+
+
+def warn(text: str) -> None:
+    """stderr may be a file on the very disk that is full."""
+    with contextlib.suppress(OSError, ValueError):
+        print(f"[elasticboard] {text}", file=sys.stderr)
 
 
 class Recorder:
@@ -51,6 +78,8 @@ class Recorder:
         self._queue: deque[Record] = deque()
         self._latest: Pulse | None = None
         self._early: list[Record] | None = []  # written again if the job turns out to be another
+        self._written = 0
+        self._founding: list[Record] = []  # of those written: what a reader needs to follow the current round
         self._busy = False
         self._closed = False
         self._changed = threading.Condition()
@@ -78,7 +107,7 @@ class Recorder:
         with self._changed:
             self._latest = pulse = self._stamp(replace(pulse, dropped=self.dropped))
             if pulse.kept:
-                self._enqueue(replace(pulse, ranks=tuple(replace(rank, output="") for rank in pulse.ranks)))
+                self._enqueue(replace(pulse, ranks=_for_history(pulse.ranks)))
             self._changed.notify_all()
 
     def flush(self, timeout: float) -> bool:
@@ -104,7 +133,7 @@ class Recorder:
             where = f"They are in {folder}."
         except OSError:
             where = "They are lost."
-        print(f"[elasticboard] {len(records):,} records never reached the log. {where}", file=sys.stderr)
+        warn(f"{len(records):,} records never reached the log. {where}")
 
     def _stamp(self, record: R) -> R:
         self._seq += 1
@@ -133,6 +162,21 @@ class Recorder:
         offset = self.clock.offset
         return replace(record, time=round(record.time + offset, 3)) if offset else record
 
+    def _note_written(self, record: Record) -> None:
+        self._written += 1
+        if isinstance(record, RoundStarted):
+            self._founding = [item for item in self._founding if isinstance(item, NodeStarted)]
+        if isinstance(record, NodeStarted | RoundStarted | WorkerStarted | TrainingBegan):
+            self._founding.append(record)
+
+    def _begin_again(self, queue: deque[Record]) -> None:
+        with self._changed:
+            lost = self._written - len(self._founding)
+            queue.extendleft(reversed(self._founding))
+            self.dropped += lost
+            self._written, self._founding = 0, []
+        warn(f"The log in {self.log.source} was deleted, with {lost:,} records. It begins again.")
+
     def _run(self) -> None:
         stream: Writer | None = None
         stream_job, warned = None, False
@@ -152,6 +196,7 @@ class Recorder:
                     if stream is not None:
                         stream.discard()
                     stream, stream_job = self.log.writer(job, self.writer), job
+                    self._written, self._founding = 0, []
                 self.clock.tend(job)
                 if self.clock.offset != self._told_offset:
                     self._told_offset = self.clock.offset
@@ -159,17 +204,18 @@ class Recorder:
                 stream.append([self._on_job_clock(record) for record in records])
                 with self._changed:
                     for _ in records:
-                        queue.popleft()
+                        self._note_written(queue.popleft())
                 if latest:
                     stream.publish(self._on_job_clock(latest))
+            except StreamDeleted:
+                self._begin_again(queue)
             except Exception as error:  # watching must not harm training
                 if not warned:
                     warned = True
-                    print(
-                        f"[elasticboard] Cannot write to {self.log.source}: {str(error).rstrip('.')}. "
+                    warn(
+                        f"Cannot write to {self.log.source}: {str(error).rstrip('.')}. "
                         "Training goes on; "
-                        f"up to {QUEUE_LIMIT} records are kept until the log is back.",
-                        file=sys.stderr,
+                        f"up to {QUEUE_LIMIT} records are kept until the log is back."
                     )
                 with self._changed:
                     self._changed.wait_for(lambda: self._closed, RETRY_AFTER)
