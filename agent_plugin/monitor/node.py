@@ -61,7 +61,10 @@ class NodeMonitor:
         """What brings the probe into every Python that is started with it."""
         path = os.pathsep.join(filter(None, (_BOOT, os.environ.get("PYTHONPATH"))))
         watched = {contract.WATCH_VARIABLE: self.folder} if self._admit else {}
-        return {"PYTHONPATH": path, contract.FOLDER_VARIABLE: self.folder} | watched
+        # The Flight Recorder is off by default in torch 2.9. A size that the user has chosen stands.
+        chosen = os.environ.keys() & {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}
+        recorder = {} if chosen else {"TORCH_FR_BUFFER_SIZE": "2000"}
+        return {"PYTHONPATH": path, contract.FOLDER_VARIABLE: self.folder} | watched | recorder
 
     def expect(self, round: int, ranks: list[int]) -> list[dict[str, str]]:
         """Begin a round. Gives each worker's own environment."""
