@@ -115,7 +115,10 @@ def _family(parent: Python, members: dict[int, Python], stacks: dict[Python, spy
 
 
 def _communicates(python: Python, thread: spy.Thread) -> bool:
-    return python.talks or thread.frame(calls.INIT, calls.C10D) is not None
+    """The stack tells where the threads cannot: before a group exists, and in torch 2.9, which names none."""
+    return python.talks or any(
+        frame.filename.endswith(calls.C10D) and frame.function != "<module>" for frame in thread.frames
+    )
 
 
 def _by_family(pythons: list[Python], stacks: dict[Python, spy.Thread]) -> Iterator[Found]:
