@@ -227,6 +227,8 @@ def step_rates(job: Job, start: float, end: float, most: int = 400) -> list[Leve
         for pulse in (*pulses, latest):
             if pulse.ranks and (not points or pulse.time - points[-1][0] >= shortest):
                 points.append((pulse.time, max(rank.step for rank in pulse.ranks)))
+        if len(points) == 1 and latest.time - points[0][0] >= 0.5:  # the whole round is shorter than a level
+            points.append((latest.time, max(rank.step for rank in latest.ranks)))
         levels += [
             Level(before, after, max(0, second - first) / (after - before))
             for (before, first), (after, second) in itertools.pairwise(points)

@@ -119,7 +119,8 @@ def _tiles(scene: Scene, statuses: list[RankStatus], painting: _Painting) -> Ite
 def _bitmap(scene: Scene, statuses: list[RankStatus], painting: _Painting) -> Html:
     columns = 16 * math.ceil(math.sqrt(1.7 * len(statuses)) / 16)  # so that nodes line up
     rows = math.ceil(len(statuses) / columns)
-    circled = suspects(statuses)[:RINGS]
+    singled_out = suspects(statuses)
+    circled = singled_out[:RINGS] if len(singled_out) < len(statuses) else []
     chosen = scene.focus.rank if scene.focus.view == "ranks" else None
     if chosen is not None and chosen < len(statuses) and chosen not in circled:
         circled.append(chosen)

@@ -161,9 +161,9 @@ def _charts(scene: Scene, axis: _Axis) -> Iterator[Html]:
 
 
 def _versions(scene: Scene, axis: _Axis) -> Iterator[Html]:
-    taken = -100.0
+    taken, room = -100.0, max(3, 2 + len(str(scene.job.round_number)))
     for round in scene.job.rounds:
-        if axis.start <= round.started <= axis.end and axis.share(round.started) - taken > 3:
+        if axis.start <= round.started <= axis.end and axis.share(round.started) - taken > room:
             taken = axis.share(round.started)
             tip = f"Rendezvous version {round.number}: {plural(round.world_size, 'rank')}"
             yield tag("span.version", f"v{round.number}", style=axis.left(round.started), data_tip=tip)

@@ -12,6 +12,7 @@ from elasticboard import following, state
 from elasticboard.cli import main
 from elasticboard.feed import Feed, Moment
 from elasticboard.log import folder_reader, open_log
+from elasticboard.state.timeline import step_rates
 from elasticboard.views.catalog import Catalog
 from elasticboard.views.scene import Focus
 from elasticboard.views.viewer import Viewer
@@ -121,3 +122,7 @@ def test_a_timeline_of_hundreds_of_rounds_stays_small_and_shows_the_faults(monke
     html = Viewer(Catalog(open_log("log")), Focus(), "page", home="timeline").draw().html
     assert html.count('data-phase="training"') < 10
     assert html.count("ran out of memory") > 90
+    job = Feed.open("log").refresh().job
+    assert [round(level.value, 1) for level in step_rates(job, job.started, job.heard, most=20)] == [
+        0.5
+    ] * 101
