@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import ipaddress
+import itertools
 import socket
 from dataclasses import dataclass
 
@@ -16,9 +17,12 @@ from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import DEFAULT
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from agent_plugin.membership.backends import Backend, Dynamic, Static
+from agent_plugin.membership.patience import patiently
 from agent_plugin.membership.records import STORE_ERRORS
 from agent_plugin.torch_compat import is_this_machine
 from elasticboard.etcd import parse_address
+
+KNOCK_EVERY = 10  # looks of `patiently`, which is a second
 
 
 class NotYet(Exception):
@@ -103,12 +107,20 @@ def connect(params: RendezvousParameters, may_host: bool, again: bool) -> Connec
     is_host = may_host and (told if told is not None else bool(silence) and is_this_machine(host))
     if silence and not is_host:
         raise NotYet(silence)
+    attempt = copy.copy(params)
+    attempt.config = params.config | {"is_host": is_host}
+    looks = itertools.count(1)
+
+    def open_backend() -> Backend:
+        return Static(params, host, port, is_host) if params.backend == "static" else Dynamic(attempt)
+
+    def knock_again() -> None:
+        """The host may have gone since the first knock."""
+        if not is_host and next(looks) % KNOCK_EVERY == 0 and (silence := _knock(host, port)):
+            raise NotYet(silence)
+
     try:
-        if params.backend == "static":
-            return Connection(Static(params, host, port, is_host), is_host)
-        attempt = copy.copy(params)
-        attempt.config = params.config | {"is_host": is_host}
-        return Connection(Dynamic(attempt), is_host)
+        return Connection(patiently(open_backend, knock_again), is_host)
     except STORE_ERRORS as error:
         if is_host and told:
             raise ValueError(

@@ -2,9 +2,12 @@
 
 import signal
 import sys
+import threading
 
 import pytest
+from torch.distributed.elastic.rendezvous import RendezvousParameters
 
+from agent_plugin.membership import connect
 from benchmarks import chaos
 from benchmarks.nodes import STEPPER, free_port, rendezvous_store, steps
 from elasticboard import events as ev
@@ -230,3 +233,13 @@ def test_on_hang_fail_acts_on_the_time_out_and_kills_what_ignores_sigterm(site):
 
 def test_a_short_chaos_run(site):
     assert chaos.run(faults=8, seed=3, folder=site.folder) == []
+
+
+def test_a_host_that_goes_right_after_answering_is_not_waited_for(monkeypatch):
+    answers, stuck = iter([None, "nothing is listening there yet"]), threading.Event()
+    monkeypatch.setattr(connect, "_knock", lambda *_: next(answers))
+    monkeypatch.setattr(connect, "Dynamic", lambda _: stuck.wait())  # as torch's client, which keeps retrying
+    params = RendezvousParameters("c10d", f"127.0.0.1:{free_port()}", "job", 1, 2)
+    with pytest.raises(connect.NotYet, match="nothing is listening"):
+        connect.connect(params, may_host=True, again=True)
+    stuck.set()
