@@ -7,9 +7,11 @@ import time
 import panel as pn
 
 from elasticboard.api import cells
-from elasticboard.server.compat import is_shown
-from elasticboard.views.surface import PERIOD, Surface
+from elasticboard.server.compat import is_shown, send_whole_messages
+from elasticboard.views.surface import Surface
 from elasticboard.views.viewer import Viewer
+
+PERIOD = 1.0  # seconds; the browser needs a moment after `display` before it can take an update
 
 _log = logging.getLogger("elasticboard")
 
@@ -67,6 +69,7 @@ def show(viewer: Viewer) -> None:
     from IPython.display import display
 
     _load_panel()
+    send_whole_messages()
     surface = Surface(viewer)
     surface.refresh()
     display(surface)

@@ -3,7 +3,9 @@
 `panel serve` offers no hook for the address, for extra routes or for a check on every request.
 """
 
+import functools
 import socket
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -68,3 +70,17 @@ def scheme(application: BokehTornado) -> str:
 def is_shown(component: Viewable) -> bool:
     """False once no document has it, as when a cell's output was cleared."""
     return bool(component._models)
+
+
+@functools.cache
+def send_whole_messages() -> None:
+    """Panel sends a notebook's update in three parts, and two threads' parts must not mix."""
+    from panel.io import notebook
+
+    send, lock = notebook.send, threading.RLock()
+
+    def locked(*args: Any, **kwargs: Any) -> None:
+        with lock:
+            send(*args, **kwargs)
+
+    notebook.send = locked
