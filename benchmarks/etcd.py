@@ -22,7 +22,7 @@ from elasticboard.feed import Feed
 from elasticboard.log import Recorder, open_log
 
 PROCESSES = 4
-GIVE_UP = 90  # seconds
+GIVE_UP = 60  # seconds
 RANKS = 8  # of each node
 KEPT_EVERY = 30  # seconds between the pulses that a long healthy job keeps
 

@@ -1,5 +1,6 @@
 """Follow one job: read its log once for all viewers, hand out moments, pass commands on."""
 
+import gc
 import secrets
 import threading
 import time
@@ -33,7 +34,14 @@ class Moment:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        return diagnose(self.job, self.now)
+        # A large job's verdict makes many lists and no cycles, and each collection would visit them all.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return diagnose(self.job, self.now)
+        finally:
+            if collecting:
+                gc.enable()
 
     @cached_property
     def state(self) -> JobState:
