@@ -1,6 +1,6 @@
 """What watching costs a training node, beside torchrun.
 
-python -m benchmarks.overhead steps [--pairs N] [--seconds S] [--busy]
+python -m benchmarks.overhead steps [--pairs N] [--seconds S] [--busy] [--control]
 python -m benchmarks.overhead cost [--pairs N] [--seconds S]
 python -m benchmarks.overhead log [--minutes M] [--pause-every S] [--pause S]
 python -m benchmarks.overhead memory [--minutes M]
@@ -13,6 +13,7 @@ import compileall
 import contextlib
 import json
 import math
+import signal
 import statistics
 import tempfile
 import time
@@ -31,7 +32,9 @@ PACED = str(Path(__file__).with_name("paced.py"))
 MB = 1e6
 DAY = 86_400
 STEP = 0.010  # seconds
-WARM_UP = 10  # tens of steps
+WARM_UP = 2.0  # seconds
+TURN = 0.3  # seconds; too short for the monitor to take the stop for a stall
+SETTLE = 0.03  # seconds at the start of a turn that are not timed
 # Student's t for 95%, by degrees of freedom. Between two entries, the wider one serves.
 STUDENT = {
     1: 12.71,
@@ -53,6 +56,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Job:
     folder: Path
+    node: Node
     agent: psutil.Process
     ranks: list[psutil.Process]
     first_step: float  # seconds after the launch
@@ -74,7 +78,7 @@ def training(watched: bool, ranks: int, *options: str) -> Iterator[Job]:
                 time.sleep(0.1)
             workers = [psutil.Process(worker_and_agent(folder, rank)[0]) for rank in range(ranks)]
             first_step = max(note.stat().st_mtime for note in notes) - began
-            yield Job(folder, psutil.Process(node.agent.pid), workers, first_step)
+            yield Job(folder, node, psutil.Process(node.agent.pid), workers, first_step)
         finally:
             node.kill()
 
@@ -106,31 +110,50 @@ def cpu_seconds(process: psutil.Process, thread: str = "*") -> float:
     return sum(int(file.read_text().split()[0]) for file in files) / 1e9
 
 
-def steps(pairs: int, seconds: float, busy: bool) -> None:
-    """Two ranks. A step waits as for a GPU or, if `busy`, keeps a core and the GIL at work."""
+def step_times(jobs: list[Job], seconds: float) -> list[float]:
+    """The jobs run in short turns, the other stopped with its agent, so that they meet the same noise."""
+    for job in jobs:
+        job.node.send_all(signal.SIGSTOP)
+    turns: list[list[tuple[float, float]]] = [[] for _ in jobs]
+    for _ in range(round(seconds / TURN)):
+        for job, own in zip(jobs, turns, strict=True):
+            job.node.send_all(signal.SIGCONT)
+            began = time.monotonic()
+            time.sleep(TURN)
+            own.append((began + SETTLE, time.monotonic()))
+            job.node.send_all(signal.SIGSTOP)
+    means = []
+    for job, own in zip(jobs, turns, strict=True):
+        job.node.send_all(signal.SIGCONT)
+        (job.folder / "stop").touch()
+        while not (note := job.folder / "step-times").exists():
+            job.ranks[0].status()  # raises if it has died
+            time.sleep(0.05)
+        times = [float(word) for word in note.read_text().split()]
+        spans = [[when for when in times if start <= when <= end] for start, end in own]
+        whole = [span for span in spans if len(span) > 1]
+        means.append(sum(span[-1] - span[0] for span in whole) / sum(len(span) - 1 for span in whole))
+    return means
+
+
+def steps(pairs: int, seconds: float, busy: bool, control: bool) -> None:
+    """Two ranks. A step waits as for a GPU or, if `busy`, keeps a core and the GIL at work.
+
+    With `control`, both jobs are torchrun's, which shows what the method itself is worth.
+    """
     options = [f"--sleep={STEP}"]
     if busy:
-        one = (
-            min(timeit.repeat("small.neg_()", "import torch; small = torch.ones(8)", number=10_000)) / 10_000
-        )
-        options = ["--sleep=0", f"--work={round(STEP / one)}"]
-
-    def measure(watched: bool) -> float:
-        with training(watched, 2, *options) as job:
-            time.sleep(10 * WARM_UP * STEP + seconds)
-            (job.folder / "stop").touch()
-            note = job.folder / "every-tenth-step"
-            while not (note.exists() and (times := note.read_text().split()[WARM_UP:])):
-                job.ranks[0].status()  # raises if it has died
-                time.sleep(0.05)
-        return (float(times[-1]) - float(times[0])) / (10 * (len(times) - 1))
-
+        timings = timeit.repeat("small.neg_()", "import torch; small = torch.ones(8)", number=10_000)
+        options = ["--sleep=0", f"--work={round(STEP / min(timings) * 10_000)}"]
     ratios = []
-    for stock, ours in in_pairs(pairs, measure):
-        ratios.append(ours / stock)
-        print(
-            f"torchrun {stock * 1e3:.3f} ms  elasticboard {ours * 1e3:.3f} ms  {ratios[-1]:.4f}×", flush=True
-        )
+    for number in range(pairs):
+        order = (False, True) if number % 2 else (True, False)
+        with contextlib.ExitStack() as running:
+            jobs = [running.enter_context(training(ours and not control, 2, *options)) for ours in order]
+            time.sleep(WARM_UP)
+            found = dict(zip(order, step_times(jobs, seconds), strict=True))
+        ratios.append(found[True] / found[False])
+        print(f"{found[False] * 1e3:.3f} ms, {found[True] * 1e3:.3f} ms: {ratios[-1]:.4f}×", flush=True)
     print(f"step time  {interval(ratios, 4)}× (95%, {pairs} pairs)")
 
 
@@ -212,7 +235,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parts = parser.add_subparsers(required=True)
     for function, defaults in (
-        (steps, {"pairs": 12, "seconds": 5.0, "busy": False}),
+        (steps, {"pairs": 12, "seconds": 10.0, "busy": False, "control": False}),
         (cost, {"pairs": 4, "seconds": 20.0}),
         (log, {"minutes": 10.0, "pause-every": 0.0, "pause": 10.0}),
         (memory, {"minutes": 60.0}),

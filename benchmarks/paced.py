@@ -4,6 +4,7 @@ import argparse
 import os
 import threading
 import time
+from collections import deque
 from pathlib import Path
 
 import torch
@@ -22,7 +23,8 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 model = DDP(torch.nn.Linear(8, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-step, stop, small, times = 0, torch.zeros(1), torch.ones(8), []
+step, stop, small = 0, torch.zeros(1), torch.ones(8)
+times = deque(maxlen=20_000)
 while not stop.item():
     loss = model(torch.randn(16, 8)).pow(2).mean()
     time.sleep(args.sleep)
@@ -32,8 +34,7 @@ while not stop.item():
     loss.backward()
     optimizer.step()
     step += 1
-    if step % 10 == 0:
-        times.append(time.monotonic())
+    times.append(time.monotonic())
     if step == 1:
         probes = [thread.native_id for thread in threading.enumerate() if thread.name == "elasticboard-probe"]
         (args.folder / f"probe-{rank}").write_text("".join(map(str, probes)))
@@ -47,4 +48,5 @@ while not stop.item():
         dist.all_reduce(stop.fill_((args.folder / "stop").exists()))
 dist.destroy_process_group()
 if rank == 0:
-    (args.folder / "every-tenth-step").write_text(" ".join(map(str, times)))
+    (args.folder / "part").write_text(" ".join(map(str, times)))
+    (args.folder / "part").rename(args.folder / "step-times")
