@@ -8,11 +8,12 @@ import time
 
 from agent_plugin.agent import Node
 from agent_plugin.membership import Cause, Session
+from agent_plugin.monitor import EVIDENCE_DEADLINE
 from agent_plugin.monitor.safety import harmless
-from agent_plugin.workers import EVIDENCE_DEADLINE
 from elasticboard.events import Command, CommandResult, NodeLost
-from elasticboard.log import CommandReader, LogError
-from elasticboard.state import Job, answered_by_launcher, is_genuine, needs_workers, refusal, result_of
+from elasticboard.inbox import Inbox
+from elasticboard.log import LogError
+from elasticboard.state import Job, answered_by_launcher, needs_workers, refusal, result_of
 
 POLL = 0.2  # seconds
 STACKS_APART = 1.0  # seconds; reading a full Flight Recorder holds a rank's GIL for 50 ms
@@ -25,9 +26,8 @@ class Commands:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._name = node.recorder.node
-        self._reader: CommandReader | None = None
+        self._inbox = Inbox(node.recorder)
         self._job = ""  # whose earlier commands have been passed over
-        self._seen: set[str] = set()
         self._moving: list[Command] = []  # scales that name this node, until they are answered
         self._stacks_taken = float("-inf")
         threading.Thread(target=self._run, name="elasticboard-commands", daemon=True).start()
@@ -43,16 +43,12 @@ class Commands:
 
     def _look(self, job: str) -> None:
         recorder = self._node.recorder
-        if not self._reader or job != self._job:
-            self._reader = recorder.log.commands(job)
-        commands, read = self._reader.poll(), time.monotonic()
+        commands, read = self._inbox.poll(), time.monotonic()
         if job != self._job:  # what was sent before this agent took part is not for it
-            self._seen.update(item.id for item in commands if not 0 < recorder.round <= item.round)
+            commands = [item for item in commands if 0 < recorder.round <= item.round]
             self._job = job
         for command in commands:
-            if command.id not in self._seen and is_genuine(command, job, recorder.clock.now()):
-                self._seen.add(command.id)
-                self._handle(command, read)
+            self._handle(command, read)
         if self._moving and (moment := self._node.reporter.moment()):
             command = self._moving[0]
             if (result := result_of(moment.job, command)) or moment.now > command.expires:

@@ -1,12 +1,30 @@
-"""Values of the flags that `run`, `watch` and `attach` share."""
+"""The flags that `run`, `watch` and `attach` share."""
 
 import argparse
 import contextlib
 import math
+from collections.abc import Callable
+
+from elasticboard.events import DEFAULT_HANG_TIMEOUT
 
 
-def seconds(text: str) -> float:
+def _seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+def add_shared(add_argument: Callable[..., object]) -> None:
+    add_argument(
+        "--board-log", metavar="SOURCE", help="the log (default: $ELASTICBOARD_LOG, else ./elasticboard-logs)"
+    )
+    add_argument("--board-name", metavar="NAME", help="the job's name (default: from Slurm or the script)")
+    add_argument("--board-node", metavar="NAME", help="this node's name (default: Slurm's, else the host's)")
+    add_argument(
+        "--hang-timeout",
+        type=_seconds,
+        default=DEFAULT_HANG_TIMEOUT,
+        metavar="S",
+        help="seconds after which a stall with no sign of life counts as a hang (default: %(default)g)",
+    )

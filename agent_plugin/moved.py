@@ -3,7 +3,7 @@
 import functools
 import sys
 
-from elasticboard.log.recorder import warn
+from elasticboard.stderr import warn
 
 
 def _torch() -> str:

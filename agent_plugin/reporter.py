@@ -1,18 +1,18 @@
 """One node follows the whole job's log, logs its stalls, and tells the user what diagnosis finds."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from agent_plugin.monitor.safety import harmless
 from elasticboard import events as ev
 from elasticboard.diagnosis import current_stall
-from elasticboard.events.text import printable
 from elasticboard.feed import Feed, Moment
 from elasticboard.log import LogError, Recorder
+from elasticboard.stderr import warn
 
 if TYPE_CHECKING:
     from agent_plugin.membership import Cause
@@ -40,9 +40,7 @@ def _age(since: float) -> float:
     return round(time.monotonic() - since, 1)
 
 
-def _say(text: str) -> None:
-    sys.stderr.write(f"\n[elasticboard] {text}\n")  # a progress bar or a prompt may have left its line open
-    sys.stderr.flush()
+_say = partial(warn, fresh_line=True)
 
 
 class Reporter:
@@ -198,18 +196,14 @@ class Reporter:
             (item for item in moment.findings if item.round == number and item.severity == "error"), None
         )
         if finding and self._is_news(finding, moment):
-            self._say(
-                f"ERROR {finding}" if finding.count == 1 else f"ERROR Again: {printable(finding.summary)}"
-            )
+            self._say(f"ERROR {finding}" if finding.count == 1 else f"ERROR Again: {finding.summary}")
             self._recorder.emit(ev.FindingRaised(finding, round=number))
         if moment.job.mode != "run":
             self._say(f"The launcher has started new workers: round {number + 1}.")
         elif round and (ending := round.ending):
             budget = moment.job.config.max_restarts if moment.job.config else 0
             cost = f"restart {ending.restarts} of {budget}" if ending.spent else "no restart is spent"
-            self._say(
-                f"Restarting the workers ({cost})" + ("." if finding else f": {printable(ending.detail)}.")
-            )
+            self._say(f"Restarting the workers ({cost})" + ("." if finding else f": {ending.detail}."))
 
     def _track_stall(self, stall: ev.StallBegan | None, resumed: bool) -> None:
         if self._stall:

@@ -23,7 +23,7 @@ from agent_plugin import torch_compat
 from agent_plugin.agent import BoardAgent, Departure, Node
 from agent_plugin.commands import Commands
 from agent_plugin.environment import recorded
-from agent_plugin.flags import seconds
+from agent_plugin.flags import add_shared
 from agent_plugin.identity import JobIdentity, launch_key, node_name, scheduled_name
 from agent_plugin.membership import Membership
 from agent_plugin.membership.connect import is_loopback
@@ -31,11 +31,10 @@ from agent_plugin.monitor import NodeMonitor
 from agent_plugin.moved import Unsupported
 from agent_plugin.reporter import Reporter
 from agent_plugin.spares import Spares
-from elasticboard.events import DEFAULT_HANG_TIMEOUT, NodeExited, NodeStarted, OnHang
-from elasticboard.events.text import printable
+from elasticboard.events import NodeExited, NodeStarted, OnHang
 from elasticboard.log import Log, Recorder, open_log
-from elasticboard.log.recorder import warn
 from elasticboard.reaper import Reaper
+from elasticboard.stderr import warn
 
 
 def _on_hang(text: str) -> str:
@@ -50,9 +49,7 @@ def parser() -> argparse.ArgumentParser:
     flags.prog, flags.description = "elasticboard run", "One node of a job. A drop-in for torchrun."
     ours = flags.add_argument_group("elasticboard")
     add = partial(ours.add_argument, action=env)
-    add(
-        "--board-log", metavar="SOURCE", help="the log (default: $ELASTICBOARD_LOG, else ./elasticboard-logs)"
-    )
+    add_shared(add)
     add(
         "--on-hang",
         type=_on_hang,
@@ -60,16 +57,7 @@ def parser() -> argparse.ArgumentParser:
         default="report",
         help="what to do on a proven hang (default: report)",
     )
-    add(
-        "--hang-timeout",
-        type=seconds,
-        default=DEFAULT_HANG_TIMEOUT,
-        metavar="S",
-        help="seconds after which a stall with no sign of life counts as a hang (default: %(default)g)",
-    )
     add("--warm-spares", action=check_env, help="keep the next workers waiting with torch imported")
-    add("--board-name", metavar="NAME", help="the job's name (default: Slurm's, else the script's)")
-    add("--board-node", metavar="NAME", help="this node's name (default: Slurm's, else the host's)")
     add("--drain-on-sigterm", action=check_env, help="on SIGTERM, let a save finish, leave, and exit 0")
     add("--board-job", help=argparse.SUPPRESS)  # the embedded launcher's
     return flags
@@ -171,10 +159,6 @@ class _Launch:
         return BoardAgent(self.node, **options)  # type: ignore[arg-type]
 
 
-def _say(text: str) -> None:
-    warn(printable(text))
-
-
 def _run(args: argparse.Namespace, launch: _Launch) -> NodeExited:
     @record  # writes $TORCHELASTIC_ERROR_FILE, as torchrun does
     def run() -> None:
@@ -192,13 +176,13 @@ def _run(args: argparse.Namespace, launch: _Launch) -> NodeExited:
     except Departure:
         pass
     except SignalException as error:
-        _say(f"Stopped by {error.sigval.name}.")
+        warn(f"Stopped by {error.sigval.name}.")
         return NodeExited("left", error.sigval.name)
     except Unsupported as error:
-        _say(str(error))
+        warn(str(error))
         return NodeExited("error", str(error))
     except (RendezvousError, ValueError, OSError, AssertionError) as error:
-        _say(f"{type(error).__name__}: {error}")
+        warn(f"{type(error).__name__}: {error}")
         return NodeExited("error", str(error))
     except Exception as error:
         traceback.print_exc()
@@ -213,9 +197,9 @@ def _last_words(node: Node, exited: NodeExited) -> None:
         node.recorder.emit(node.end)
     node.recorder.emit(exited)
     if node.reporter.verdict:
-        _say(f"ERROR {node.reporter.verdict}")
+        warn(f"ERROR {node.reporter.verdict}")
     elif node.end and node.end.outcome == "failed":
-        _say(f"The job failed. {node.end.cause}")
+        warn(f"The job failed. {node.end.cause}")
     if node.spares:
         node.spares.close()
     node.recorder.close()

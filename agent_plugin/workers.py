@@ -12,23 +12,16 @@ from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
 from torch.distributed.elastic.multiprocessing import PContext
 
 from agent_plugin.membership import Report
-from agent_plugin.monitor import NodeMonitor
+from agent_plugin.monitor import EVIDENCE_DEADLINE, NodeMonitor
+from agent_plugin.monitor.outside import is_alive
 from agent_plugin.torch_compat import exit_codes
 from elasticboard.diagnosis import is_effect
 from elasticboard.events import WorkerExited, WorkerStarted
 from elasticboard.log import Recorder
 from elasticboard.reaper import Reaper
 
-EVIDENCE_DEADLINE = 2.5  # seconds; recovery waits no longer for snapshots
-FLUSH_DEADLINE = 0.5  # seconds for them to reach the log
+FLUSH_DEADLINE = 0.5  # seconds for snapshots to reach the log
 SAVE_GRACE = 10.0  # seconds for a save to finish before a restart; cutting it could cost the checkpoint
-
-
-def _is_running(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 class Workers:
@@ -135,6 +128,6 @@ class Workers:
         deadline, family = time.monotonic() + grace, self._family()
         self._close(death_sig, grace)
         # A wrapper script dies at once, while the Python below it may be saving its state.
-        while any(map(_is_running, family)) and time.monotonic() < deadline:
+        while any(map(is_alive, family)) and time.monotonic() < deadline:
             time.sleep(0.02)
         self.note_exits(stopped=True)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from agent_plugin.attach.spy import SpyFrame, Thread
 from agent_plugin.monitor.sources import source_line
+from agent_plugin.monitor.spy import SpyFrame, Thread
 from agent_plugin.probe.torch_compat import NEW_GROUP_HELPER, SPAWN_ENTRY
 from elasticboard.events import Call, InitCall
 from elasticboard.events.evidence import GPU_WAIT

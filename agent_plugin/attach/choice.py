@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import psutil
 
-from agent_plugin.attach import spy
+from agent_plugin.attach import ptrace
 from agent_plugin.attach.discovery import Found, survey
 from agent_plugin.monitor.outside import children
-from agent_plugin.watch.errors import CannotObserve
+from agent_plugin.observer.errors import CannotObserve
 from elasticboard.events.text import format_ranks, plural
 
 
@@ -44,7 +44,7 @@ def job_of(pid: int) -> Found:
     if found.jobs:
         return _one([job for job in found.jobs if job.launcher == pid] or found.jobs, f"below process {pid}")
     if found.denied:
-        raise spy.denied(found.denied[0])
+        raise ptrace.denied(found.denied[0])
     hint = " Its tasks run below slurmstepd: on each node, run `elasticboard attach`." * (name == "srun")
     raise CannotObserve(f"Process {pid} ({name}) and those below it hold no rank of a PyTorch job.{hint}")
 
@@ -61,9 +61,8 @@ def only_job(processes: Iterable[psutil.Process]) -> Found:
         return _one(found.jobs, "on this host")
     hidden = ""
     if found.denied:
-        hidden = (
-            f" {plural(len(found.denied), 'Python program')} could not be read. {spy.denied(found.denied[0])}"
-        )
+        programs = plural(len(found.denied), "Python program")
+        hidden = f" {programs} could not be read. {ptrace.denied(found.denied[0])}"
     raise CannotObserve(f"Found no distributed PyTorch job on this host.{hidden}")
 
 

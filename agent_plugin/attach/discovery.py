@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from agent_plugin.attach import calls, spy
-from agent_plugin.attach.processes import Python, is_alive, is_python
-from agent_plugin.watch.arrivals import launched_as, ranks_on_node, task_of
-from agent_plugin.watch.command import read_flags, read_launch, whole
-from agent_plugin.watch.station import World
+from agent_plugin.attach import calls, ptrace
+from agent_plugin.attach.processes import Python, is_python
+from agent_plugin.monitor import spy
+from agent_plugin.monitor.outside import is_alive
+from agent_plugin.observer.command import read_flags, read_launch, whole
+from agent_plugin.observer.placement import World, launched_as, ranks_on_node, task_of
 
 _PACKAGES = ("/site-packages/", "/dist-packages/", "/lib/python")
 
@@ -187,7 +188,7 @@ def _by_hand(pythons: list[Python], stacks: dict[Python, spy.Thread]) -> Iterato
 
 def _main_thread(python: Python) -> spy.Thread | None:
     with contextlib.suppress(spy.Unreadable):
-        return spy.dump(python.pid)[0]
+        return ptrace.dump(python.pid)[0]
     return None
 
 

@@ -10,15 +10,15 @@ from collections.abc import Callable
 
 import psutil
 
-from agent_plugin.attach import spy
+from agent_plugin.attach import ptrace
 from agent_plugin.attach.choice import job_of, only_job, placed
 from agent_plugin.attach.discovery import Found
 from agent_plugin.attach.memory import RememberingRecorder
 from agent_plugin.attach.onlooker import Onlooker
 from agent_plugin.environment import recorded
 from agent_plugin.identity import launch_key, node_name
-from agent_plugin.watch.errors import CannotObserve
-from agent_plugin.watch.options import Options
+from agent_plugin.observer.errors import CannotObserve
+from agent_plugin.observer.options import Options
 from elasticboard.diagnosis.sightings import STACKS_ONLY
 from elasticboard.events import NodeExited, NodeStarted
 from elasticboard.events.text import format_ranks
@@ -32,7 +32,7 @@ FIRST_LOOKS = 6  # and at least so many samples, which a loaded host is slow to 
 def find(pid: int | None, first_rank: int | None, world_size: int | None) -> Found:
     if sys.platform != "linux":
         raise CannotObserve("`attach` needs Linux's /proc. Use `elasticboard watch` here.")
-    spy.program()
+    ptrace.require()
     return placed(only_job(psutil.process_iter()) if pid is None else job_of(pid), first_rank, world_size)
 
 

@@ -11,14 +11,15 @@ import psutil
 
 from agent_plugin.attach.choice import family, placed
 from agent_plugin.attach.discovery import Found, survey
-from agent_plugin.attach.processes import is_alive
 from agent_plugin.attach.sampling import Sampled
 from agent_plugin.monitor import evidence
 from agent_plugin.monitor.node import HISTORY_MOST
+from agent_plugin.monitor.outside import is_alive
+from agent_plugin.observer.command import whole
+from agent_plugin.observer.errors import CannotObserve
+from agent_plugin.observer.placement import World, seat
+from agent_plugin.observer.station import Station, round_to_join
 from agent_plugin.reporter import Reporter
-from agent_plugin.watch.command import whole
-from agent_plugin.watch.errors import CannotObserve
-from agent_plugin.watch.station import Station, World, round_to_join, seat
 from elasticboard import events as ev
 from elasticboard.log import Recorder
 

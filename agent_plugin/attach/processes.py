@@ -18,12 +18,6 @@ def _read(pid: int, name: str) -> str:
     return ""
 
 
-def is_alive(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def is_python(process: psutil.Process) -> bool:
     """Not by its name alone: scripts change that."""
     with contextlib.suppress(psutil.Error):

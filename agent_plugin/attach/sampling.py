@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import psutil
 
-from agent_plugin.attach import calls, processes, spy
-from agent_plugin.monitor import outside
+from agent_plugin.attach import calls, processes, ptrace
+from agent_plugin.monitor import outside, spy
 from agent_plugin.monitor.evidence import MAX_CHILDREN
 from agent_plugin.monitor.messages import Tick
 from agent_plugin.monitor.pace import Pace
@@ -44,14 +44,14 @@ class Sampled(Worker):
 
     @property
     def alive(self) -> bool:
-        return processes.is_alive(self._target)
+        return outside.is_alive(self._target)
 
     @property
     def seen(self) -> bool:
         return bool(self._threads) and not self.unreadable
 
     def _dump(self, pid: int) -> list[spy.Thread]:
-        threads = spy.dump(pid)
+        threads = ptrace.dump(pid)
         for frame in (frame for thread in threads for frame in thread.frames):
             if not frame.filename.startswith("<"):
                 frame.filename = os.path.join(self._folder, frame.filename)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Collection
 from typing import cast
 
-from msgspec.structs import replace
 from torch.distributed import Store, TCPStore
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
@@ -30,20 +29,20 @@ from agent_plugin.membership.connect import (
     own_address,
     store_address,
 )
-from agent_plugin.membership.decision import Budget, Cause, Report, decide
+from agent_plugin.membership.decision import Budget, Cause, decide
 from agent_plugin.membership.link import Link
 from agent_plugin.membership.liveness import Doorbell
 from agent_plugin.membership.notices import TELL_AFTER, Notices
+from agent_plugin.membership.outage import Outage
 from agent_plugin.membership.patience import STEP, briefly, patiently
 from agent_plugin.membership.records import STORE_ERRORS
 from agent_plugin.membership.session import RoundOver, RoundStore, Session
 from agent_plugin.membership.timing import tune
-from elasticboard.events import JobEnded, NodeLost, RendezvousWaiting
+from elasticboard.events import JobEnded, RendezvousWaiting
 from elasticboard.events.text import format_duration
 from elasticboard.log import Recorder
 
 LINGER = 4.0  # seconds that the store's host stays, at most, for the others to learn how the job ended
-PAUSE_NOTICED = 2.0  # seconds; a longer gap between two looks means that this node was frozen
 _CLOSING = "closing"
 _PARKING = "parking"
 
@@ -77,10 +76,8 @@ class Membership(RendezvousHandler):
         self._expected: Collection[str] | int = ()
         self._worker_store: TCPStore | None = None
         self._notices = Notices(recorder)
-        self._checked = time.monotonic()
-        self._unanswered = 0.0
+        self._outage = Outage(self._timing, recorder)
         self._may_host = True
-        self._was_frozen = False
         self._cancelled = False
         self.session: Session | None = None
         self.parked = False  # it is to stay out of every round; any thread may set this
@@ -94,7 +91,7 @@ class Membership(RendezvousHandler):
 
         def check_all() -> None:
             check()
-            if reason := self._store_trouble():
+            if reason := self._outage.look(self._link):
                 raise _StoreLost(reason)
             if not self._link and self._notices.waited > self._timing.join + 5:
                 raise RendezvousTimeoutError(f"The rendezvous host {self._params.endpoint} does not answer.")
@@ -107,61 +104,24 @@ class Membership(RendezvousHandler):
                 self._may_host &= bool(self._memory and self._memory.round)
                 self._drop_link()
 
-    def _store_trouble(self) -> str:
-        """Why the store counts as lost, if it does. Must be called several times a second."""
-        now = time.monotonic()
-        paused, self._checked = now - self._checked, now
-        if not (link := self._link):
-            return ""
-        late = now - link.heard > 2 * self._timing.idle_poll + 1
-        if late and paused > self._timing.silence:
-            self._was_frozen = True  # for so long that the job may have ended without this node
-        self._unanswered = self._unanswered + min(paused, PAUSE_NOTICED) if late else 0.0
-        return link.broken or (
-            f"no answer for {self._unanswered:.0f} s" if self._unanswered > self._timing.silence else ""
-        )
-
     def _drop_link(self) -> None:
         if link := self._link:
             if self.session:
                 self.session.conclude(decide(Cause("node_lost"), [], None))  # ends waits in a stray thread
-            self._link, self.session, self._unanswered = None, None, 0.0
+            self._link, self.session, self._outage.lasted = None, None, 0.0
             self._expected = self._expected if isinstance(self._expected, int) else len(self._expected)
             self._notices = Notices(self._recorder)
             link.close()
 
     def look_after(self, session: Session) -> None:
         """Without a store there is no roll call, so every survivor comes to the same decision alone."""
-        if session.decision or not (trouble := self._store_trouble()):
+        link = self._link
+        if session.decision or not (trouble := self._outage.look(link)) or not link:
             return
-        told = session.roster
-        reports = [Report(name) for name in (told.nodes if told else session.seats.ids)]
-        reports[session.rank] = session.own_report or Report(session.node)
-        host = told.store_host if told and told.store_host != session.rank else None
-        if told and host is not None:
-            cause = Cause("node_lost")
-            reports[host] = Report(told.nodes[host], "lost", f"it hosts the rendezvous, and {trouble}")
-            loss = NodeLost(told.nodes[host], told.pids[host], reports[host].detail, self._unanswered)
-            self._recorder.emit(loss)
-        elif (
-            session.cause
-            or not told
-            or (self._link and self._link.broken)
-            or self._unanswered > self._timing.join
-        ):
-            cause = session.cause or Cause("node_lost")
-            if session.finished and not session.cause and self._unanswered > self._timing.join:
-                cause = Cause(
-                    "finished", "Its own workers have succeeded; the others cannot be asked", "succeed"
-                )
-            elif cause.reason in ("node_lost", "worker_failed") and not reports[session.rank].primary:
-                # Connection errors in this node's workers are then more of the same, and cost no restart.
-                cause = Cause("node_lost", f"The rendezvous store was lost: {trouble}")
-        else:
-            return  # a store that lives elsewhere may answer again, and the workers do not need it
-        session.conclude(replace(decide(cause, reports, told.budget if told else None), alone=True))
-        self.remember(session)
-        self._drop_link()
+        if decision := self._outage.decide_alone(session, trouble, bool(link.broken)):
+            session.conclude(decision)
+            self.remember(session)
+            self._drop_link()
 
     def remember(self, session: Session) -> None:
         if (decision := session.decision) and self._memory and (self.session is session):
@@ -238,12 +198,12 @@ class Membership(RendezvousHandler):
             raise RoundOver
         self._memory = roster.Memory(told.job, told.round, told.budget.spent)
         self._identity.settle(told.job, final=True)
-        self._may_host, self._was_frozen = True, False
+        self._may_host, self._outage.was_frozen = True, False
         master = RendezvousStoreInfo(told.master_addr, told.master_port)
         return RendezvousInfo(cast(Store, store), session.rank, len(told.nodes), master)
 
     def _connect(self) -> Link:
-        patience = self._timing.silence if self._was_frozen else self._timing.join
+        patience = self._timing.silence if self._outage.was_frozen else self._timing.join
         since, delay = time.monotonic(), STEP
         if self._memory:
             self._notices.tell(RendezvousWaiting("store", self._params.endpoint, detail="it was lost"))
@@ -272,7 +232,7 @@ class Membership(RendezvousHandler):
         return link
 
     def _open_link(self) -> Link:
-        connection = connect(self._params, self._may_host and not self._was_frozen, bool(self._memory))
+        connection = connect(self._params, self._may_host and not self._outage.was_frozen, bool(self._memory))
         one_host = is_loopback(self._params.local_addr)
         self._bell = self._bell or Doorbell(self._params.local_addr or own_address(self._params))
         link = Link(connection, self._params.run_id, self._timing, self._bell, one_host, self._recorder)

@@ -1,10 +1,10 @@
 """Says whom a node is waiting for: in the log at once, and on stderr when it takes a while."""
 
-import sys
 import time
 
 from elasticboard.events import RendezvousWaiting
 from elasticboard.log import Recorder
+from elasticboard.stderr import warn
 
 TELL_AFTER = 3.0  # seconds
 
@@ -35,4 +35,4 @@ class Notices:
         enough = waiting.awaiting == "nodes" and waiting.present >= waiting.needed
         if self.latest != self._printed and not enough and self.waited > TELL_AFTER:
             self._printed = self.latest
-            print(f"[elasticboard] {self._recorder.node}: {waiting.describe()}.", file=sys.stderr)
+            warn(f"{self._recorder.node}: {waiting.describe()}.")

@@ -27,6 +27,7 @@ MEMORY_EVERY = 0.25  # seconds; fine enough to show a trend before a kill
 PULSE_EVERY = 1.0  # seconds
 HISTORY_MOST = 30.0  # seconds between kept pulses, reached five minutes after the last change
 ANSWER_PATIENCE = 1.5  # seconds for a probe's snapshot; a full recorder takes 50 ms on an idle core
+EVIDENCE_DEADLINE = 2.5  # seconds for all snapshots of a node; recovery waits no longer
 MAX_TASKS = 2_000
 _BOOT = str(Path(contract.__file__).with_name("boot"))
 

@@ -2,18 +2,15 @@
 
 import codecs
 import contextlib
-import json
 import os
 import re
-import shutil
 import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import psutil
 
+from agent_plugin.monitor import spy
 from agent_plugin.probe.contract import STACK_SIGNAL
 from agent_plugin.probe.frames import Place
 
@@ -70,24 +67,11 @@ def _links_to(link: Path, file: str) -> bool:
         return False
 
 
-def spy_program() -> str | None:
-    return shutil.which("py-spy") or shutil.which("py-spy", path=os.path.dirname(sys.executable))
-
-
 def stack_by_spy(pid: int) -> list[Place]:
     """The main thread's stack, also of a process that is stopped or in the kernel. Needs ptrace."""
-    if not (program := spy_program()):
-        return []
-    try:
-        command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
-        dump = subprocess.run(
-            command, capture_output=True, stdin=subprocess.DEVNULL, timeout=SPY_PATIENCE, check=True
-        )
-        threads = json.loads(dump.stdout)
-        main = next((thread for thread in threads if thread.get("thread_name") == "MainThread"), threads[-1])
-        return [(frame["filename"], frame["line"], frame["name"]) for frame in main["frames"]]
-    except (OSError, subprocess.SubprocessError, ValueError, LookupError):
-        return []
+    with contextlib.suppress(spy.Unreadable):
+        return [frame.place for frame in spy.read(pid, SPY_PATIENCE)[0].frames]
+    return []
 
 
 def is_served(address: str) -> bool | None:
@@ -117,6 +101,12 @@ def oom_kills() -> int | None:
                 if count := re.search(r"^oom_kill (\d+)", Path(file).read_text(), re.M):
                     return int(count[1])
     return None
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def children(process: psutil.Process) -> list[psutil.Process]:

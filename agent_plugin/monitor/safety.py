@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 
 from elasticboard.log import Recorder
-from elasticboard.log.recorder import warn
+from elasticboard.stderr import warn
 
 _told: set[str] = set()
 

@@ -4,19 +4,19 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
 from agent_plugin.monitor.evidence import crash_report
 from agent_plugin.monitor.messages import Hello
+from agent_plugin.monitor.outside import is_alive
 from agent_plugin.monitor.pace import Pace
 from agent_plugin.monitor.worker import Worker
+from agent_plugin.observer.command import whole
+from agent_plugin.observer.placement import Claim, World, launched_as, ranks_on_node, task_of
 from agent_plugin.probe import contract
-from agent_plugin.watch.command import whole
-from agent_plugin.watch.station import World
 
 _FATAL = {
     "Segmentation fault": signal.SIGSEGV,
@@ -26,33 +26,6 @@ _FATAL = {
     "Illegal instruction": signal.SIGILL,
 }
 _EXIT_CODE_FIELD = 49  # of /proc/PID/stat, counted from the one after the name
-
-
-@dataclass(frozen=True)
-class Claim:
-    rank: int
-    world: World
-
-
-def task_of(placement: Mapping[str, str]) -> tuple[int, int] | None:
-    """(number, count) among a scheduler's tasks."""
-    pairs = (
-        (placement.get(number, ""), placement.get(count, "")) for number, count in contract.TASK_VARIABLES
-    )
-    return next(((int(one), int(of)) for one, of in pairs if one.isdecimal() and of.isdecimal()), None)
-
-
-def launched_as(placement: Mapping[str, str]) -> Claim | None:
-    """Launchers of ranks set all three. One that is itself started with RANK has no LOCAL_RANK."""
-    if not all(placement.get(name, "").isdecimal() for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")):
-        return None
-    return Claim(int(placement["RANK"]), World.of(int(placement["WORLD_SIZE"]), placement))
-
-
-def ranks_on_node(placement: Mapping[str, str]) -> range:
-    """All that its launcher has started, where that says so."""
-    lowest = whole(placement.get("RANK"), 0) - whole(placement.get("LOCAL_RANK"), 0)
-    return range(max(lowest, 0), lowest + whole(placement.get("LOCAL_WORLD_SIZE"), 0))
 
 
 class Arrival(Worker):
@@ -104,8 +77,7 @@ class Arrival(Worker):
 
     @property
     def alive(self) -> bool:
-        ended = self.status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
-        return not ended and bool(self.process and self.process.is_running())
+        return bool(self.process and is_alive(self.process))
 
     def is_peer_of(self, other: "Arrival") -> bool:
         """Siblings, or Lightning's way: the first rank starts the rest."""

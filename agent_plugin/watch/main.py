@@ -1,6 +1,5 @@
 """Sets the watcher up around a command."""
 
-import contextlib
 import os
 import shutil
 import socket
@@ -10,21 +9,16 @@ from typing import NoReturn
 from agent_plugin.environment import recorded
 from agent_plugin.identity import launch_key, node_name, scheduled_name
 from agent_plugin.monitor.safety import harmless
+from agent_plugin.observer.command import read_launch, whole
+from agent_plugin.observer.errors import CannotObserve
+from agent_plugin.observer.options import Options
 from agent_plugin.watch import srun
-from agent_plugin.watch.command import read_launch, whole
-from agent_plugin.watch.errors import CannotObserve
-from agent_plugin.watch.options import Options
 from agent_plugin.watch.relay import Relay, leave_as
 from agent_plugin.watch.watcher import Watcher
 from elasticboard.events import NodeStarted
-from elasticboard.events.text import printable
 from elasticboard.log import Recorder, open_log
 from elasticboard.reaper import Reaper
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"[elasticboard] {printable(text)}", file=sys.stderr)
+from elasticboard.stderr import warn
 
 
 def _check(program: str) -> None:
@@ -77,19 +71,19 @@ def watch(words: list[str], options: Options) -> NoReturn:
         watcher = Watcher(recorder, name, [key for key in (launch.key, _step_key()) if key])
         reaper, relay = Reaper(watcher.monitor.folder), Relay(watcher.interrupt)
     except OSError as error:  # watching must not harm training
-        _say(f"Cannot watch: {error}. The command runs without.")
+        warn(f"Cannot watch: {error}. The command runs without.")
         os.execvp(words[0], words)
     try:
         pid, returncode = relay.run(words, os.environ | watcher.monitor.environment())
     except CannotObserve as error:
-        _say(str(error))
+        warn(str(error))
         pid, returncode = 0, error.exit_code
     with harmless(recorder, "end the log"):
         watcher.finish(pid, returncode)
         if watcher.reporter.verdict:
-            _say(f"ERROR {watcher.reporter.verdict}")
+            warn(f"ERROR {watcher.reporter.verdict}")
         elif pid and not watcher.saw_ranks:
-            _say(
+            warn(
                 "Saw no rank: no Python below the command on this host called init_process_group. "
                 "The probe needs PYTHONPATH, so put `watch` inside any container, ssh or mpirun."
             )

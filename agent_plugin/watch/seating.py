@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-from agent_plugin.watch.arrivals import Arrival, Claim
-from agent_plugin.watch.station import World
+from agent_plugin.observer.placement import Claim, World
+from agent_plugin.watch.arrivals import Arrival
 
 PEERS_PATIENCE = 3.0  # seconds for a process to say its rank before that is worked out from its peers'
 

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 
-from agent_plugin.watch.errors import CannotObserve
+from agent_plugin.observer.errors import CannotObserve
 
 _OPTION = re.compile(r"^ +(?:-(\w), +)?--([\w-]+)(=?)", re.M)
 _INSTEAD = "Put `watch` inside it: srun OPTIONS elasticboard watch -- PROGRAM"

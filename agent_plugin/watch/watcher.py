@@ -11,19 +11,19 @@ import time
 import psutil
 from msgspec.structs import replace
 
-from agent_plugin.monitor import NodeMonitor
+from agent_plugin.monitor import EVIDENCE_DEADLINE, NodeMonitor
 from agent_plugin.monitor.messages import Hello
 from agent_plugin.monitor.safety import harmless
+from agent_plugin.observer.command import read_launch
+from agent_plugin.observer.placement import Claim, World, seat, task_of
+from agent_plugin.observer.station import Station, round_to_join
 from agent_plugin.reporter import Reporter
 from agent_plugin.watch import endings, seating
-from agent_plugin.watch.arrivals import Arrival, Claim, task_of
-from agent_plugin.watch.command import read_launch
-from agent_plugin.watch.station import Station, World, round_to_join, seat
+from agent_plugin.watch.arrivals import Arrival
 from elasticboard import events as ev
 from elasticboard.log import Recorder
 
 LOOK_EVERY = 0.05  # seconds; torchrun stops a failed worker's peers after 0.1
-EVIDENCE_DEADLINE = 2.5  # seconds
 REAPING = 0.5  # seconds for a launcher to collect a dead rank's exit code
 STRAGGLERS = 3.0  # seconds for ranks to end after the command has; Lightning does not wait for its own
 TASK_PATIENCE = 5.0  # seconds between a silent task's looks for a round that lacks it

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from elasticboard.events.text import printable
+from elasticboard.cli.printing import complain
 from elasticboard.feed import CommandError
 from elasticboard.log import LogError
 
@@ -33,10 +33,10 @@ def main(argv: list[str] | None = None) -> int:
         args = _parser().parse_args(argv or ["--help"])
         return int(args.run(args))
     except CommandError as error:
-        print(f"elasticboard: {printable(str(error))}", file=sys.stderr)
+        complain(error)
         return 1
     except LogError as error:
-        print(f"elasticboard: {printable(str(error))}", file=sys.stderr)
+        complain(error)
         return 2
     except BrokenPipeError:  # `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

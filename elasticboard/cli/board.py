@@ -1,7 +1,8 @@
 """`serve` and `report`."""
 
 import argparse
-import sys
+
+from elasticboard.cli.printing import complain
 
 SOURCE_HELP = "the log, or dumps or a text log (default: $ELASTICBOARD_LOG, else ./elasticboard-logs)"
 
@@ -51,7 +52,7 @@ def _serve(args: argparse.Namespace) -> int:
             announce=lambda url: print(f"The board is at {url}", flush=True),
         )
     except ServeError as error:
-        print(f"elasticboard: {error}", file=sys.stderr)
+        complain(error)
         return 2
     return 0
 
@@ -67,7 +68,7 @@ def _report(args: argparse.Namespace) -> int:
     try:
         path.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
-        print(f"elasticboard: Cannot write {path}: {error.strerror}.", file=sys.stderr)
+        complain(f"Cannot write {path}: {error.strerror}.")
         return 2
     print(f"Wrote {path}. It holds source lines, paths and workers' output: read it before you share it.")
     return 0

@@ -3,13 +3,11 @@
 import argparse
 import contextlib
 import signal
-import sys
 import threading
 from typing import get_args
 
-from elasticboard.cli.printing import say, say_table
+from elasticboard.cli.printing import complain, say, say_table
 from elasticboard.events import DEFAULT_HANG_TIMEOUT, OnHang
-from elasticboard.events.text import printable
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -83,7 +81,7 @@ def _run(args: argparse.Namespace, scenario: str | None) -> int:
                 )
                 say(f"Dashboard: {board.url}")
         except (LaunchError, ValueError, OSError) as error:
-            print(f"elasticboard: {printable(str(error))}", file=sys.stderr)
+            complain(error)
             return 2
         code = cluster.wait()
         if scenario and not args.no_dashboard:

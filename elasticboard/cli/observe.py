@@ -1,15 +1,12 @@
 """The commands for jobs that something else has launched: watch and attach."""
 
 import argparse
-import sys
 from collections.abc import Callable
 
-from agent_plugin.flags import seconds
-from agent_plugin.watch.errors import CannotObserve
-from agent_plugin.watch.options import Options
-from elasticboard.cli.printing import say
-from elasticboard.events import DEFAULT_HANG_TIMEOUT
-from elasticboard.events.text import printable
+from agent_plugin.flags import add_shared
+from agent_plugin.observer.errors import CannotObserve
+from agent_plugin.observer.options import Options
+from elasticboard.cli.printing import complain, say
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -37,21 +34,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     )
     attaching.add_argument("--world-size", type=_number, metavar="N", help="the job's, for the same case")
     for parser in (watching, attaching):
-        add = parser.add_argument
-        add(
-            "--board-log",
-            metavar="SOURCE",
-            help="the log (default: $ELASTICBOARD_LOG, else ./elasticboard-logs)",
-        )
-        add("--board-name", metavar="NAME", help="the job's name (default: the script's)")
-        add("--board-node", metavar="NAME", help="this node's name (default: the host's)")
-        add(
-            "--hang-timeout",
-            type=seconds,
-            default=DEFAULT_HANG_TIMEOUT,
-            metavar="S",
-            help="seconds after which a stall with no sign of life counts as a hang (default: %(default)g)",
-        )
+        add_shared(parser.add_argument)
 
 
 def _number(text: str) -> int:
@@ -65,7 +48,7 @@ def _plainly(command: Callable[[argparse.Namespace, Options], int]) -> Callable[
         try:
             return command(args, Options(args.board_log, args.board_name, args.board_node, args.hang_timeout))
         except CannotObserve as error:
-            print(f"elasticboard: {printable(str(error))}", file=sys.stderr)
+            complain(error)
             return error.exit_code
 
     return run

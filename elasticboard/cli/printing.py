@@ -15,6 +15,10 @@ def say(text: str = "") -> None:
     print(printable(text).encode(encoding, errors="replace").decode(encoding), flush=True)
 
 
+def complain(problem: object) -> None:
+    print(f"elasticboard: {printable(str(problem))}", file=sys.stderr)
+
+
 def say_json(value: object, indent: int = 2) -> None:
     sys.stdout.flush()
     sys.stdout.buffer.write(

@@ -1,16 +1,15 @@
 """The commands that read a log: status, jobs, events, diagnose, stacks."""
 
 import argparse
-import sys
 import time
 
 import msgspec
 
 from elasticboard import state
-from elasticboard.cli.printing import clock, say, say_json, say_table
+from elasticboard.cli.printing import clock, complain, say, say_json, say_table
 from elasticboard.diagnosis import group_stacks
 from elasticboard.events import Event, FilesRead, Frame
-from elasticboard.events.text import format_bytes, format_duration, format_ranks, plural, printable
+from elasticboard.events.text import format_bytes, format_duration, format_ranks, plural
 from elasticboard.feed import CommandError, Feed, Moment
 from elasticboard.log import Detail, LogError
 from elasticboard.sources import open_source
@@ -50,11 +49,9 @@ def _read(args: argparse.Namespace, detail: Detail = "overview") -> tuple[Feed, 
     if moment.job.damaged:
         if not moment.job.lives:
             raise LogError(f"No line of job {feed.job_id} can be read: all {moment.job.damaged} are damaged.")
-        print(
-            f"elasticboard: skipped {plural(moment.job.damaged, 'damaged line')} of the log.", file=sys.stderr
-        )
+        complain(f"skipped {plural(moment.job.damaged, 'damaged line')} of the log.")
     for note in moment.job.imported.notes if moment.job.imported else ():
-        print(f"elasticboard: {printable(note)}", file=sys.stderr)
+        complain(note)
     return feed, moment
 
 
@@ -176,7 +173,7 @@ def jobs(args: argparse.Namespace) -> int:
             moment = Feed(log, entry.id).refresh()
             row = _head(moment) | {"name": moment.job.name}
         except LogError as error:
-            print(f"elasticboard: {error}", file=sys.stderr)
+            complain(error)
         rows.append(row | {"started": entry.created})
     if args.json:
         say_json(rows)
@@ -268,7 +265,7 @@ def stacks(args: argparse.Namespace) -> int:
     try:
         moment = moment if moment.job.imported else _fresh_stacks(feed, moment)
     except (CommandError, LogError) as error:
-        print(f"elasticboard: {error} These are the last stacks that the log has.", file=sys.stderr)
+        complain(f"{error} These are the last stacks that the log has.")
     groups = group_stacks(moment.job.round) if moment.job.round else []
     if args.json:
         listed = [

@@ -1,5 +1,7 @@
 """A node's latest state, about once a second."""
 
+from msgspec.structs import replace
+
 from elasticboard.events.base import Record, Value
 from elasticboard.events.stacks import Frame
 
@@ -26,3 +28,15 @@ class Pulse(Record, frozen=True):
     ranks: tuple[RankPulse, ...] = ()
     dropped: int = 0  # observations that this writer had to give up, in all
     kept: bool = False  # part of the thinned history
+
+    def for_history(self) -> "Pulse":
+        """Without output. Where none of the ranks is held up, each place is named by the first rank there."""
+        calm = all(rank.waiting is not None and rank.busy_at for rank in self.ranks)
+        places = [rank.busy_at for rank in self.ranks]
+        ranks = (
+            replace(
+                rank, output="", busy_at=None if calm and rank.busy_at in places[:index] else rank.busy_at
+            )
+            for index, rank in enumerate(self.ranks)
+        )
+        return replace(self, ranks=tuple(ranks))

@@ -13,11 +13,12 @@ import msgspec
 
 from elasticboard import events as ev
 from elasticboard.feed import Feed
+from elasticboard.inbox import Inbox
 from elasticboard.launcher.cluster import Order
 from elasticboard.launcher.gpus import visible_gpus
 from elasticboard.launcher.nodes import LIVE_NODES_KEY, NodeProcess, Nodes, Refused
 from elasticboard.log import LogError, Recorder, open_log
-from elasticboard.state import answered_by_launcher, is_genuine, needs_workers, refusal, result_of
+from elasticboard.state import answered_by_launcher, needs_workers, refusal, result_of
 
 POLL = 0.05  # seconds
 AGENTS_FIRST = 3.0  # seconds
@@ -33,8 +34,7 @@ class Supervisor:
         self._recorder = Recorder(log, node="")
         self._recorder.attach(order.job)
         self._feed = Feed(log, order.job)
-        self._commands = log.commands(order.job)
-        self._seen: set[str] = set()
+        self._inbox = Inbox(self._recorder)
         self._unanswered: dict[ev.Command, float] = {}
         self._listener = socket.socket()
         self._listener.bind(("127.0.0.1", 0))
@@ -134,12 +134,9 @@ class Supervisor:
 
     def _read_commands(self) -> None:
         try:
-            for command in self._commands.poll():
-                genuine = is_genuine(command, self._order.job, self._recorder.clock.now())
-                if genuine and command.id not in self._seen:
-                    self._seen.add(command.id)
-                    # The agents' answer to a restart and the end of their round reach the log in any order.
-                    self._unanswered[command] = time.monotonic() + AGENTS_FIRST * needs_workers(command)
+            for command in self._inbox.poll():
+                # The agents' answer to a restart and the end of their round reach the log in any order.
+                self._unanswered[command] = time.monotonic() + AGENTS_FIRST * needs_workers(command)
             for command, due in list(self._unanswered.items()):
                 if time.monotonic() >= due and self._answer(command):
                     del self._unanswered[command]

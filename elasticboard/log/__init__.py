@@ -5,8 +5,9 @@ import os
 from elasticboard.log.clock import JobClock
 from elasticboard.log.directory import DirectoryLog
 from elasticboard.log.folder_reader import Detail, FolderReader
+from elasticboard.log.names import new_job_id, safe_name
 from elasticboard.log.protocol import FORMAT_VERSION, Batch, CommandReader, JobEntry, Log, LogError, Reader
-from elasticboard.log.recorder import Recorder, new_job_id, safe_name
+from elasticboard.log.recorder import Recorder
 
 __all__ = [
     "FORMAT_VERSION",

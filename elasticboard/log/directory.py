@@ -12,6 +12,7 @@ from elasticboard.events import Command, Pulse, Record
 from elasticboard.events.codec import decode_command, encode, encode_lines
 from elasticboard.log.folder_reader import EVENTS, LATEST, OUTLINE, PULSES, STREAMS, Detail, FolderReader
 from elasticboard.log.lines import MAX_LINE, LineFollower
+from elasticboard.log.names import check_job_id
 from elasticboard.log.outline import Outliner
 from elasticboard.log.protocol import (
     CLAIM_LIFETIME,
@@ -19,7 +20,6 @@ from elasticboard.log.protocol import (
     JobEntry,
     LogError,
     StreamDeleted,
-    check_job_id,
     new_header,
 )
 

@@ -11,11 +11,11 @@ from elasticboard.etcd.compat import require_etcd3
 from elasticboard.events import Command
 from elasticboard.events.codec import encode
 from elasticboard.log.etcd_streams import EtcdCommands, EtcdReader, EtcdWriter, as_log_error, read_header
+from elasticboard.log.names import check_job_id
 from elasticboard.log.protocol import (
     CLAIM_LIFETIME,
     JobEntry,
     LogError,
-    check_job_id,
 )
 
 PATIENCE = 2.0  # seconds; whoever uses a log tries again by itself

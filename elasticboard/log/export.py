@@ -9,8 +9,8 @@ from pathlib import Path
 from elasticboard.events import Pulse, Record
 from elasticboard.events.codec import encode
 from elasticboard.log.directory import HEADER, DirectoryLog
+from elasticboard.log.names import safe_name
 from elasticboard.log.protocol import Batch, Log, LogError, new_header
-from elasticboard.log.recorder import safe_name
 
 
 def _write(folder: DirectoryLog, job: str, records: list[Record]) -> None:

@@ -37,12 +37,6 @@ def new_header(created: float | None = None) -> Header:
     return Header("elasticboard", FORMAT_VERSION, time.time() if created is None else created)
 
 
-def check_job_id(job: str) -> str:
-    if not job or "/" in job or "\0" in job or job.startswith("."):
-        raise LogError(f"{job!r} is not a job id.")
-    return job
-
-
 @dataclass(frozen=True)
 class JobEntry:
     id: str

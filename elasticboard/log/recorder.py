@@ -1,12 +1,8 @@
 """Writing to a log without ever waiting for it."""
 
-import contextlib
-import re
 import secrets
-import sys
 import tempfile
 import threading
-import time
 from collections import deque
 from typing import TypeVar
 
@@ -17,7 +13,6 @@ from elasticboard.events import (
     Event,
     NodeStarted,
     Pulse,
-    RankPulse,
     Record,
     RoundStarted,
     TrainingBegan,
@@ -25,37 +20,14 @@ from elasticboard.events import (
 )
 from elasticboard.log.clock import TICK, JobClock
 from elasticboard.log.directory import DirectoryLog
+from elasticboard.log.names import safe_name
 from elasticboard.log.protocol import Log, StreamDeleted, Writer
+from elasticboard.stderr import warn
 
 R = TypeVar("R", bound=Record)
 
 QUEUE_LIMIT = 5_000  # records; hours of an ordinary node's output, a few megabytes
 RETRY_AFTER = 1.0  # seconds
-
-
-def safe_name(text: str) -> str:
-    """Text as a part of a file name or key."""
-    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text).strip(".-")[:60] or "job"
-
-
-def new_job_id(name: str) -> str:
-    return f"{safe_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-
-
-def _for_history(ranks: tuple[RankPulse, ...]) -> tuple[RankPulse, ...]:
-    """Without output. Where no rank of the node is held up, each place is named by the first rank there."""
-    calm = all(rank.waiting is not None and rank.busy_at for rank in ranks)
-    places = [rank.busy_at for rank in ranks]
-    return tuple(
-        replace(rank, output="", busy_at=None if calm and rank.busy_at in places[:index] else rank.busy_at)
-        for index, rank in enumerate(ranks)
-    )
-
-
-def warn(text: str) -> None:
-    """stderr may be a file on the very disk that is full."""
-    with contextlib.suppress(OSError, ValueError):
-        print(f"[elasticboard] {text}", file=sys.stderr)
 
 
 class Recorder:
@@ -107,7 +79,7 @@ class Recorder:
         with self._changed:
             self._latest = pulse = self._stamp(replace(pulse, dropped=self.dropped))
             if pulse.kept:
-                self._enqueue(replace(pulse, ranks=_for_history(pulse.ranks)))
+                self._enqueue(pulse.for_history())
             self._changed.notify_all()
 
     def flush(self, timeout: float) -> bool:

@@ -12,7 +12,6 @@ from elasticboard.state.accounting import (
 from elasticboard.state.checkpoints import Checkpoint
 from elasticboard.state.commands import (
     answered_by_launcher,
-    is_genuine,
     needs_workers,
     node_range,
     refusal,
@@ -36,7 +35,6 @@ __all__ = [
     "current_step",
     "goodput",
     "incidents",
-    "is_genuine",
     "last_good_checkpoint",
     "needs_workers",
     "node_range",

@@ -8,7 +8,6 @@ from elasticboard.state.job import Job
 
 NEEDS_NODE = ("kill", "drain", "freeze", "thaw")
 NEEDS_LAUNCHER = ("freeze", "thaw")  # only it can signal a node from outside
-LONGEST_LIFE = 60.0  # seconds; a command that claims more was not made by `Feed.send`
 
 
 def node_range(job: Job) -> tuple[int, int]:
@@ -36,11 +35,6 @@ def _scale_refusal(job: Job, command: Command, now: float) -> str | None:
     if (command.parks, command.wakes) != scale_moves(job, command.count, now):
         return "The job's nodes have changed since it was issued. Look again, then repeat it."
     return None
-
-
-def is_genuine(command: Command, job: str, now: float) -> bool:
-    """False for one that was copied from another job, or made to last. Those get no answer."""
-    return command.job == job and command.expires - now <= LONGEST_LIFE
 
 
 def needs_workers(command: Command) -> bool:

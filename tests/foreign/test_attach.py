@@ -5,8 +5,9 @@ import sys
 import psutil
 import pytest
 
-from agent_plugin.attach import choice, spy
-from agent_plugin.watch.errors import CannotObserve
+from agent_plugin.attach import choice, ptrace
+from agent_plugin.monitor import spy
+from agent_plugin.observer.errors import CannotObserve
 from benchmarks.nodes import TORCHRUN, free_port
 from elasticboard import events as ev
 from elasticboard.feed import Feed
@@ -108,17 +109,17 @@ def test_bad_targets_get_one_line(site):
 
 
 def test_a_missing_or_refused_py_spy_says_what_to_do(tmp_path, monkeypatch):
-    monkeypatch.setattr(spy, "spy_program", lambda: None)
+    monkeypatch.setattr(spy, "program", lambda: None)
     with pytest.raises(CannotObserve, match="pip install py-spy"):
-        spy.dump(os.getpid())
+        ptrace.require()
     refusing = tmp_path / "py-spy"
     refusing.write_text(
         "#!/bin/sh\necho 'Permission Denied: Try running again with elevated permissions' >&2; exit 1"
     )
     refusing.chmod(0o755)
-    monkeypatch.setattr(spy, "spy_program", lambda: str(refusing))
+    monkeypatch.setattr(spy, "program", lambda: str(refusing))
     with pytest.raises(CannotObserve, match=r"No permission to read process \d+ \(ptrace\)"):
-        spy.dump(os.getpid())
+        ptrace.dump(os.getpid())
 
 
 @pytest.mark.parametrize(
@@ -132,4 +133,4 @@ def test_a_missing_or_refused_py_spy_says_what_to_do(tmp_path, monkeypatch):
     ],
 )
 def test_the_remedy_fits_the_reason_for_the_refusal(owner, scope, capable, remedy):
-    assert remedy in spy.how_to_get_ptrace(owner, scope, capable)
+    assert remedy in ptrace.how_to_get_ptrace(owner, scope, capable)

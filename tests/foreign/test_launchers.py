@@ -6,11 +6,12 @@ import pytest
 import torch.multiprocessing
 
 from agent_plugin.attach import calls
-from agent_plugin.attach.spy import SpyFrame, Thread
+from agent_plugin.monitor.spy import SpyFrame, Thread
+from agent_plugin.observer.command import read_launch
+from agent_plugin.observer.placement import World
+from agent_plugin.observer.station import round_to_join
 from agent_plugin.probe import torch_compat
 from agent_plugin.watch import endings, srun
-from agent_plugin.watch.command import read_launch
-from agent_plugin.watch.station import World, round_to_join
 from elasticboard import events as ev
 from elasticboard.events.evidence import GPU_WAIT
 from tests.stories import Story

@@ -5,17 +5,18 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import TypeVar
 
 from agent_plugin.identity import launch_key
 from agent_plugin.monitor.safety import harmless
+from agent_plugin.observer.command import everywhere
+from agent_plugin.observer.placement import World
 from agent_plugin.reporter import Reporter
-from agent_plugin.watch.command import everywhere, whole
 from elasticboard import events as ev
 from elasticboard.feed import Moment
-from elasticboard.log import CommandReader, LogError, Recorder, new_job_id
-from elasticboard.state import Round, is_genuine, refusal, result_of
+from elasticboard.inbox import Inbox
+from elasticboard.log import LogError, Recorder, new_job_id
+from elasticboard.state import Round, refusal, result_of
 
 T = TypeVar("T")
 
@@ -24,33 +25,6 @@ LAST_WRITES = 2.0  # seconds by which a log that does not answer may hold up an 
 RENEW_EVERY = 1.0  # seconds
 POLL = 0.2  # seconds between looks for commands
 SUCCESSION_EVERY = 3.0  # seconds between a troubled node's checks that somebody leads
-
-
-@dataclass(frozen=True)
-class World:
-    """What all ranks of one round have in common."""
-
-    size: int
-    master: str
-    run_id: str = ""
-
-    @classmethod
-    def of(cls, size: int, placement: Mapping[str, str], address: str = "") -> "World":
-        told = f"{placement.get('MASTER_ADDR', '')}:{placement.get('MASTER_PORT', '')}"
-        master = (address or told).rpartition("@")[2]
-        return cls(size, "" if master == ":" else master, placement.get("TORCHELASTIC_RUN_ID", ""))
-
-
-def seat(world: World, ranks: list[int], placement: Mapping[str, str], restarts: int = 0) -> ev.RoundStarted:
-    """Where the launcher does not number the nodes, they are taken to be equal in size."""
-    return ev.RoundStarted(
-        group_rank=whole(placement.get("GROUP_RANK") or placement.get("NODE_RANK"), min(ranks) // len(ranks)),
-        nodes=whole(placement.get("GROUP_WORLD_SIZE"), -(-world.size // len(ranks))),
-        world_size=world.size,
-        ranks=tuple(sorted(ranks)),
-        restarts=restarts,
-        master=world.master,
-    )
 
 
 def round_to_join(latest: Round | None, own: int, world: World, pids: Mapping[int, int], host: str) -> int:
@@ -98,8 +72,7 @@ class Station:
         self._settled = self._left = False
         self._claiming = threading.Lock()
         self._seat: ev.RoundStarted | None = None
-        self._commands: tuple[str, CommandReader] | None = None
-        self._seen: set[str] = set()
+        self._inbox = Inbox(recorder)
 
     def open(self, keys: list[str]) -> None:
         """Show this node before it has ranks, together with those that have one of these keys."""
@@ -174,20 +147,10 @@ class Station:
         while not self._left:
             time.sleep(POLL)
             with harmless(self._recorder, "read commands"), contextlib.suppress(LogError):
-                commands = self._new_commands()
+                commands = self._inbox.poll()
                 if commands or (self._troubled() and time.monotonic() - checked > SUCCESSION_EVERY):
                     checked = time.monotonic()
                     self._answer(commands)
-
-    def _new_commands(self) -> list[ev.Command]:
-        if not (job := self._recorder.job):
-            return []
-        if not self._commands or self._commands[0] != job:
-            self._commands = job, self._recorder.log.commands(job)
-        now = self._recorder.clock.now()
-        fresh = {item.id: item for item in self._commands[1].poll() if item.id not in self._seen}
-        self._seen.update(fresh)
-        return [command for command in fresh.values() if is_genuine(command, job, now)]
 
     def _answer(self, commands: list[ev.Command]) -> None:
         if not (moment := self._reporter.moment()):
