@@ -181,6 +181,15 @@ class Simulation:
             collectives=calls,
             positions=positions,
             groups=groups,
+            init=ev.InitCall(
+                rank,
+                RANKS * self.nodes,
+                "nccl",
+                "head:29500",
+                "head:29500",
+                True,
+                where=line(20, "dist.init_process_group()"),
+            ),
         )
 
     def hang(self, culprit: int, idle: float = 8.0) -> None:

@@ -119,7 +119,8 @@ class Follower:
         alive = {life.writer for life in job.lives.values() if not life.exited}
         records = reader.pulses_at(alive, past)
         if past < job.whole_since:
-            for round in job.rounds[-DETAILED_ROUNDS:]:
+            trains = job.round and job.round.first_steps  # so the trouble before it is history
+            for round in job.rounds[-1 if trains else -DETAILED_ROUNDS :]:
                 records += self._round(
                     reader, round, past if round is job.round else min(past, round.span[1] + 60)
                 )

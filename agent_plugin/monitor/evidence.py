@@ -25,6 +25,7 @@ ProbeEvent = ev.CheckpointBegan | ev.CheckpointEnded | ev.CheckpointMoved | ev.W
 
 MAX_CHILDREN = 8  # whose stacks are taken
 MEMORY_POINTS = 12
+ROUTINE_RECENT = 2  # finished collectives in the evidence of a pause that keeps its schedule
 _STATES = {
     psutil.STATUS_RUNNING: "running",
     psutil.STATUS_STOPPED: "stopped",
@@ -74,6 +75,17 @@ def _children(worker: Worker, folder: str) -> tuple[ev.Stack, ...]:
     return tuple(stacks)
 
 
+def _brief(taken: ev.Snapshot) -> ev.Snapshot:
+    """Enough for a verdict. The rest is taken if the pause outlasts its usual length."""
+    older = [call for call in taken.collectives if not call.pending][:-ROUTINE_RECENT]
+    helpers = (stack for stack in taken.stacks[1:] if ev.user_frame(stack.frames))
+    return replace(
+        taken,
+        collectives=tuple(call for call in taken.collectives if call not in older),
+        stacks=(*taken.stacks[:1], *helpers),
+    )
+
+
 def snapshot(worker: Worker, reason: Reason, answer: dict[str, Any] | None, folder: str) -> ev.Snapshot:
     """`answer` is the probe's, or None where it gave none."""
     now, tick, cpu_time = time.monotonic(), worker.pace.tick, worker.cpu_time()
@@ -102,6 +114,7 @@ def snapshot(worker: Worker, reason: Reason, answer: dict[str, Any] | None, fold
             taken, repeats=repeats, cpu=round((cpu_time - before.cpu_time) / (now - before.when), 2)
         )
     if reason == "stall":
+        taken = _brief(taken) if worker.pace.in_routine(now) else taken
         worker.taken = Taken(taken, now, tick.stack, cpu_time)
     return taken
 

@@ -216,13 +216,13 @@ class NodeMonitor:
             self._trained = True
             self._recorder.emit(ev.TrainingBegan())
         stalled = any(worker.stalled_on() for worker in self._live())
-        if stalled != self._stalled:
-            self._stalled = stalled
-            self._pulse(keep=True)
         # The history is dense after news, and a pause that comes on schedule and ends in time is none.
         unusual = any(worker.stalled_on() and not worker.pace.in_routine(now) for worker in self._live())
         if unusual != self._unusual:
             self._unusual, self._changed = unusual, now
+        if stalled != self._stalled:
+            self._stalled = stalled
+            self._pulse(keep=unusual or not stalled)
 
     def _see_abort_through(self, worker: Worker) -> None:
         """The worker holds its abort back for this; see `probe.signals.CrashReport`."""

@@ -31,7 +31,7 @@ def restarted(
     spent, growth = after.restarts > before.restarts, after.world_size - before.world_size
     reason: ev.Reason = "worker_failed"
     detail = failure or "the launcher restarted the workers"
-    if not failure and all(end.code == 0 and not end.stopped for end in exits):
+    if not failure and all(end.succeeded for end in exits):
         return ev.RoundEnded("finished", "succeed", "the workers finished, and the command started others")
     if not failure and growth:
         reason = "node_joined" if growth > 0 else "node_left"

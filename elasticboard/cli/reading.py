@@ -81,7 +81,7 @@ def _headline(moment: Moment) -> str:
 def _ranks(job: state.Job) -> list[dict[str, object]]:
     if not (round := job.round):
         return []
-    pulses = round.rank_pulses()
+    pulses = round.rank_pulses
     return [
         {
             "rank": rank,

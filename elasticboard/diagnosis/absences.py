@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from elasticboard.diagnosis.activity import Activity, activity
-from elasticboard.diagnosis.phrases import at, clauses, group_name, locations, sentence, sides_by, subject
+from elasticboard.diagnosis.phrases import (
+    at,
+    doings,
+    group_name,
+    locations,
+    sentence,
+    subject,
+)
 from elasticboard.diagnosis.scene import EVIDENCE_DUE, Scene
 from elasticboard.diagnosis.waits import Waits, in_distributed
 from elasticboard.events import Finding, Severity
@@ -19,7 +26,7 @@ NO_PROGRESS_AFTER = 30.0
 
 
 def _patience(scene: Scene) -> float:
-    if not scene.warmed_up:
+    if not scene.round.warmed_up:
         return WARN_AFTER_AT_START
     return max(WARN_AFTER, 2 * max((pulse.step_time for pulse in scene.pulses.values()), default=0.0))
 
@@ -56,7 +63,7 @@ def missing_ranks(scene: Scene, waits: Waits) -> Iterator[Finding]:
     if any(rank not in scene.stuck and not doing.dead for rank, doing in named.items()):
         patience = max(patience, EVIDENCE_DUE / 2)
     if unknown:
-        patience = max(patience, EVIDENCE_DUE if scene.warmed_up else NO_PROGRESS_AFTER)
+        patience = max(patience, EVIDENCE_DUE if scene.round.warmed_up else NO_PROGRESS_AFTER)
     settled = all(
         scene.idle(rank) >= min(patience, WARN_AFTER) - 0.5 for rank in named if rank in scene.stuck
     )
@@ -65,11 +72,7 @@ def missing_ranks(scene: Scene, waits: Waits) -> Iterator[Finding]:
         severity, named = "error", {rank: doing for rank, doing in named.items() if doing.dead}
     elif confirmed and settled and waited >= (WARN_AFTER_EXPECTED if expected else patience):
         severity = "warning"
-    sides = sides_by(named, lambda rank: (named[rank].doing, named[rank].where))
-    parts = [
-        f"{format_ranks(ranks)}{'' if len(ranks) == 1 else ': each'} {doing}{at(where)}"
-        for (doing, where), ranks in sides.items()
-    ]
+    parts = doings(named, lambda rank: (named[rank].doing, named[rank].where))
     first = named[min(named)] if named else None
     waiting = (
         f"{subject(point.arrived, 'has', 'have')} waited {format_duration(waited)} in "
@@ -97,7 +100,7 @@ def missing_ranks(scene: Scene, waits: Waits) -> Iterator[Finding]:
             *(first.more if first else ()),
             *locations({rank: wait.where for rank, wait in waits.of.items()}, "waiting"),
         ],
-        summary=sentence(f"{clauses(parts)}; {waiting}" if parts else f"{waiting}; cannot tell yet for whom"),
+        summary=sentence(f"{parts}; {waiting}" if parts else f"{waiting}; cannot tell yet for whom"),
         evidence=evidence,
         advice=first.advice
         if first
@@ -173,20 +176,18 @@ def no_progress(scene: Scene, waits: Waits) -> Iterator[Finding]:
     if blocked:
         due = waited >= max(TRANSPORT_AFTER, _patience(scene))
     else:
-        due = scene.warmed_up and still >= min(max(NO_PROGRESS_AFTER, _patience(scene)), scene.hang_timeout)
+        due = scene.round.warmed_up and still >= min(
+            max(NO_PROGRESS_AFTER, _patience(scene)), scene.hang_timeout
+        )
     if not due or any(doing[rank].expected for rank in others):
         return
-    sides = sides_by(
+    parts = doings(
         live,
         lambda rank: (
             "is inside torch.distributed" if rank in blocked else doing[rank].doing,
             scene.stuck[rank].where,
         ),
     )
-    parts = [
-        f"{format_ranks(ranks)}{'' if len(ranks) == 1 else ': each'} {what}{at(where)}"
-        for (what, where), ranks in sides.items()
-    ]
     culprits = others if blocked else []
     finding = Finding(
         kind="no_progress",
@@ -197,7 +198,7 @@ def no_progress(scene: Scene, waits: Waits) -> Iterator[Finding]:
             *locations({rank: scene.stuck[rank].where for rank in others}),
             *locations({rank: scene.stuck[rank].where for rank in blocked}, "waiting"),
         ],
-        summary=f"No rank has made progress for {format_duration(waited)}: {clauses(parts)}.",
+        summary=f"No rank has made progress for {format_duration(waited)}: {parts}.",
         evidence=[
             "No recorded operation is pending, so the stacks are all the evidence."
             + ("" if culprits else " Cannot tell who is at fault.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from elasticboard.diagnosis.phrases import clauses, locations, sides_by, subject
+from elasticboard.diagnosis.phrases import CANNOT_TELL, clauses, locations, sides_by, subject
 from elasticboard.diagnosis.scene import Scene
 from elasticboard.events import Finding, RanksAwaited, user_frame
 from elasticboard.events.text import format_duration
@@ -33,7 +33,7 @@ def _crossed(report: RanksAwaited, sides: dict[tuple[str, ...], list[int]]) -> F
         f"{subject(many, 'waits', 'wait')} in {_listed(few_lack)}.",
         evidence=[
             f"{report.read_from}: Horovod reports that each side has not submitted what the other waits in.",
-            *["Cannot tell which side is wrong from this evidence."] * (not culprits),
+            *[CANNOT_TELL] * (not culprits),
         ],
         advice="Every rank must make the same calls in the same order. Look for a branch on something that "
         "may differ "
@@ -76,7 +76,7 @@ def named_by_library(scene: Scene) -> Iterator[Finding]:
             evidence=[
                 f"Read from {report.read_from}.",
                 *["The log does not show whether the wait ended."] * (not report.gave_up),
-                *["Cannot tell which side is wrong from this evidence."] * (not culprits),
+                *[CANNOT_TELL] * (not culprits),
             ],
             advice="Find what the missing ranks were doing, and look for a call that only some ranks make.",
             time=report.time,

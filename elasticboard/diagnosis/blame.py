@@ -8,7 +8,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from elasticboard.diagnosis.effects import is_effect
-from elasticboard.diagnosis.phrases import at, clauses, group_name, locations, sentence, sides_by, subject
+from elasticboard.diagnosis.phrases import (
+    CANNOT_TELL,
+    at,
+    clauses,
+    group_name,
+    locations,
+    outvoted,
+    sentence,
+    sides_by,
+    subject,
+)
 from elasticboard.events import Collective, Error, Location, Snapshot, user_frame
 from elasticboard.events.text import format_ranks, plural
 from elasticboard.state import Round
@@ -107,15 +117,14 @@ def blame(
     if direct := _unwinding(involved) or _skipped_backward(involved, sides):
         return direct
     if suspects is None:
-        outvoted = len(sides) > 1 and len(sides[-1]) > len(sides[-2])
-        suspects = sorted(rank for side in sides[:-1] for rank in side) if outvoted else []
+        suspects = outvoted(sides)
     guarded = _guarded(involved, sides) if len(sides) > 1 else None
     facts = [sentence(f"{subject(guarded[0], 'is', 'are')} inside `if {guarded[1]}`")] if guarded else []
     advice = "Every rank of a group must make the call. Move it out of that branch." if guarded else ""
     if not suspects and guarded and len(guarded[0]) == len(sides[0]):
         suspects = guarded[0]
     if not suspects:
-        facts.append("Cannot tell which side is wrong from this evidence.")
+        facts.append(CANNOT_TELL)
     return Blame(suspects, facts, advice)
 
 

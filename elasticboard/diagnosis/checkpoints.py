@@ -8,6 +8,7 @@ from elasticboard.diagnosis.phrases import (
     at,
     clauses,
     locations,
+    outvoted,
     sentence,
     sides_by,
     some_but_not_all,
@@ -214,14 +215,11 @@ def different_checkpoints(scene: Scene) -> Iterator[Finding]:
     ):
         for by_rank in _by_call(items):
             if sides := _disagreement(scene, by_rank):
-                *smaller, largest = sides.values()
                 first = by_rank[min(by_rank)][0]
                 yield Finding(
                     kind="checkpoint_disagreement",
                     severity="warning",
-                    culprits=sorted(rank for side in smaller for rank in side)
-                    if len(largest) > len(smaller[-1])
-                    else [],
+                    culprits=outvoted(sides.values()),
                     locations=locations({rank: items[0].began.where for rank, items in by_rank.items()}),
                     summary=(
                         "The ranks disagree on a checkpoint: "

@@ -58,7 +58,7 @@ def failures(scene: Scene, waits: Waits) -> dict[int, Failure]:
         told = round.endings.get(raised.node) if raised else None
         if raised and ended and ended.stopped and (not told or told.seq < raised.seq):
             raised = None
-        if raised and ended and ended.code == 0 and not ended.stopped:
+        if raised and ended and ended.succeeded:
             continue
         event = raised or (ended if ended and ended.failed else None)
         if not event or event.node in gone:

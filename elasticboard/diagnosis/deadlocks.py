@@ -4,7 +4,18 @@ from collections.abc import Iterator
 
 from elasticboard.diagnosis.absences import timed_out
 from elasticboard.diagnosis.blame import Blame, blame, checkpoint_differences, parting
-from elasticboard.diagnosis.phrases import at, clauses, group_name, locations, sentence, sides_by, subject
+from elasticboard.diagnosis.phrases import (
+    CANNOT_TELL,
+    ORDER_TRANSFERS,
+    at,
+    clauses,
+    cycle_told,
+    group_name,
+    locations,
+    sentence,
+    sides_by,
+    subject,
+)
 from elasticboard.diagnosis.scene import EVIDENCE_DUE, Scene
 from elasticboard.diagnosis.waits import Point, Waits
 from elasticboard.events import Finding, GroupCall, Severity, Snapshot
@@ -132,15 +143,13 @@ def wait_cycles(scene: Scene, waits: Waits) -> Iterator[Finding]:
     ranks, proven = waits.deadlocked, True
     # A GPU's queue, a wait on one of several operations, or a second thread makes it likely, not certain.
     if not ranks or any(_has_helpers(scene.stuck[rank]) for rank in waits.cycle(ranks)):
+        if waits.roots:  # the wait for those may yet end
+            return
         ranks = {
             rank for rank in waits.of if scene.stuck[rank].repeats and scene.idle(rank) >= EVIDENCE_DUE / 2
         }
         proven = False
-    if (
-        (waits.roots and not proven)
-        or not (cycle := waits.cycle(ranks))
-        or not _all_heard(scene, waits, ranks)
-    ):
+    if not (cycle := waits.cycle(ranks)) or not _all_heard(scene, waits, ranks):
         return
     met = {waits.of[rank].point for rank in cycle}
     inner = {rank for point in met for rank in point.arrived}
@@ -153,21 +162,15 @@ def wait_cycles(scene: Scene, waits: Waits) -> Iterator[Finding]:
         + at(waits.of[side[0]].where)
         for point, side in sorted(sides.items(), key=lambda item: item[1][0] not in verdict.culprits)
     ]
-    order = " → ".join(
-        map(str, [*cycle[:LONGEST_TESTED], *(["…"] * (len(cycle) > LONGEST_TESTED)), cycle[0]])
-    )
     involved = {rank: scene.stuck[rank] for rank in inner}
     if all(point.op.startswith(("send", "recv")) for point in sides):
-        advice = (
-            "A blocking send waits for its receive. Let even ranks send first and odd ranks receive first, "
-            "or use batch_isend_irecv."
-        )
+        advice = ORDER_TRANSFERS
     elif any(point.op == "new_group" for point in sides):
         advice = "Every rank must call new_group for every group, at the same point of the program."
     else:
         advice = "Use the groups in the same order on every rank, and make sure that no rank skips a call."
     evidence = [
-        f"The waits form a cycle of ranks: {order}.",
+        cycle_told(cycle),
         *verdict.evidence,
         *checkpoint_differences(scene.round, involved),
         *parting(involved),
@@ -205,7 +208,7 @@ def mismatched_tags(scene: Scene, waits: Waits) -> Iterator[Finding]:
         if send.group == receive.group and send.tag != receive.tag and not waits.of[rank].point.missing:
             verdict = Blame(
                 [],
-                ["Cannot tell which side is wrong from this evidence."],
+                [CANNOT_TELL],
                 "Give the send and its receive the same tag.",
             )
             summary = (

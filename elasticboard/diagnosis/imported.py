@@ -7,14 +7,14 @@ from msgspec.structs import replace
 
 from elasticboard.diagnosis import awaited, printed, queues, recorded, remarks
 from elasticboard.diagnosis.scene import Scene
-from elasticboard.events import Finding
+from elasticboard.events import SEVERITIES, Finding
 from elasticboard.events.imports import Topic
 from elasticboard.events.text import plural
 from elasticboard.state import Job
 
 MOST_CITED = 4
 MOST_SURVIVED = 3  # exceptions after which the log went on
-_RANKING = {"error": 0, "warning": 1, "info": 2}
+
 _TOLD_BY_STORY: tuple[Topic, ...] = ("worker_failed", "watchdog_stuck", "joining", "memory_killed")
 
 
@@ -122,7 +122,7 @@ def findings(job: Job) -> list[Finding]:
     listed = list(found.values())
     if job.round and outcome != "succeeded" and not any(item.active for item in listed):
         listed.append(_unexplained_end(job) if outcome == "failed" else _inconclusive(job))
-    return sorted(listed, key=lambda item: (not item.active, _RANKING[item.severity], -item.round))
+    return sorted(listed, key=lambda item: (not item.active, SEVERITIES.index(item.severity), -item.round))
 
 
 def _unexplained_end(job: Job) -> Finding:

@@ -83,12 +83,7 @@ def _disputed_groups(snapshots: Iterable[Snapshot]) -> set[str]:
 def mismatches(scene: Scene, snapshots: Mapping[int, Snapshot], aborted: bool = False) -> Iterator[Mismatch]:
     """The first one in each group; what follows it is its effect."""
     calls: dict[tuple[str, str, str, int], dict[int, Collective]] = {}
-    round = scene.round
-    if "disputed" not in round.evidence_memo:
-        round.evidence_memo["disputed"] = _disputed_groups(
-            (*round.snapshots.values(), *round.stalled.values())
-        )
-    disputed = round.evidence_memo["disputed"]
+    disputed = _disputed_groups(snapshots.values())
     for rank, snapshot in snapshots.items() if disputed and scene.one_world else ():
         for call in snapshot.collectives:
             if call.group in disputed and call.position and call.group and call.op != UNNAMED:
@@ -168,10 +163,15 @@ def describe(
 
 def deadlocked_by_mismatch(scene: Scene, waits: Waits) -> Iterator[Finding]:
     """Ranks are blocked in a group in which they have issued different operations at one position."""
-    snapshots = {
-        rank: item for rank, item in scene.round.snapshots.items() if scene.has_left(rank)
-    } | scene.stuck
-    for mismatch in mismatches(scene, snapshots):
+    snapshots = {rank: scene.round.snapshots[rank] for rank in scene.left & scene.round.snapshots.keys()}
+    snapshots |= scene.stuck
+    held = {
+        point.group for wait in waits.of.values() if wait.blocked for point in wait.points if point.position
+    }
+    members = {
+        rank: seen for rank, seen in snapshots.items() if not seen.groups or not held.isdisjoint(seen.groups)
+    }
+    for mismatch in mismatches(scene, members):
         group, position = mismatch.first.group, mismatch.first.position
         blocked = [
             rank

@@ -11,6 +11,12 @@ K = TypeVar("K", bound=Hashable)
 
 MOST_PLACES = 6  # of one role, in a finding
 MOST_SIDES = 4
+MOST_IN_CYCLE = 16
+CANNOT_TELL = "Cannot tell which side is wrong from this evidence."
+ORDER_TRANSFERS = (
+    "A blocking send waits for its receive. Let even ranks send first and odd ranks receive first, "
+    "or use batch_isend_irecv."
+)
 
 
 def sides_by(ranks: Iterable[int], key: Callable[[int], K]) -> dict[K, list[int]]:
@@ -19,6 +25,13 @@ def sides_by(ranks: Iterable[int], key: Callable[[int], K]) -> dict[K, list[int]
     for rank in sorted(ranks):
         sides[key(rank)].append(rank)
     return dict(sorted(sides.items(), key=lambda side: len(side[1])))
+
+
+def outvoted(sides: Iterable[list[int]]) -> list[int]:
+    """Everyone but the largest side. Nobody where two are the largest."""
+    *smaller, largest = sorted(sides, key=len) or [[]]
+    decided = smaller and len(largest) > len(smaller[-1])
+    return sorted(rank for side in smaller for rank in side) if decided else []
 
 
 def locations(frames: Mapping[int, Frame | None], note: str = "") -> list[Location]:
@@ -43,6 +56,19 @@ def clauses(parts: Iterable[str]) -> str:
     listed = list(parts)
     more = f"; and {len(listed) - MOST_SIDES} more" if len(listed) > MOST_SIDES else ""
     return "; ".join(listed[:MOST_SIDES]) + more
+
+
+def doings(ranks: Iterable[int], doing: Callable[[int], tuple[str, Frame | None]]) -> str:
+    """`rank 1 is sleeping (a.py:3); ranks 0, 2: each is computing (a.py:9)`"""
+    return clauses(
+        f"{format_ranks(side)}{'' if len(side) == 1 else ': each'} {what}{at(where)}"
+        for (what, where), side in sides_by(ranks, doing).items()
+    )
+
+
+def cycle_told(cycle: list[int]) -> str:
+    shown = [*cycle[:MOST_IN_CYCLE], *["…"] * (len(cycle) > MOST_IN_CYCLE), cycle[0]]
+    return f"The waits form a cycle of ranks: {' → '.join(map(str, shown))}."
 
 
 def at(frame: Frame | None) -> str:

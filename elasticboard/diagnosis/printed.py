@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from elasticboard.diagnosis import effects
 from elasticboard.diagnosis.crashes import Failure, crash
 from elasticboard.diagnosis.exits import uneven_end
-from elasticboard.diagnosis.phrases import at, clauses, locations, sentence, sides_by, subject
+from elasticboard.diagnosis.phrases import CANNOT_TELL, at, clauses, locations, sentence, sides_by, subject
 from elasticboard.diagnosis.queues import Queues, stream
 from elasticboard.diagnosis.scene import Scene
 from elasticboard.events import Error, ErrorPrinted, Finding, Location, WorkerRaised, user_frame
@@ -133,7 +133,7 @@ def fingerprints(scene: Scene) -> Iterator[Finding]:
         + (f"; {subject(culprits, 'is', 'are')} outvoted." if culprits else "."),
         evidence=[
             f"{events[0].read_from}: {events[0].error.headline}",
-            *["Cannot tell which side is wrong from this evidence."] * (not culprits),
+            *[CANNOT_TELL] * (not culprits),
         ],
         advice="Every rank must make the same calls in the same order, with matching shapes and dtypes.",
         time=events[0].time,

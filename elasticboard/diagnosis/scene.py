@@ -22,7 +22,7 @@ class Scene:
 
     @cached_property
     def pulses(self) -> dict[int, RankPulse]:
-        return self.round.rank_pulses()
+        return self.round.rank_pulses
 
     @cached_property
     def stuck(self) -> dict[int, Snapshot]:
@@ -35,7 +35,7 @@ class Scene:
         if raised and raised.seq > snapshot.seq:  # the wait itself failed, as on a time-out
             same_call = user_frame(raised.error.frames) == snapshot.where and latest.step == snapshot.step
             return is_effect(raised.error) and same_call
-        if latest.reason == "exit" or (ended and ended.code == 0 and not ended.stopped):
+        if latest.reason == "exit" or (ended and ended.succeeded):
             return False
         if latest.issued != snapshot.issued or (latest.completed != snapshot.completed and not ended):
             return False
@@ -52,12 +52,14 @@ class Scene:
     def began(self, rank: int) -> float:
         return self.stuck[rank].time - self.stuck[rank].idle
 
+    @cached_property
+    def left(self) -> set[int]:
+        """The ranks whose script has come to an end by itself."""
+        exited = {rank for rank, ended in self.round.exits.items() if ended.succeeded}
+        return exited | {rank for rank, seen in self.round.snapshots.items() if seen.reason == "exit"}
+
     def has_left(self, rank: int) -> bool:
-        """Its script has come to an end by itself."""
-        ended, latest = self.round.exits.get(rank), self.round.snapshots.get(rank)
-        return bool(ended and ended.code == 0 and not ended.stopped) or bool(
-            latest and latest.reason == "exit"
-        )
+        return rank in self.left
 
     def exit_place(self, rank: int) -> Frame | None:
         ended, latest = self.round.exits.get(rank), self.round.snapshots.get(rank)
@@ -89,10 +91,6 @@ class Scene:
         """False where the script forms worlds of its own, whose groups share names but nothing else."""
         inits = [item.init for item in self.round.snapshots.values() if item.init]
         return all(init.world_size == self.world_size for init in inits)
-
-    @cached_property
-    def warmed_up(self) -> bool:
-        return any(pulse.step or pulse.completed >= 10 for pulse in self.pulses.values())
 
     @property
     def hang_timeout(self) -> float:

@@ -12,7 +12,17 @@ from elasticboard.diagnosis import startup
 from elasticboard.diagnosis.absences import NO_PROGRESS_AFTER, WARN_AFTER, WARN_AFTER_EXPECTED, timed_out
 from elasticboard.diagnosis.activity import Activity, activity
 from elasticboard.diagnosis.blame import Blame, blame
-from elasticboard.diagnosis.phrases import at, clauses, locations, sentence, sides_by, subject
+from elasticboard.diagnosis.phrases import (
+    ORDER_TRANSFERS,
+    at,
+    clauses,
+    cycle_told,
+    doings,
+    locations,
+    sentence,
+    sides_by,
+    subject,
+)
 from elasticboard.diagnosis.scene import Scene
 from elasticboard.events import Call, Finding, Snapshot
 from elasticboard.events.evidence import GPU_WAIT
@@ -81,11 +91,7 @@ class _Sight:
         )
 
     def absences(self, doing: dict[int, Activity]) -> str:
-        sides = sides_by(doing, lambda rank: (doing[rank].doing, doing[rank].where))
-        return clauses(
-            f"{format_ranks(ranks)}{'' if len(ranks) == 1 else ': each'} {what}{at(where)}"
-            for (what, where), ranks in sides.items()
-        )
+        return doings(doing, lambda rank: (doing[rank].doing, doing[rank].where))
 
 
 def _path(seen: Snapshot) -> tuple[tuple[str, int], ...]:
@@ -157,13 +163,7 @@ def _deadlock(sight: _Sight) -> tuple[str, str, Blame] | None:
     """Its kind, what the ranks are in, and who is at fault."""
     calls = sight.calls
     if cycle := _cycle(calls):
-        order = " → ".join(map(str, [*cycle[:16], *["…"] * (len(cycle) > 16), cycle[0]]))
-        advice = (
-            "A blocking send waits for its receive. Let even ranks send first and odd ranks receive first, "
-            "or use batch_isend_irecv."
-        )
-        facts = [f"The waits form a cycle of ranks: {order}."]
-        return "wait_cycle", sight.waits(sight.sides), Blame([], facts, advice)
+        return "wait_cycle", sight.waits(sight.sides), Blame([], [cycle_told(cycle)], ORDER_TRANSFERS)
     if sight.unseen and len(sight.sides) == 1:
         return None
     names = sides_by(calls, lambda rank: calls[rank].group)

@@ -6,7 +6,16 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from elasticboard.diagnosis.mismatches import describe, mismatches
-from elasticboard.diagnosis.phrases import at, clauses, locations, sentence, sides_by, subject
+from elasticboard.diagnosis.phrases import (
+    CANNOT_TELL,
+    at,
+    clauses,
+    locations,
+    outvoted,
+    sentence,
+    sides_by,
+    subject,
+)
 from elasticboard.diagnosis.scene import Scene
 from elasticboard.diagnosis.waits import in_blocking_call
 from elasticboard.events import Error, Finding, user_frame
@@ -42,7 +51,7 @@ def _oversized_message(scene: Scene, receiver: int) -> Finding | None:
             f"Rank {sender} sent {send.size:,} bytes{at(send.where)}, "
             f"and rank {receiver} had room for {receive.size:,}{at(receive.where)}."
         ),
-        evidence=[] if len(odd) == 1 else ["Cannot tell which side is wrong from this evidence."],
+        evidence=[] if len(odd) == 1 else [CANNOT_TELL],
         advice=_ADVICE,
     )
 
@@ -84,12 +93,7 @@ def different_models(scene: Scene, errors: Mapping[int, Error | None]) -> Findin
     unlike = [rank for rank, error in raised.items() if _UNLIKE_RANK_0.search(error.message)]
     if counts:
         sides = sides_by(counts, counts.__getitem__)
-        *smaller, largest = sides.values()
-        culprits = (
-            sorted(rank for side in smaller for rank in side)
-            if smaller and len(largest) > len(smaller[-1])
-            else []
-        )
+        culprits = outvoted(sides.values())
         fact = sentence(
             clauses(f"{subject(ranks, 'has', 'have')} {count} parameters" for count, ranks in sides.items())
         )

@@ -23,11 +23,10 @@ from elasticboard.diagnosis import (
 )
 from elasticboard.diagnosis.scene import Scene
 from elasticboard.diagnosis.waits import Waits
-from elasticboard.events import Finding, FindingRaised, StallBegan
+from elasticboard.events import SEVERITIES, Finding, FindingRaised, StallBegan
 from elasticboard.state import Job, Round
 
 LAST_WORDS = 5.0  # seconds after a failure by which every live node has written its evidence
-_RANKING = {"error": 0, "warning": 1, "info": 2}
 
 
 def _hang(scene: Scene, waits: Waits) -> Finding | None:
@@ -144,16 +143,12 @@ def _examined(job: Job, round: Round, now: float) -> tuple[Finding | None, list[
     return story, [_placed(item, round, current) for item in _lesser(scene, current)]
 
 
-def _has_trained(round: Round) -> bool:
-    return bool(round.steps) or any(pulse.completed >= 10 for pulse in round.rank_pulses().values())
-
-
 def diagnose(job: Job, now: float) -> list[Finding]:
     """Most important first. One incident is one finding; resolved ones stay, with `active` false."""
     if job.imported:
         return imported.findings(job)
     succeeded, rounds = job.outcome(now) == "succeeded", job.rounds
-    trained = next((round.number for round in reversed(rounds) if _has_trained(round)), 0)
+    trained = next((round.number for round in reversed(rounds) if round.steps or round.warmed_up), 0)
     stories: list[Finding] = []
     lesser: dict[str, Finding] = {}
     for round in rounds:
@@ -185,7 +180,7 @@ def diagnose(job: Job, now: float) -> list[Finding]:
         key=lambda item: (
             item.severity == "info",
             not item.active,
-            _RANKING[item.severity],
+            SEVERITIES.index(item.severity),
             not item.blocking,
             item.kind == "clock_skew",
             -item.round,

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from functools import cached_property
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -13,6 +14,7 @@ from elasticboard.events import Collective, Frame, Snapshot
 _BLOCKING_FILE = re.compile(r"/torch/(distributed/|nn/parallel/|_ops\.py|futures/)")
 _BLOCKING_CALLS = ("_engine_run_backward", "synchronize")
 _RECORDED = ("dump", "cut-dump", "text")
+_missing = attrgetter("missing")
 _WAIT = re.compile(r"\bwait(_all|_tensor)?\(")
 _GPU_SYNC = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(")
 
@@ -230,7 +232,7 @@ class Waits:
     @cached_property
     def deadlocked(self) -> set[int]:
         """The ranks that can never go on: each is blocked, and needs another of them."""
-        doomed = {rank for rank, wait in self.of.items() if wait.blocked}
+        doomed = {rank for rank, wait in self.of.items() if wait.blocked and any(map(_missing, wait.points))}
         waiters: dict[Point, list[int]] = defaultdict(list)
         needed_by: dict[int, list[Point]] = defaultdict(list)
         for rank in doomed:

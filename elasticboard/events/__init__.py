@@ -14,7 +14,14 @@ from elasticboard.events.evidence import (
     Transfer,
     Transfers,
 )
-from elasticboard.events.findings import Finding, FindingCleared, FindingRaised, Location, Severity
+from elasticboard.events.findings import (
+    SEVERITIES,
+    Finding,
+    FindingCleared,
+    FindingRaised,
+    Location,
+    Severity,
+)
 from elasticboard.events.imports import ErrorPrinted, FilesRead, RanksAwaited, Remark
 from elasticboard.events.lifecycle import (
     DEFAULT_HANG_TIMEOUT,
@@ -42,6 +49,7 @@ from elasticboard.events.stacks import Error, Frame, Stack, user_frame
 
 __all__ = [
     "DEFAULT_HANG_TIMEOUT",
+    "SEVERITIES",
     "Action",
     "Call",
     "CheckpointBegan",

@@ -1,7 +1,7 @@
 """What diagnosis concludes, and the record of having told the user."""
 
 from html import escape
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -9,6 +9,7 @@ from elasticboard.events.base import Event
 from elasticboard.events.text import format_duration, format_ranks, printable
 
 Severity = Literal["error", "warning", "info"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # the gravest first
 
 
 class Location(Struct, frozen=True):

@@ -173,6 +173,10 @@ class WorkerExited(Event, frozen=True):
         return not self.stopped and self.code != 0
 
     @property
+    def succeeded(self) -> bool:
+        return not self.stopped and self.code == 0
+
+    @property
     def how(self) -> str:
         if self.stopped:
             return "was stopped by its agent"

@@ -5,7 +5,7 @@ import itertools
 from msgspec.structs import replace
 
 from elasticboard.events.base import Record
-from elasticboard.events.evidence import Snapshot
+from elasticboard.events.evidence import InitCall, Snapshot
 
 MOST = 16  # on one line, which keeps it far below a reader's limit
 _BLANK = Snapshot(0, "stall")
@@ -16,17 +16,21 @@ class Snapshots(Record, frozen=True):
     """Only a form of storage: readers get the snapshots."""
 
     of: tuple[Snapshot, ...] = ()
-    same: tuple[
-        dict[str, int], ...
-    ] = ()  # for each: a field that is left out, and the earlier one that has it
+    # For each: a field that is left out, and the earlier one that has it. An `init` differs in its rank.
+    same: tuple[dict[str, int], ...] = ()
 
     def each(self) -> list[Record]:
-        return [
-            replace(
-                own, **{name: getattr(self.of[index], name) for name, index in same.items() if name in _LARGE}
-            )
-            for own, same in zip(self.of, self.same, strict=False)
-        ]
+        return [self._whole(own, same) for own, same in zip(self.of, self.same, strict=False)]
+
+    def _whole(self, own: Snapshot, same: dict[str, int]) -> Snapshot:
+        shared = {name: getattr(self.of[index], name) for name, index in same.items() if name in _LARGE}
+        if "init" in same:
+            shared["init"] = _as_called_by(own.rank, self.of[same["init"]])
+        return replace(own, **shared)
+
+
+def _as_called_by(rank: int, other: Snapshot) -> InitCall | None:
+    return other.init and replace(other.init, rank=rank)
 
 
 def _together(snapshots: list[Snapshot]) -> Snapshots:
@@ -38,6 +42,8 @@ def _together(snapshots: list[Snapshot]) -> Snapshots:
                 equal = (index for index in range(position) if getattr(snapshots[index], name) == value)
                 if (index := next(equal, None)) is not None:
                     same[name] = index
+        if position and own.init and own.init == _as_called_by(own.rank, snapshots[0]):
+            same["init"] = 0
         stored.append(replace(own, **{name: getattr(_BLANK, name) for name in same}))
         references.append(same)
     return Snapshots(tuple(stored), tuple(references), time=snapshots[0].time)

@@ -16,7 +16,7 @@ def _is_outlined(event: ev.Record) -> bool:
         case ev.WorkerStarted() | ev.WorkerRaised() | ev.Snapshot():
             return False
         case ev.WorkerExited():
-            return event.code == 0 and not event.stopped  # it may be missed days later
+            return event.succeeded  # it may be missed days later
         case ev.CheckpointBegan() | ev.CheckpointEnded() | ev.CheckpointMoved():
             return event.rank == 0
     return True

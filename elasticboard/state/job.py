@@ -47,6 +47,16 @@ def _between(records: list[R], start: float, end: float) -> list[R]:
     ]
 
 
+def _last_of(writers: set[str], events: list[ev.Event]) -> dict[str, ev.Event]:
+    found: dict[str, ev.Event] = {}
+    for event in reversed(events):
+        if len(found) == len(writers):
+            break
+        if event.writer in writers:
+            found.setdefault(event.writer, event)
+    return found
+
+
 def _holds_rank_0(pulse: ev.Pulse) -> bool:
     return bool(pulse.ranks) and pulse.ranks[0].rank == 0
 
@@ -118,18 +128,22 @@ class Job:
         latest = {
             pulse.writer: pulse for _, round in sorted(rounds.items()) for pulse in round.pulses.values()
         }
-        seats = {seat.writer: seat for seat in by_type.get(ev.RoundStarted, ())}
+        lives = {writer: life for writer, life in self.lives.items() if life.heard <= moment}
+        begun = {
+            writer for writer, life in self.lives.items() if not life.started or life.started.time <= moment
+        }
+        seats = _last_of(begun - lives.keys(), by_type.get(ev.RoundStarted, []))
+        seated = {writer: seat.seq for writer, seat in seats.items()}
         waits = by_type.get(ev.RendezvousWaiting, ())
         telling = [
             *by_type.get(ev.NodeStarted, ()),
             *by_type.get(ev.NodeExited, ()),
             *seats.values(),
-            *(item for item in waits if item.writer not in seats or item.seq > seats[item.writer].seq),
-            *{event.writer: event for event in events}.values(),
+            *(item for item in waits if item.seq > seated.get(item.writer, 0)),
+            *_last_of(begun - lives.keys(), events).values(),
             *pulses,
             *latest.values(),
         ]
-        lives = {writer: life for writer, life in self.lives.items() if life.heard <= moment}
         for writer, own in _grouped(sorted(telling, key=ev.order), attrgetter("writer")).items():
             lives[writer] = lives.get(writer) or Life(writer, own[0].node).after(own)
         return replace(

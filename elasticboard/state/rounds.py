@@ -133,17 +133,19 @@ class Round:
         return max(still, key=lambda began: began.order, default=None)
 
     @cached_property
-    def _rank_pulses(self) -> dict[int, ev.RankPulse]:
-        return {rank.rank: rank for pulse in self.pulses.values() for rank in pulse.ranks}
-
     def rank_pulses(self) -> dict[int, ev.RankPulse]:
-        return self._rank_pulses
+        return {rank.rank: rank for pulse in self.pulses.values() for rank in pulse.ranks}
 
     @cached_property
     def steps(self) -> int:
         """Optimizer steps of the rank that has made the most."""
         pulsed = (rank.step for pulse in self.pulses.values() for rank in pulse.ranks)
         return max((*pulsed, *(end.step for end in self.exits.values())), default=0)
+
+    @cached_property
+    def warmed_up(self) -> bool:
+        """It has made a step or, in a script with no optimizer, more collectives than DDP's set-up."""
+        return any(pulse.step or pulse.completed >= 10 for pulse in self.rank_pulses.values())
 
     @cached_property
     def last_progress(self) -> float:

@@ -3,8 +3,10 @@
 import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from elasticboard import events as ev
 from elasticboard.state.job import Job
@@ -14,8 +16,7 @@ from elasticboard.state.rounds import Round
 Phase = Literal["rendezvous", "startup", "training", "stall", "save", "down", "parked"]
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(Struct, frozen=True):
     phase: Phase
     start: float
     end: float
@@ -23,23 +24,20 @@ class Segment:
     detail: str = ""
 
 
-@dataclass(frozen=True)
-class Lane:
+class Lane(Struct, frozen=True):
     node: str
     segments: list[Segment]  # in order, with no gap and no overlap
     overlays: list[Segment]  # stalls and saves, which happen within the others
 
 
-@dataclass(frozen=True)
-class Marker:
+class Marker(Struct, frozen=True):
     kind: Literal["fault", "command"]
     time: float
     node: str  # empty where it concerns the whole job
     text: str
 
 
-@dataclass(frozen=True)
-class Level:
+class Level(Struct, frozen=True):
     """A value that held from `start` to `end`."""
 
     start: float

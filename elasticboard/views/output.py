@@ -15,7 +15,7 @@ _NONE = "Nothing printed, or this job's launcher does not capture output."
 
 
 def _outputs(round: Round) -> dict[int, str]:
-    pulsed = {rank: pulse.output for rank, pulse in round.rank_pulses().items() if pulse.output}
+    pulsed = {rank: pulse.output for rank, pulse in round.rank_pulses.items() if pulse.output}
     return pulsed | {rank: end.output for rank, end in round.exits.items() if end.output}
 
 

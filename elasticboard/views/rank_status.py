@@ -54,7 +54,7 @@ def rank_statuses(scene: Scene, round: Round) -> list[RankStatus]:
     awaited = set(stall.missing if stall else ())
     saving = {save.rank for save in round.saves() if not save.ended}
     nodes = {rank: seat.node for seat in round.seats.values() for rank in seat.ranks}
-    node_states, pulses, lags = scene.job.node_states(scene.now), round.rank_pulses(), _lags(round)
+    node_states, pulses, lags = scene.job.node_states(scene.now), round.rank_pulses, _lags(round)
     over = not current or scene.moment.finished
 
     def state(rank: int) -> RankState:

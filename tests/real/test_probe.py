@@ -61,7 +61,7 @@ def test_an_unmodified_script_is_seen_whole(site):
     ]
     assert all(item.size > 4000 and item.began.step == 7 for item in done[:-1])
     assert done[3].began.where.source == 'save(state, "grün.part")'
-    pulses = job.round.rank_pulses()
+    pulses = job.round.rank_pulses
     assert [(pulse.step, pulse.collectives > 14, pulse.memory > 1e7) for pulse in pulses.values()] == [
         (7, True, True)
     ] * 2
