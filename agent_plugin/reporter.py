@@ -73,7 +73,7 @@ class Reporter:
         with self._lock:
             try:
                 if not self._feed or self._feed.job_id != job:
-                    self._feed = Feed(self._recorder.log, job)
+                    self._feed = Feed(self._recorder.log, job, replays=False)
                 return self._feed.refresh()
             except LogError:  # the recorder has said so
                 return None

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import multiprocessing
 import random
 import shutil
 import statistics
@@ -11,8 +12,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
+from benchmarks.overhead import private
 from benchmarks.simulated import RANKS, Simulation
-from elasticboard.feed import Feed
+from elasticboard.feed import Feed, Moment
+from elasticboard.following import Follower
 from elasticboard.log import open_log
 from elasticboard.views.catalog import Catalog
 from elasticboard.views.scene import Focus
@@ -73,6 +78,38 @@ def month(folder: Path) -> None:
     )
 
 
+def weeks(folder: Path) -> None:
+    """Following 2 nodes that pause every 3 minutes, as the leading agent does and as the server does."""
+    for name in ("agent", "server"):
+        follower = multiprocessing.get_context("spawn").Process(target=follow, args=(folder / name,))
+        follower.start()
+        follower.join()
+
+
+def follow(source: Path, days: int = 28) -> None:
+    job, sizes = Simulation(source, 2, time.time() - days * 86_400), []
+    job.begin_round()
+    job.train(600)
+    follower = Follower(open_log(source), job.job, "overview", replays=source.name == "server")
+    follower.advance()
+    before = private(psutil.Process())
+    for _ in range(days * 24):
+        for _ in range(20):
+            job.pause(0)
+            job.train(168)
+        follower.advance()
+        sizes.append(private(psutil.Process()) - before)
+    looks = []
+    for _ in range(9):
+        job.publish_all()
+        looks.append(timed(lambda: Moment(follower.advance(), job.now).findings)[1])
+    peaks = ", ".join(f"{max(sizes[:hours]):.0f}" for hours in (24, *range(168, len(sizes) + 1, 168)))
+    look = statistics.median(looks) * 1e3
+    print(
+        f"{source.name}: at most {peaks} MB more after a day and each week; a look then takes {look:.0f} ms"
+    )
+
+
 def commands(_: Path) -> None:
     for command in ("status", "diagnose"):
         words = [sys.executable, "-m", "elasticboard", command, SAMPLE]
@@ -81,7 +118,7 @@ def commands(_: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (verdicts, month, commands)}
+    parts = {part.__name__: part for part in (verdicts, month, weeks, commands)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--folder", type=Path, help="keep the month's log, of 10 GB, here for the next run")

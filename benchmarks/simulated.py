@@ -198,6 +198,25 @@ class Simulation:
             self.add(node, *(self._snapshot(rank, culprit, idle, "stall") for rank in self.ranks(node)))
         self.publish_all(idle)
 
+    def pause(self, rank: int, seconds: float = 10.0) -> None:
+        """The others wait while one rank evaluates, and all is well."""
+        self.hang(rank, 1.0)
+        self.hang(rank, 0.6)
+        place = line(55, "batch = next(loader)")
+        told = ev.Finding(
+            kind="missing_rank",
+            severity="warning",
+            culprits=[rank],
+            locations=[ev.Location([rank], place.file, place.line, place.function, place.source)],
+            summary=f"Rank {rank} is computing ({place.place}).",
+            round=self.round,
+            time=self.now,
+            blocking=True,
+        )
+        self.add(0, ev.StallBegan("0", "barrier", self.step, missing=(rank,)), ev.FindingRaised(told))
+        self.now += seconds
+        self.add(0, ev.StallEnded("0", "barrier", self.step, seconds), ev.FindingCleared(told.key, seconds))
+
     def crash(self, culprit: int) -> None:
         """One rank runs out of memory, every other fails on that, and the job restarts."""
         self.restarts += 1

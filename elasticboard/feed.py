@@ -65,10 +65,11 @@ class Moment:
 class Feed:
     """Safe to share between threads. It has none of its own: callers decide when to read."""
 
-    def __init__(self, log: Log, job: str, detail: Detail = "overview") -> None:
+    def __init__(self, log: Log, job: str, detail: Detail = "overview", *, replays: bool = True) -> None:
+        """Without `replays` it keeps little of the past, as befits a process on a training node."""
         self.log = log
         self.job_id = job
-        self._follower = Follower(log, job, detail)
+        self._follower = Follower(log, job, detail, replays)
         self._lock = threading.Lock()
         self._read_at = float("-inf")
         self.clock = JobClock(log, job)

@@ -1,7 +1,7 @@
 """Keeps a `Job` up with its log, in bounded memory, and fetches what was left out when somebody looks.
 
-A small job is read whole. Of a large one, the pulse history is thinned. Of a very large one, only the latest
-rounds are read in detail, and the rest from the writers' outlines.
+A small job is read whole. Of a large one, the pulse history is thinned and replaced evidence is dropped. Of a
+very large one, only the latest rounds are read in detail, and the rest from the writers' outlines.
 """
 
 from dataclasses import replace
@@ -13,8 +13,12 @@ from elasticboard.state import Job, Round
 DETAILED_ROUNDS = 2  # a verdict may rest on how the round before it ended
 OPENING = 1_800.0  # seconds of a round in which its workers start and load their checkpoint
 CLOSING = 6 * 3_600.0  # seconds before its end in which all that bears on its verdict is said
-HISTORY_MOST = 50_000  # ranks' pulses in memory
-EVENTS_MORE = 200_000  # than there were at the start, after which the job is opened anew
+HISTORY_MOST = 5_000  # ranks' pulses in memory, of a log in which a replay can look the others up
+ETCD_HISTORY_MOST = 50_000
+OLD_EVIDENCE_MOST = 5_000  # replaced snapshots in memory, of 2 to 20 kB each
+EVENTS_MORE = 20_000  # the job is opened anew once its events have grown by this, and have doubled
+EVENTS_A_RANK = 8  # and not for one incident of a wide job, which has about so many
+NO_REPLAY_SHARE = 0.02  # of the limits on pulses and snapshots, for a follower that only wants the present
 
 
 def _closing(round: Round, until: float) -> float:
@@ -45,7 +49,8 @@ def _opening(reader: FolderReader, round: Round, until: float) -> list[ev.Record
 class Follower:
     """`advance` is for one thread at a time; the other methods are for any."""
 
-    def __init__(self, log: Log, job: str, detail: Detail) -> None:
+    def __init__(self, log: Log, job: str, detail: Detail, replays: bool = True) -> None:
+        self._share = 1.0 if replays else NO_REPLAY_SHARE
         self._log = log
         self._id = job
         self._detail = detail
@@ -57,22 +62,21 @@ class Follower:
         self._folder = log.reader(self._id, self._detail) if isinstance(log, DirectoryLog) else None
         self._reader: Reader = self._folder or log.reader(self._id)
         self._job = Job(self._id)
-        self._history = 0
+        self._history = self._old_evidence = 0
         self._events_at_first: int | None = None
 
     def advance(self) -> Job:
-        grown = (
-            self._events_at_first is not None and len(self._job.events) - self._events_at_first > EVENTS_MORE
-        )
-        if grown and self._folder and self._detail == "overview":
+        overview = self._detail == "overview"
+        if overview and self._folder and self._has_outgrown_its_opening():
             self._open()
         batch, job = self._reader.poll(), self._job
-        if not job.thinned and self._detail != "all":
+        if self._detail != "all":
             self._history += sum(
                 len(item.ranks) for item in batch.records if type(item) is ev.Pulse and item.kept
             )
-            if batch.thinned or self._history > HISTORY_MOST:
-                job = job.thin()
+            most = self._share * (HISTORY_MOST if self._folder else ETCD_HISTORY_MOST)
+            if (batch.thinned and not job.thinned) or self._history > most:
+                job, self._history = job.thin(), 0
         job = job.extended(batch.records, batch.damaged)
         if batch.outline and self._folder:
             try:
@@ -80,10 +84,23 @@ class Follower:
             except BaseException:
                 self._open()  # the outline is not given twice
                 raise
+        if (
+            overview
+            and batch.records
+            and job.old_evidence - self._old_evidence > self._share * OLD_EVIDENCE_MOST
+        ):
+            job = job.without_old_evidence()
+            self._old_evidence = job.old_evidence
         if self._events_at_first is None:
             self._events_at_first = len(job.events)
         self._job = job
         return job
+
+    def _has_outgrown_its_opening(self) -> bool:
+        if (at_first := self._events_at_first) is None:
+            return False
+        incident = EVENTS_A_RANK * self._job.world_size
+        return len(self._job.events) - at_first > max(at_first, incident, EVENTS_MORE)
 
     def _with_latest_rounds(self, job: Job, reader: FolderReader) -> Job:
         rounds = job.rounds[-DETAILED_ROUNDS:]
@@ -114,7 +131,7 @@ class Follower:
 
     def at(self, job: Job, past: float) -> Job:
         job, reader = job.until(past), self._folder
-        if not reader or not job.thinned:
+        if not reader or not (job.thinned or job.whole_since):
             return job
         alive = {life.writer for life in job.lives.values() if not life.exited}
         records = reader.pulses_at(alive, past)

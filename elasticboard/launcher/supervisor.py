@@ -33,7 +33,7 @@ class Supervisor:
         log = open_log(order.source)
         self._recorder = Recorder(log, node="")
         self._recorder.attach(order.job)
-        self._feed = Feed(log, order.job)
+        self._feed = Feed(log, order.job, replays=False)
         self._inbox = Inbox(self._recorder)
         self._unanswered: dict[ev.Command, float] = {}
         self._listener = socket.socket()

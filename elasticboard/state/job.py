@@ -17,6 +17,9 @@ K = TypeVar("K")
 E = TypeVar("E", bound=ev.Event)
 
 
+DENSE_FOR = 3_600.0  # seconds for which a thinned history keeps every pulse of rank 0's node
+SPARSE_EVERY = 300.0  # seconds between its older ones
+
 _time = attrgetter("time")
 
 
@@ -107,9 +110,32 @@ class Job:
         )
 
     def thin(self) -> "Job":
-        """Only the pulses behind the step rate's chart stay in the history, from now on."""
-        history = {node: list(filter(_holds_rank_0, pulses)) for node, pulses in self.history.items()}
+        """Only the pulses behind the step rate's chart stay in the history, and of old ones only a few."""
+
+        def slot(pulse: ev.Pulse) -> tuple[int, float]:
+            recent = self.heard - pulse.time < DENSE_FOR
+            return pulse.round, pulse.time if recent else pulse.time // SPARSE_EVERY
+
+        history = {
+            node: list({slot(pulse): pulse for pulse in pulses if _holds_rank_0(pulse)}.values())
+            for node, pulses in self.history.items()
+        }
         return replace(self, thinned=True, history={node: kept for node, kept in history.items() if kept})
+
+    def without_old_evidence(self) -> "Job":
+        """Without the snapshots that later ones have replaced. Only a replay has a use for those."""
+        tables = (table for round in self._rounds.values() for table in (round.snapshots, round.stalled))
+        latest = {id(snapshot) for table in tables for snapshot in table.values()}
+        events = [item for item in self.events if type(item) is not ev.Snapshot or id(item) in latest]
+        snapshots: list[ev.Event] = [item for item in self.all(ev.Snapshot) if id(item) in latest]
+        return replace(
+            self, events=events, whole_since=self.heard, _by_type=self._by_type | {ev.Snapshot: snapshots}
+        )
+
+    @property
+    def old_evidence(self) -> int:
+        """About how many snapshots `without_old_evidence` would drop."""
+        return len(self.all(ev.Snapshot)) - sum(len(round.snapshots) for round in self._rounds.values())
 
     def until(self, moment: float) -> "Job":
         """The job as it was at that time. Only the rounds that were still going on are folded again."""

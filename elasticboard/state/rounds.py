@@ -16,6 +16,13 @@ class Stall:
     ended: ev.StallEnded | None = None
 
 
+def _keep_latest(table: dict[int, ev.Snapshot], snapshot: ev.Snapshot) -> None:
+    """A replay fetches older ones later."""
+    known = table.get(snapshot.rank)
+    if not known or known.writer != snapshot.writer or known.seq <= snapshot.seq:
+        table[snapshot.rank] = snapshot
+
+
 @dataclass
 class Round:
     """Each entry is written by one node only, so the order in which nodes are read does not matter.
@@ -76,9 +83,9 @@ class Round:
             case ev.WorkerExited():
                 self.exits[record.rank] = record
             case ev.Snapshot():
-                self.snapshots[record.rank] = record
+                _keep_latest(self.snapshots, record)
                 if record.reason == "stall":
-                    self.stalled[record.rank] = record
+                    _keep_latest(self.stalled, record)
             case ev.CheckpointBegan():
                 self.checkpoints[record.rank, record.id] = Checkpoint(record)
             case ev.CheckpointEnded() if known := self.checkpoints.get((record.rank, record.id)):

@@ -70,6 +70,7 @@ def _life_end(job: Job, life: Life, started: ev.NodeStarted, last: float) -> flo
 def _training_began(job: Job, round: Round, node: str) -> float | None:
     if first := round.first_steps.get(node):
         return first.time
+    node = round.members[0] if job.thinned else node  # the only one with a history
     if round.first_steps or not (latest := round.pulses.get(node)):
         return None
     # A script with no optimizer. One burst of collectives is only DDP setting itself up.

@@ -96,6 +96,37 @@ def test_following_for_long_takes_bounded_memory(job, monkeypatch):
     assert (followed.round_number, list(followed.history)) == (18, ["node-0"])
 
 
+@pytest.mark.parametrize("replays", [True, False])
+def test_replaced_evidence_leaves_the_memory_and_a_replay_fetches_it(monkeypatch, replays):
+    monkeypatch.setattr(following, "OLD_EVIDENCE_MOST", 100)
+    job, pauses = Simulation("log", 2, START), []
+    job.begin_round()
+    job.train(60)
+    feed = Feed(open_log("log"), "simulated", replays=replays)
+    for number in range(30):
+        job.pause(number % 16)
+        pauses.append(job.now - 5)
+        job.train(60)
+        assert len(feed.refresh().job.all(ev.Snapshot)) <= 16 + 100
+    job.hang(3)
+    followed, complete = feed.refresh(), whole()
+    assert len(complete.job.all(ev.Snapshot)) == 61 * 16
+    assert Moment(followed.job, job.now).findings == Moment(complete.job, job.now).findings
+    for time in (*pauses, job.now):
+        assert shown(followed.at(time)) == shown(complete.at(time))
+
+
+def test_a_thinned_history_keeps_few_of_its_old_pulses():
+    job = Simulation("log", 2, START)
+    job.begin_round()
+    job.train(5 * 3600)
+    ages = [job.now - pulse.time for pulse in whole().job.thin().history["node-0"]]
+    assert (sum(age < 3600 for age in ages), sum(age >= 3600 for age in ages)) == (
+        121,
+        pytest.approx(48, abs=1),
+    )
+
+
 def test_what_a_nodes_ranks_have_in_common_is_stored_once():
     job = Simulation("log", 4, START)
     job.begin_round()
@@ -103,6 +134,8 @@ def test_what_a_nodes_ranks_have_in_common_is_stored_once():
     assert Path("log/simulated/node-3.000000.events.jsonl").read_text().count("MainThread") == 1
     snapshots = whole().job.round.snapshots
     assert [snapshots[rank].where.line for rank in (0, 1, 8, 31)] == [55, 61, 61, 58]
+    assert Path("log/simulated/node-3.000000.events.jsonl").read_text().count("init_process_group") == 1
+    assert [snapshots[rank].init.rank for rank in range(32)] == list(range(32))
     assert snapshots[25].frames == snapshots[24].frames
     assert snapshots[25].collectives != snapshots[24].collectives
 

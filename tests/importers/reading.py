@@ -104,6 +104,7 @@ def stall(*missing):
     )
 
 
+STEPS = "step 1 loss 0.5\n" * 300
 CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:7"
 SAMPLES = {path.stem: path.read_text() for path in sorted(LOGS.iterdir())} | {
     "watchdog": watchdog(0, 51) + watchdog(1, 51) + dump_signal(2, 50, 50),

@@ -110,3 +110,28 @@ def test_torch_still_has_the_private_names_in_use():
     assert all(hasattr(torch_compat.native(), name) for name in ("_dump_fr_trace", "_dump_fr_trace_json"))
     overridden = ("_invoke_run", "_rendezvous", "_setup_local_watchdog", "_start_workers")
     assert all(name in vars(BoardAgent) and hasattr(LocalElasticAgent, name) for name in overridden)
+
+
+def test_a_deadlock_in_a_scheduled_pause_is_proven_from_its_brief_evidence(site):
+    script = site.script("""
+        import time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        optimizer = torch.optim.SGD([torch.ones(1)])
+        for step in range(1, 400):
+            dist.all_reduce(torch.ones(1))
+            optimizer.step()
+            time.sleep(0.1)
+            if step % 160 == 10:
+                if dist.get_rank() == 2 and step == 330:
+                    dist.all_reduce(torch.ones(1))
+                time.sleep(6 * (dist.get_rank() == 0 and step < 330))
+                dist.barrier()
+    """)
+    site.start("--standalone", "--nproc-per-node=3", "--on-hang=fail", script)
+    assert site.exit_codes() == [1]
+    moment = site.moment
+    assert (moment.findings[0].kind, moment.findings[0].culprits) == ("collective_mismatch", [2])
+    sizes = {
+        item.step: len(item.collectives) for item in reversed(moment.job.all(ev.Snapshot)) if item.rank == 1
+    }
+    assert (sizes[170], sizes[330]) == (17, 3)
