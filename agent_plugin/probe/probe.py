@@ -19,7 +19,7 @@ from .progress import Progress, master_address
 from .signals import CrashReport, answer_stack_requests, yield_stack_signal
 from .stand_ins import stand_in
 
-TICK = 0.2  # seconds, on average
+TICK = 0.23  # seconds, on average. Waking up is most of a tick's 0.4 ms, so this sets the probe's cost
 _GOLDEN = 0.6180339887
 _AUDITED = frozenset(("open", "os.rename", "os.kill", "os.killpg", "sys.excepthook"))
 _WAITING_NAMES = frozenset(("wait", "item", "cpu", "tolist", "synchronize"))

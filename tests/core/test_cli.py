@@ -103,3 +103,14 @@ def test_a_log_of_format_1_opens_whole():
         ("node_lost", [0]),
         ("worker_exception", [1]),
     ]
+
+
+def test_a_log_of_format_1_with_shared_snapshots_opens_whole():
+    moment = Feed.open(SAMPLES / "format-1-shared").refresh()
+    snapshots = moment.job.all(ev.Snapshot)
+    assert [(item.rank, item.init.rank, item.where.line) for item in snapshots] == [
+        (0, 0, 22),
+        (1, 1, 27),
+        (2, 2, 22),
+    ] * 3
+    assert (moment.job.damaged, moment.findings[0].culprits) == (0, [1])
