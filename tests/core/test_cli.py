@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from elasticboard import events as ev
 from elasticboard.cli import main
 from elasticboard.feed import Feed
 from tests.core.test_log import a_story, write
