@@ -170,11 +170,9 @@ class Client:
                 return found, revision
             span["key"] = reply.kvs[-1].key + b"\0"
 
-    def txn(
-        self, then: Sequence[Any], when: Sequence[Any] = (), otherwise: Sequence[Any] = (), **options: float
-    ) -> Any:
+    def txn(self, then: Sequence[Any], when: Sequence[Any] = (), otherwise: Sequence[Any] = ()) -> Any:
         request = self.rpc.TxnRequest(compare=when, success=then, failure=otherwise)
-        return self.call("kvstub", "Txn", request, **options)
+        return self.call("kvstub", "Txn", request)
 
     def put(self, key: bytes, value: bytes, lease: int = 0) -> Any:
         """Like the next four, a part of a transaction."""
