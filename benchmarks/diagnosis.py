@@ -63,6 +63,8 @@ def main() -> int:
     parser.add_argument("--show", action="store_true", help="print every finding")
     parser.add_argument("--log", help="keep the logs here")
     args = parser.parse_args()
+    if unknown := set(args.names) - ANSWERS.keys():
+        parser.error(f"{min(unknown)} is no scenario with an answer")
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.names:

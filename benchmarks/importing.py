@@ -104,7 +104,7 @@ def text(args, scratch):
             drawn += os.read(screen, 1 << 16)
     except OSError:  # the process has closed the terminal
         culprits = json.load(process.stdout)["findings"][0]["culprits"]
-    peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1000
+    peak = os.wait4(process.pid, 0)[2].ru_maxrss * 1024 / 1e6
     bars = [bar for bar in drawn.decode().split("\r") if "%" in bar]
     print(
         f"{log.stat().st_size / 1e9:.2f} GB in {time.monotonic() - began:.1f} s, peak {peak:.0f} MB, "

@@ -86,6 +86,8 @@ def main() -> None:
     parser.add_argument("faults", nargs="*", metavar="FAULT", default=FAULTS)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
+    if unknown := set(args.faults) - set(FAULTS):
+        parser.error(f"{min(unknown)} is not one of {', '.join(FAULTS)}")
     peer: dict[str, float] = {}
     for fault in args.faults:
         launchers = (

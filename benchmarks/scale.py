@@ -78,7 +78,7 @@ def month(folder: Path) -> None:
     )
 
 
-def weeks(folder: Path) -> None:
+def memory(folder: Path) -> None:
     """Following 2 nodes that pause every 3 minutes, as the leading agent does and as the server does."""
     for name in ("agent", "server"):
         follower = multiprocessing.get_context("spawn").Process(target=follow, args=(folder / name,))
@@ -118,7 +118,7 @@ def commands(_: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (verdicts, month, weeks, commands)}
+    parts = {part.__name__: part for part in (verdicts, month, memory, commands)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--folder", type=Path, help="keep the month's log, of 10 GB, here for the next run")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from elasticboard.api.handle import Handle
 from elasticboard.diagnosis import JobState
 from elasticboard.events import Finding
+from elasticboard.events.base import LATEST_TIME
 from elasticboard.feed import Feed
 from elasticboard.sources import Sources
 from elasticboard.state import current_step, goodput
@@ -71,7 +72,7 @@ class Job(Handle):
         """The job as it was at a time: a datetime, such as a DataFrame holds, or seconds since the epoch."""
         seconds = time.timestamp() if isinstance(time, datetime.datetime) else float(time)
         started = self._feed.refresh().job.started
-        if not started - 0.001 <= seconds < 1e11:
+        if not started - 0.001 <= seconds < LATEST_TIME:
             began = datetime.datetime.fromtimestamp(started, datetime.UTC)
             raise ValueError(
                 f"{time} is not a time in this job, which began at {began:%Y-%m-%d %H:%M:%S} UTC."

@@ -5,6 +5,8 @@ import re
 
 from msgspec import Struct
 
+LATEST_TIME = 1e11  # seconds since the epoch; later ones overflow date libraries and can only be damage
+
 # Sort key for display, which also identifies a record.
 order = operator.attrgetter("time", "writer", "seq")
 

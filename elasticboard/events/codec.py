@@ -6,13 +6,12 @@ import operator
 
 import msgspec
 
-from elasticboard.events.base import Event, Record
+from elasticboard.events.base import LATEST_TIME, Event, Record
 from elasticboard.events.commands import Command
 from elasticboard.events.pulses import Pulse
 from elasticboard.events.sharing import Snapshots, share
 
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-_LATEST_TIME = 1e11  # seconds since the epoch; later ones overflow date libraries and can only be damage
 
 
 class DamagedLine(ValueError):
@@ -63,7 +62,7 @@ def decode(line: bytes) -> list[Record]:
             ]
         except LookupError:
             raise DamagedLine("a snapshot refers to nothing") from None
-    if not all(0 <= record.time < _LATEST_TIME for record in records):
+    if not all(0 <= record.time < LATEST_TIME for record in records):
         raise DamagedLine("impossible time")
     return records
 

@@ -31,4 +31,6 @@ def read(paths: Sequence[Path], progress: Progress | None = None) -> list[Event]
     if len(paths) == 1 and paths[0].is_dir():
         lead = f"{named} is not an elasticboard log, and has no usable dump or text log"
     causes = notes[:3] + [_NOTHING] * bool(texts or not notes)
+    if any(file.path.is_fifo() for file in texts):
+        causes.append("A pipe is read as text, so give dumps as files.")
     raise Unreadable(f"{lead}: {' '.join(causes)}")

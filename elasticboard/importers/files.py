@@ -24,8 +24,9 @@ BROKEN_STREAM = (OSError, EOFError, zlib.error, lzma.LZMAError)
 _PACKERS = ((rb"\x1f\x8b", gzip.open), (rb"BZh\d1AY", bz2.open), (rb"\xfd7zXZ\0", lzma.open))
 _ARCHIVE = re.compile(rb"PK\x03\x04|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar[\0 ]", re.S)
 _DUMP_KEY = re.compile(r'\s*\{.*"(entries|pg_config|pg_status|nccl_comm_state)"\s*:', re.S)
-# In a folder, these quote error messages or hold our own events.
-_NOT_LOGS = (".py", ".pyc", ".ipynb", ".cpp", ".cc", ".h", ".hpp", ".html", ".events.jsonl", ".pulses.jsonl")
+# In a folder, these quote error messages.
+_NOT_LOGS = (".py", ".pyc", ".ipynb", ".cpp", ".cc", ".h", ".hpp", ".html")
+_OUR_EVENTS = ".events.jsonl"
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,10 @@ def _inspect(path: Path, name: str) -> File:
         status = path.stat()
         if path.is_fifo():  # it can be read only once
             return File(path, name, "text", 0, status.st_mtime)
+        if path.is_dir():
+            return File(
+                path, name, "other", trouble="is a job of elasticboard's own. Give it, or its log, alone."
+            )
         if not path.is_file():
             return File(path, name, "other", trouble="is not a regular file.")
         with unpacked(path) as (content, _):
@@ -90,6 +95,8 @@ def _inspect(path: Path, name: str) -> File:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
+    """Its files; for a job in a log of ours, the job's folder instead."""
+
     def refuse(error: OSError) -> None:
         if error.filename == str(folder):
             raise Unreadable(f"Cannot read {folder}: {error.strerror}.")
@@ -97,6 +104,9 @@ def _walk(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, onerror=refuse):
         deep = len(Path(parent).relative_to(folder).parts) >= MAX_FOLDER_DEPTH
         folders[:] = [] if deep else [name for name in folders if not name.startswith(".")]
+        if any(name.endswith(_OUR_EVENTS) for name in names):
+            yield Path(parent)
+            continue
         for name in names:
             if not name.startswith(".") and not name.endswith(_NOT_LOGS) and Path(parent, name).is_file():
                 yield Path(parent, name)

@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from elasticboard.events import Event, FilesRead
+from elasticboard.events.base import LATEST_TIME
 
-LATEST = 1e11  # seconds since the epoch; later ones overflow date libraries
 MOST_NOTES = 8
 
 
@@ -15,7 +15,7 @@ class Stream:
 
     def add(self, event: Event, node: str, round: int, time: float, read_from: str = "") -> None:
         """Without `read_from`, the event is inferred from others."""
-        time = self._clocks[node] = max(time if time < LATEST else 0.0, self._clocks.get(node, 0.0))
+        time = self._clocks[node] = max(time if time < LATEST_TIME else 0.0, self._clocks.get(node, 0.0))
         seq = len(self._events) + 1
         self._events.append(
             replace(event, time=time, node=node, writer=node, seq=seq, round=round, read_from=read_from)

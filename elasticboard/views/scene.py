@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from elasticboard.events import Command, Finding
+from elasticboard.events.base import LATEST_TIME
 from elasticboard.feed import Moment
 from elasticboard.state import Job, Round
 
@@ -18,7 +19,7 @@ View = Literal[
 Colour = Literal["state", "lag", "step_time", "memory"]
 Topic = Literal["all", "faults", "rendezvous", "workers", "stalls", "checkpoints", "commands"]
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
-_Time = Annotated[float, msgspec.Meta(ge=0, lt=1e11)]
+_Time = Annotated[float, msgspec.Meta(ge=0, lt=LATEST_TIME)]
 _Text = Annotated[str, msgspec.Meta(max_length=500)]
 
 

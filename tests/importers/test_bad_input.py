@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import pickle
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -144,3 +145,11 @@ def test_dumps_with_changed_bytes(rng, save):
         data = rng.choice(files)
         data[rng.randrange(len(data))] = rng.choice([rng.randrange(256), *b"0129"])
     assert exercise(files, Path("files")) in (0, 1, 2)
+
+
+def test_a_log_of_ours_among_other_files_is_not_read_as_text():
+    shutil.copytree(Path(__file__).parents[1] / "samples/format-1", "project/logs")
+    with pytest.raises(LogError, match="a job of elasticboard's own"):
+        moment("project")
+    Path("project/slurm.out").write_text(traceback())
+    assert moment("project").job.imported.files == 1
