@@ -218,8 +218,8 @@ def main(argv: list[str]) -> NoReturn:
         _last_words(launch.node, exited)
     drained = launch.node and launch.node.drained and exited.reason == "left"
     atexit._run_exitfuncs()
-    with contextlib.suppress(OSError):
-        sys.stdout.flush()
-        sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # full, or closed
+            stream.flush()
     # Threads may be stuck in a store or a mount that never answers; a normal exit would abort on them.
     os._exit(0 if exited.reason == "succeeded" or drained else 1)

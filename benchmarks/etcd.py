@@ -18,13 +18,13 @@ import psutil
 from benchmarks.etcd_server import Etcd
 from benchmarks.nodes import rendezvous_store
 from elasticboard import events as ev
+from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY
 from elasticboard.feed import Feed
 from elasticboard.log import Recorder, open_log
 
 PROCESSES = 4
 GIVE_UP = 60  # seconds
 RANKS = 8  # of each node
-KEPT_EVERY = 30  # seconds between the pulses that a long healthy job keeps
 
 
 def _agents(backend, endpoint, run_id, size, own, start, results):
@@ -92,7 +92,7 @@ def _pulse(node: int, second: int, chance: random.Random) -> ev.Pulse:
         )
         for local in range(RANKS)
     )
-    return ev.Pulse(tuple(ranks), kept=(second + node) % KEPT_EVERY == 0)
+    return ev.Pulse(tuple(ranks), kept=(second + node) % KEPT_AT_LEAST_EVERY == 0)
 
 
 def _node(source: str, node: int, seconds: int) -> None:
@@ -139,7 +139,9 @@ def log(etcd: Etcd, nodes: int, seconds: int) -> None:
     grown, revision = client.size() - before, client.range(b"any").header.revision
     client.call("kvstub", "Compact", client.rpc.CompactionRequest(revision=revision, physical=True))
     kept, _ = client.scan(store.key("data", "job", "events", ""))
-    kept_bytes = sum(len(item.key) + len(item.value) for item in kept) / len(kept) * nodes * 3600 / KEPT_EVERY
+    kept_bytes = (
+        sum(len(item.key) + len(item.value) for item in kept) / len(kept) * nodes * 3600 / KEPT_AT_LEAST_EVERY
+    )
     print(
         f"{nodes} nodes of {RANKS} ranks for {seconds} s: {len(ages):,} of {nodes * seconds:,} pulses seen, "
         f"after {statistics.median(ages):.2f} s (p95 {statistics.quantiles(ages, n=20)[-1]:.2f} s); "

@@ -11,8 +11,9 @@ import time
 import psutil
 from playwright.sync_api import sync_playwright
 
-from benchmarks.simulated import KEPT_EVERY, RANKS, Simulation
+from benchmarks.simulated import RANKS, Simulation
 from elasticboard import events as ev
+from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY
 from elasticboard.log import open_log
 from elasticboard.server.process import Dashboard
 
@@ -38,7 +39,7 @@ def _pulse_for_ever(folder: str, nodes: int, ready) -> None:
         for node in range(nodes):
             time.sleep(max(0.0, began + second + node / nodes - time.time()) * (node % 32 == 0))
             job.now = time.time()
-            job.publish(node, kept=(second + node) % KEPT_EVERY == 0)
+            job.publish(node, kept=(second + node) % KEPT_AT_LEAST_EVERY == 0)
 
 
 def _load(server: psutil.Process, page, seconds: float) -> float:

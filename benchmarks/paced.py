@@ -2,7 +2,7 @@
 
 import argparse
 import os
-import threading
+import sys
 import time
 from collections import deque
 from pathlib import Path
@@ -36,8 +36,8 @@ while not stop.item():
     step += 1
     times.append(time.monotonic())
     if step == 1:
-        probes = [thread.native_id for thread in threading.enumerate() if thread.name == "elasticboard-probe"]
-        (args.folder / f"probe-{rank}").write_text("".join(map(str, probes)))
+        probe = sys.modules.get("_elasticboard_probe.probe")
+        (args.folder / f"probe-{rank}").write_text(str(probe.current.thread.native_id) if probe else "")
         (args.folder / f"rank-{rank}").write_text(f"{os.getpid()} {os.getppid()}")
     if args.pause_every and step % round(args.pause_every / args.sleep) == 0:
         if rank == 0:

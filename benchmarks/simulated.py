@@ -11,12 +11,12 @@ from functools import cache
 from msgspec.structs import force_setattr
 
 from elasticboard import events as ev
+from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY
 from elasticboard.events.text import pack_ranks
 from elasticboard.log import open_log
 
 RANKS = 8
 STEP = 2.0  # seconds
-KEPT_EVERY = 30.0  # seconds between the pulses that a node keeps
 SAVE_EVERY = 3_600.0  # seconds
 TORCH = "/opt/venv/lib/python3.11/site-packages/torch"
 PEER_GONE = "NCCL communicator was aborted: remote process exited or there was a network error"
@@ -139,7 +139,7 @@ class Simulation:
     def train(self, seconds: float) -> None:
         end = self.now + seconds
         while self.now < end:
-            self.now = min(end, self.now + min(KEPT_EVERY, max(1.0, (self.now - self._began) / 10)))
+            self.now = min(end, self.now + min(KEPT_AT_LEAST_EVERY, max(1.0, (self.now - self._began) / 10)))
             for node in range(self.nodes):
                 self.add(node, self.pulse(node, kept=True))
             if self.now - self._saved_at >= SAVE_EVERY:

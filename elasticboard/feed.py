@@ -54,7 +54,7 @@ class Moment:
     def at(self, past: float) -> "Moment":
         """The same job as it was at an earlier time."""
         job = self.follower.at(self.job, past) if self.follower else self.job.until(past)
-        return Moment(job, past, self.follower)
+        return Moment(job.as_past_of(self.job), past, self.follower)
 
     def with_round(self, number: int) -> "Moment":
         """With all the evidence of an old round of a large job."""

@@ -13,17 +13,21 @@ from elasticboard.state import Job, Round
 DETAILED_ROUNDS = 2  # a verdict may rest on how the round before it ended
 OPENING = 1_800.0  # seconds of a round in which its workers start and load their checkpoint
 CLOSING = 6 * 3_600.0  # seconds before its end in which all that bears on its verdict is said
-HISTORY_MOST = 5_000  # ranks' pulses in memory, of a log in which a replay can look the others up
-ETCD_HISTORY_MOST = 50_000
+STALL_RENEWED = (
+    1_800.0  # seconds in which the evidence of a stall that lasts is taken again, and more than once
+)
+HISTORY_MOST = 5_000  # ranks' pulses in memory
+ETCD_HISTORY_MOST = 50_000  # there a replay must read the whole job for the others
 OLD_EVIDENCE_MOST = 5_000  # replaced snapshots in memory, of 2 to 20 kB each
 EVENTS_MORE = 20_000  # the job is opened anew once its events have grown by this, and have doubled
 EVENTS_A_RANK = 8  # and not for one incident of a wide job, which has about so many
 NO_REPLAY_SHARE = 0.02  # of the limits on pulses and snapshots, for a follower that only wants the present
 
 
-def _closing(round: Round, until: float) -> float:
+def _last(round: Round, until: float, seconds: float) -> float:
+    """When the round's last so many seconds began, as it stood at `until`."""
     end = min(until, round.ending.time if round.ending else until)
-    return max(round.span[0], end - CLOSING)
+    return max(round.span[0], end - seconds)
 
 
 def _writers(round: Round) -> set[str]:
@@ -34,7 +38,7 @@ def _opening(reader: FolderReader, round: Round, until: float) -> list[ev.Record
     """A load whose end lies beyond it is left out, or it would seem to go on for ever."""
     if until <= round.span[0]:
         return []
-    found = reader.events_between(_writers(round), round.span[0], min(until, round.span[0] + OPENING))
+    found = reader.events_between(_writers(round), round.span[0], min(until, round.span[0] + OPENING), until)
     loaded = {
         (item.rank, item.id) for item in found if type(item) is ev.CheckpointEnded and item.op == "load"
     }
@@ -44,6 +48,12 @@ def _opening(reader: FolderReader, round: Round, until: float) -> list[ev.Record
         if isinstance(item, ev.WorkerStarted)
         or (isinstance(item, ev.CheckpointBegan | ev.CheckpointEnded) and (item.rank, item.id) in loaded)
     ]
+
+
+def _details(
+    reader: FolderReader, round: Round, since: float, until: float, stalls_since: float
+) -> list[ev.Record]:
+    return _opening(reader, round, since) + reader.events_between(_writers(round), since, until, stalls_since)
 
 
 class Follower:
@@ -104,9 +114,10 @@ class Follower:
 
     def _with_latest_rounds(self, job: Job, reader: FolderReader) -> Job:
         rounds = job.rounds[-DETAILED_ROUNDS:]
-        since = _closing(rounds[-1], job.heard) if rounds else 0.0
+        since = _last(rounds[-1], job.heard, STALL_RENEWED) if rounds else 0.0
         records = [item for round in rounds[:-1] for item in self._round(reader, round, round.span[1])]
-        records += _opening(reader, rounds[-1], since) if rounds else []
+        if rounds and since > rounds[-1].span[0]:
+            records += _details(reader, rounds[-1], _last(rounds[-1], job.heard, CLOSING), since, since)
         reader.resume(since)
         batch = reader.poll()
         outlined = frozenset(round.number for round in job.rounds[:-DETAILED_ROUNDS])
@@ -116,8 +127,9 @@ class Follower:
 
     def _round(self, reader: FolderReader, round: Round, until: float) -> list[ev.Record]:
         if not (known := self._details) or known[0] != (round.number, until):
-            since = _closing(round, until)
-            records = _opening(reader, round, since) + reader.events_between(_writers(round), since, until)
+            records = _details(
+                reader, round, _last(round, until, CLOSING), until, _last(round, until, STALL_RENEWED)
+            )
             known = self._details = (round.number, until), records
         return known[1]
 
@@ -131,8 +143,15 @@ class Follower:
 
     def at(self, job: Job, past: float) -> Job:
         job, reader = job.until(past), self._folder
-        if not reader or not (job.thinned or job.whole_since):
+        if not (job.thinned or job.whole_since):
             return job
+        if not reader:  # etcd has no way to look a time up
+            recent = (
+                item
+                for item in self._log.reader(self._id).poll().records
+                if 0 <= past - item.time < STALL_RENEWED
+            )
+            return job.extended(recent)
         alive = {life.writer for life in job.lives.values() if not life.exited}
         records = reader.pulses_at(alive, past)
         if past < job.whole_since:

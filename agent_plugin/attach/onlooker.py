@@ -13,7 +13,6 @@ from agent_plugin.attach.choice import family, placed
 from agent_plugin.attach.discovery import Found, survey
 from agent_plugin.attach.sampling import Sampled
 from agent_plugin.monitor import evidence
-from agent_plugin.monitor.node import HISTORY_MOST
 from agent_plugin.monitor.outside import is_alive
 from agent_plugin.observer.command import whole
 from agent_plugin.observer.errors import CannotObserve
@@ -21,6 +20,7 @@ from agent_plugin.observer.placement import World, seat
 from agent_plugin.observer.station import Station, round_to_join
 from agent_plugin.reporter import Reporter
 from elasticboard import events as ev
+from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY
 from elasticboard.log import Recorder
 
 EAGER = 10.0  # seconds of close looks after attaching; py-spy costs 0.1 s of a core a rank
@@ -103,7 +103,7 @@ class Onlooker:
 
     def _pulse(self, live: list[Sampled]) -> None:
         now = time.monotonic()
-        keep = now - self._kept >= min(HISTORY_MOST, max(1.0, (now - self._began) / 60))
+        keep = now - self._kept >= min(KEPT_AT_LEAST_EVERY, max(1.0, (now - self._began) / 60))
         self._kept = now if keep else self._kept
         for rank in live:
             rank.sample_memory(now)

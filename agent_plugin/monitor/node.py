@@ -20,12 +20,12 @@ from agent_plugin.monitor.switchboard import Switchboard
 from agent_plugin.monitor.worker import Worker
 from agent_plugin.probe import contract
 from elasticboard import events as ev
+from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY
 from elasticboard.log import Recorder
 
 LOOK_EVERY = 0.1  # seconds between looks for stalls and aborts
 MEMORY_EVERY = 0.25  # seconds; fine enough to show a trend before a kill
 PULSE_EVERY = 1.0  # seconds
-HISTORY_MOST = 30.0  # seconds between kept pulses, reached five minutes after the last change
 ANSWER_PATIENCE = 1.5  # seconds for a probe's snapshot; a full recorder takes 50 ms on an idle core
 EVIDENCE_DEADLINE = 2.5  # seconds for all snapshots of a node; recovery waits no longer
 MAX_TASKS = 2_000
@@ -262,7 +262,7 @@ class NodeMonitor:
     def _pulse(self, keep: bool = False) -> None:
         with self._pulsing:
             now = self._sampled = time.monotonic()
-            keep = keep or now - self._kept >= min(HISTORY_MOST, (now - self._changed) / 10)
+            keep = keep or now - self._kept >= min(KEPT_AT_LEAST_EVERY, (now - self._changed) / 10)
             if keep:
                 self._kept = now
             workers = [worker for worker in self._workers.values() if worker.pid]

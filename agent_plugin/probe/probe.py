@@ -18,6 +18,7 @@ from .imports import AfterImport
 from .progress import Progress, master_address
 from .signals import CrashReport, answer_stack_requests, yield_stack_signal
 from .stand_ins import stand_in
+from .thread import HiddenThread
 
 TICK = 0.23  # seconds, on average. Waking up is most of a tick's 0.4 ms, so this sets the probe's cost
 _GOLDEN = 0.6180339887
@@ -47,7 +48,7 @@ class Probe:
         self._ownership = Ownership(os.path.dirname(os.__file__), "")
         self._progress = Progress(self._channel, self._ownership, self._joining)
         self._checkpoints = Checkpoints(self._channel, self._ownership, self._progress)
-        self._thread: threading.Thread | None = None
+        self.thread: HiddenThread | None = None
         self._crash_report: CrashReport | None = None
         self._main_frame: FrameType | None = None
         self._launched_world = ""
@@ -105,8 +106,7 @@ class Probe:
             self._progress.watch_printed_errors()
             sys.exit = self._telling(sys.exit, last_words=False)
             os._exit = self._telling(os._exit, last_words=True)
-        self._thread = threading.Thread(target=self._run, name="elasticboard-probe", daemon=True)
-        self._thread.start()
+        self.thread = HiddenThread(self._run)
 
     def _spawned(self, index: int) -> None:
         """torch.multiprocessing is about to call the user's function in this process."""
@@ -129,7 +129,7 @@ class Probe:
     def _after_fork(self) -> None:
         self._channel.forget()
         self._spawn_index, self._script_told = None, False
-        self._thread = None
+        self.thread = None
         self._progress.thread = threading.get_ident()
         if self._crash_report:
             self._crash_report.disarm()
@@ -259,7 +259,7 @@ class Probe:
                 self._send_snapshot("exit")
         # A daemon thread that is inside torch when the interpreter ends can abort the process.
         self._channel.wake()
-        if self._thread:
-            self._thread.join(2)
+        if self.thread:
+            self.thread.join(2)
         if self._crash_report:
             self._crash_report.disarm()

@@ -8,6 +8,7 @@ from . import torch_compat
 from .channel import Message
 from .frames import Ownership, Place, in_torch, is_ours, walk
 from .progress import Progress
+from .thread import HIDDEN_START
 from .torch_compat import Entry
 
 RECENT = 16  # finished collectives that are reported
@@ -111,7 +112,7 @@ def take(progress: Progress, owner: Ownership) -> Message:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     stacks = [{"frames": owner.frames(stack), "thread": names.get(progress.thread, "")}]
     for thread, frames in list(places.items())[:MAX_THREADS]:
-        if not names.get(thread, "").startswith("elasticboard"):
+        if frames and frames[-1][0] != HIDDEN_START:
             stacks.append({"frames": owner.frames(frames), "thread": names.get(thread, "")})
     handled = sys._current_exceptions().get(progress.thread or 0)
     error = handled[1] if isinstance(handled, tuple) else handled  # a tuple until Python 3.12

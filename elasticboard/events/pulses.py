@@ -5,6 +5,8 @@ from msgspec.structs import replace
 from elasticboard.events.base import Record, Value
 from elasticboard.events.stacks import Frame
 
+KEPT_AT_LEAST_EVERY = 30.0  # seconds between the pulses of a node's history
+
 
 class RankPulse(Value, frozen=True):
     rank: int

@@ -81,11 +81,16 @@ class FolderReader:
                     path = self._folder + name
                     self._streams[name] = LineFollower(path, decode, offset_of(path, since))
 
-    def events_between(self, writers: Collection[str], start: float, end: float) -> list[Record]:
+    def events_between(
+        self, writers: Collection[str], start: float, end: float, stalls_since: float
+    ) -> list[Record]:
         with self._reading() as names:
             paths = [self._folder + name for name in names if name.removesuffix(EVENTS) in writers]
             return [
-                item for path in paths for item in records_between(path, start, end) if item.time >= start
+                item
+                for path in paths
+                for item in records_between(path, start, end, stalls_since)
+                if item.time >= start
             ]
 
     def pulses_at(self, writers: Collection[str], time: float) -> list[Record]:

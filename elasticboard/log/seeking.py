@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -11,10 +12,13 @@ from elasticboard.events.codec import DamagedLine, decode
 from elasticboard.log.lines import MAX_LINE
 
 CLOSE_ENOUGH = 8192  # bytes
+_STALL = re.compile(rb'(\{"kind":"snapshots","of":\[)?\{"kind":"snapshot","rank":\d+,"reason":"stall"')
 
 
-def _records(file: BinaryIO) -> Iterator[Record]:
+def _records(file: BinaryIO, stalls_from: int = 0) -> Iterator[Record]:
     while line := file.readline(MAX_LINE):
+        if _STALL.match(line) and file.tell() <= stalls_from:
+            continue
         with contextlib.suppress(DamagedLine):
             yield from decode(line)
 
@@ -37,11 +41,15 @@ def offset_of(path: str, time: float) -> int:
         return _seek(file, time)
 
 
-def records_between(path: str, start: float, end: float) -> Iterator[Record]:
-    """Also a few from before `start`, the last such among them."""
+def records_between(path: str, start: float, end: float, stalls_since: float = 0.0) -> Iterator[Record]:
+    """Also a few from before `start`, the last such among them.
+
+    The snapshots of stalls before `stalls_since`, which can be most of a file, are passed over undecoded.
+    """
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        stalls_from = _seek(file, stalls_since) if stalls_since > start else 0
         _seek(file, start)
-        for record in _records(file):
+        for record in _records(file, stalls_from):
             if record.time > end:
                 return
             yield record

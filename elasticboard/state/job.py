@@ -8,8 +8,11 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, TypeVar
 
+from msgspec import structs
+
 from elasticboard import events as ev
-from elasticboard.state.nodes import SILENT_AFTER, Life, NodeState
+from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY
+from elasticboard.state.nodes import Life, NodeState
 from elasticboard.state.rounds import Round
 
 R = TypeVar("R", bound=ev.Record)
@@ -64,6 +67,18 @@ def _holds_rank_0(pulse: ev.Pulse) -> bool:
     return bool(pulse.ranks) and pulse.ranks[0].rank == 0
 
 
+def _sparse(pulses: list[ev.Pulse], now: float) -> list[ev.Pulse]:
+    """A round's first counts of collectives stay: they show when a script with no optimizer got going."""
+    kept: dict[tuple[float, ...], ev.Pulse] = {}
+    firsts: defaultdict[int, set[int]] = defaultdict(set)
+    for pulse in filter(_holds_rank_0, pulses):
+        if len(counts := firsts[pulse.round]) < 4:
+            counts.add(sum(rank.completed for rank in pulse.ranks))
+        slot = pulse.time if now - pulse.time < DENSE_FOR else pulse.time // SPARSE_EVERY
+        kept[pulse.round, len(counts), slot] = pulse
+    return list(kept.values())
+
+
 @dataclass(frozen=True)
 class Job:
     """Never changes: `extended` gives a new one, so any thread may read it at leisure."""
@@ -112,14 +127,7 @@ class Job:
     def thin(self) -> "Job":
         """Only the pulses behind the step rate's chart stay in the history, and of old ones only a few."""
 
-        def slot(pulse: ev.Pulse) -> tuple[int, float]:
-            recent = self.heard - pulse.time < DENSE_FOR
-            return pulse.round, pulse.time if recent else pulse.time // SPARSE_EVERY
-
-        history = {
-            node: list({slot(pulse): pulse for pulse in pulses if _holds_rank_0(pulse)}.values())
-            for node, pulses in self.history.items()
-        }
+        history = {node: _sparse(pulses, self.heard) for node, pulses in self.history.items()}
         return replace(self, thinned=True, history={node: kept for node, kept in history.items() if kept})
 
     def without_old_evidence(self) -> "Job":
@@ -180,6 +188,15 @@ class Job:
             _rounds=rounds,
             _by_type={kind: own for kind, own in by_type.items() if own},
         )
+
+    def as_past_of(self, present: "Job") -> "Job":
+        """A gap in the history is no silence, in a writer that was heard again."""
+        lives = {
+            writer: structs.replace(life, unheard_for=KEPT_AT_LEAST_EVERY)
+            for writer, life in self.lives.items()
+            if writer in present.lives and present.lives[writer].heard > life.heard
+        }
+        return replace(self, lives=self.lives | lives)
 
     def all(self, kind: type[E]) -> list[E]:
         """The events of one type, in order."""
@@ -290,4 +307,4 @@ class Job:
         return "failed" if any(end.reason in ("failed", "error") for end in exits) else "stopped"
 
     def is_silent(self, now: float) -> bool:
-        return now - self.heard > SILENT_AFTER
+        return all(life.is_silent(now) for life in self.lives.values())

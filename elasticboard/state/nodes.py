@@ -22,6 +22,7 @@ class Life(Struct, frozen=True, gc=False):
     round: int = 0
     heard: float = 0.0
     dropped: int = 0
+    unheard_for: float = 0.0  # in a replay: seconds after `heard` of which the history keeps no pulse
 
     def after(self, records: list[ev.Record]) -> "Life":
         """`records` are this writer's, in order."""
@@ -43,13 +44,16 @@ class Life(Struct, frozen=True, gc=False):
         heard = max(self.heard, records[-1].time)
         return Life(self.writer, self.node, started, exited, waiting, since, round, heard, dropped)
 
+    def is_silent(self, now: float) -> bool:
+        return now - self.heard > SILENT_AFTER + self.unheard_for
+
     def state(self, loss: ev.NodeLost | None, now: float) -> NodeState:
         if self.exited:
             return "exited"
         # A node that was frozen is back once it speaks of a later round or knocks at the rendezvous.
         if loss and self.round <= loss.round and not (self.waiting and self.heard > loss.time):
             return "dead"
-        if now - self.heard > SILENT_AFTER:
+        if self.is_silent(now):
             return "lost"
         if self.waiting and self.waiting.awaiting == "parked":
             return "parked"

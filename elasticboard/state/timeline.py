@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from elasticboard import events as ev
 from elasticboard.state.job import Job
-from elasticboard.state.nodes import SILENT_AFTER, Life
+from elasticboard.state.nodes import Life
 from elasticboard.state.rounds import Round
 
 Phase = Literal["rendezvous", "startup", "training", "stall", "save", "down", "parked"]
@@ -64,7 +64,7 @@ def _life_end(job: Job, life: Life, started: ev.NodeStarted, last: float) -> flo
     losses = [loss for loss in job.all(ev.NodeLost) if (loss.target, loss.pid) == (life.node, started.pid)]
     if losses and life.state(losses[-1], last) == "dead":
         return losses[-1].time - losses[-1].silent_for
-    return life.heard if last - life.heard > SILENT_AFTER else last
+    return life.heard if life.is_silent(last) else last
 
 
 def _training_began(job: Job, round: Round, node: str) -> float | None:

@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from elasticboard.events import Command, Verb
-from elasticboard.feed import COMMAND_LIFETIME, CommandError, Moment
+from elasticboard.feed import COMMAND_LIFETIME, CommandError, Feed, Moment
 from elasticboard.log import JobEntry, LogError
 from elasticboard.state import Job
 from elasticboard.views.board import VIEWS, alone, board, top_bar
@@ -199,11 +199,17 @@ class Viewer:
                     case Start():
                         self._start(message.scenario)
                     case Export() if self._last:
-                        job = self._scene(self._last).job
-                        return Download(f"{job.id}-events.csv", as_csv(matching(job, self.focus)))
-            except (msgspec.ValidationError, CommandError) as error:
+                        return self._export(self._last.job)
+            except (msgspec.ValidationError, CommandError, LogError) as error:
                 self._complaint = f"That was not done. {error}"
             return None
+
+    def _export(self, job: Job) -> Download:
+        if job.whole_since:
+            job = Feed(self.catalog.log, job.id, "events").refresh().job
+        if self.focus.time is not None:
+            job = job.until(max(self.focus.time, job.started))
+        return Download(f"{job.id}-events.csv", as_csv(matching(job, self.focus)))
 
     def _look(self, changes: dict[str, object]) -> None:
         focus = self.focus.changed(changes)

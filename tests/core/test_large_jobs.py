@@ -12,7 +12,7 @@ from elasticboard import following, state
 from elasticboard.cli import main
 from elasticboard.feed import Feed, Moment
 from elasticboard.log import folder_reader, open_log
-from elasticboard.state.timeline import step_rates
+from elasticboard.state.timeline import lanes, step_rates
 from elasticboard.views.catalog import Catalog
 from elasticboard.views.scene import Focus
 from elasticboard.views.viewer import Viewer
@@ -123,8 +123,51 @@ def test_a_thinned_history_keeps_few_of_its_old_pulses():
     ages = [job.now - pulse.time for pulse in whole().job.thin().history["node-0"]]
     assert (sum(age < 3600 for age in ages), sum(age >= 3600 for age in ages)) == (
         121,
-        pytest.approx(48, abs=1),
+        pytest.approx(50, abs=2),
     )
+
+
+def test_old_stalls_are_passed_over_until_a_replay_goes_there(monkeypatch):
+    monkeypatch.setattr(folder_reader, "EVENTS_LIMIT", 1000)
+    job, pauses = Simulation("log", 2, START), []
+    job.begin_round()
+    for number in range(16):
+        job.train(900)
+        job.pause(number)
+        pauses.append(job.now - 5)
+    job.flush()
+    opened, complete = Feed.open("log").refresh(), whole()
+    assert len(opened.job.all(ev.Snapshot)) <= 3 * 32
+    assert len(opened.job.round.saves()) == len(complete.job.round.saves()) > 16
+    for time in pauses:
+        assert shown(opened.at(time)) == shown(complete.at(time))
+
+
+@pytest.mark.parametrize("detail", ["overview", "all"])
+def test_a_replay_between_two_kept_pulses_shows_a_running_job_and_a_real_silence_does_not(job, detail):
+    job.train(900)
+    job.publish_all()
+    present = Feed(open_log("log"), "simulated", detail).refresh()
+    past = [present.at(job.now - 700 + seconds) for seconds in range(0, 40, 3)]
+    assert {(at.state, *set(at.job.node_states(at.now).values())) for at in past} == {("running", "active")}
+    assert present.at(job.now + 16).state == "lost"
+
+
+def test_the_exported_events_are_complete(job):
+    viewer = Viewer(Catalog(open_log("log")), Focus(view="events"), "page")
+    viewer.draw()
+    assert len(viewer.handle({"type": "export"}).text.splitlines()) == 1 + len(whole().job.events)
+
+
+def test_thinning_keeps_when_a_script_with_no_optimizer_began_to_train():
+    job = Simulation("log", 2, START)
+    job.begin_round()
+    job.train(2 * 3600)
+    records = open_log("log").reader("simulated").poll().records
+    plain = state.Job("").extended(item for item in records if not isinstance(item, ev.TrainingBegan))
+    [before], [after] = (lanes(one, job.now, ["node-1"]) for one in (plain, plain.thin()))
+    assert before.segments == after.segments
+    assert after.segments[-1].phase == "training"
 
 
 def test_what_a_nodes_ranks_have_in_common_is_stored_once():

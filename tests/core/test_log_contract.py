@@ -6,7 +6,9 @@ import time
 import pytest
 from msgspec.structs import replace
 
+from benchmarks.simulated import Simulation
 from elasticboard import events as ev
+from elasticboard import following
 from elasticboard.cli import main
 from elasticboard.feed import Feed
 from elasticboard.log import LogError, Recorder, open_log
@@ -159,3 +161,18 @@ def test_prune_deletes_only_old_finished_jobs(source, capsys):
     assert left("--older-than=0s", "--lost") == {"live"}
     with pytest.raises(SystemExit):
         main(["prune", source])
+
+
+def test_a_replay_fetches_the_evidence_that_was_dropped_from_memory(source, monkeypatch):
+    monkeypatch.setattr(following, "OLD_EVIDENCE_MOST", 10)
+    job = Simulation(source, 2, 1_700_000_000.0)
+    job.begin_round()
+    job.train(60)
+    job.hang(3, idle=20)
+    stalled = job.now + 1
+    job.train(60)
+    job.pause(5)
+    job.train(60)
+    present = Feed.open(source).refresh()
+    assert len(present.job.all(ev.Snapshot)) == 16
+    assert (present.at(stalled).state, present.at(stalled).findings[0].culprits) == ("stalled", [3])

@@ -181,3 +181,17 @@ def test_bugs_in_every_thread_of_the_monitor_and_a_name_that_the_probe_misses(si
     last = site.moment.job.round.snapshots[0]
     assert (last.step, last.groups, len(last.collectives)) == (100, {}, 16)
     assert shown_as_dropped(capsys, site.moment.job)
+
+
+def test_a_script_meets_no_thread_of_ours_and_needs_no_stdout(site):
+    script = site.script("""
+        import os, signal, threading, time
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        os.kill(os.getpid(), signal.SIGUSR1)
+        time.sleep(0.5)
+        assert signal.sigtimedwait([signal.SIGUSR1], 5)
+        assert threading.enumerate() == [threading.main_thread()]
+    """)
+    site.start("--standalone", script, launcher=("sh", "-c", 'exec "$@" >&- 2>&-', "sh", *ELASTICBOARD))
+    assert site.exit_codes() == [0]
+    assert [item.thread for item in site.moment.job.round.snapshots[0].stacks] == [""]
