@@ -50,7 +50,7 @@ class NodeMonitor:
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._closed = threading.Event()
         self._pulsing = threading.Lock()
-        self._changed = self._kept = self._sampled = time.monotonic()
+        self._began = self._changed = self._kept = self._sampled = time.monotonic()
         self._stalled = self._unusual = self._trained = self._stopping = False
         self._switchboard = Switchboard(
             f"{self.folder}/{contract.SOCKET}", recorder, self._find, self._deliver
@@ -72,7 +72,7 @@ class NodeMonitor:
         now = time.monotonic()
         workers = [Worker(f"{round}-{rank}", round, rank, Pace(now)) for rank in ranks]
         self._workers = {worker.token: worker for worker in workers}
-        self._changed, self._trained, self._stopping = now, False, False
+        self._began, self._trained, self._stopping = now, False, False
         sources.forget()
         return [{contract.WORKER_VARIABLE: worker.token} for worker in workers]
 
@@ -262,7 +262,9 @@ class NodeMonitor:
     def _pulse(self, keep: bool = False) -> None:
         with self._pulsing:
             now = self._sampled = time.monotonic()
-            keep = keep or now - self._kept >= min(KEPT_AT_LEAST_EVERY, (now - self._changed) / 10)
+            # The gaps grow slowly from a round's start, and double from a stall's start or end.
+            gap = min(KEPT_AT_LEAST_EVERY, (now - self._began) / 10, (now - self._changed) / 2)
+            keep = keep or now - self._kept >= gap
             if keep:
                 self._kept = now
             workers = [worker for worker in self._workers.values() if worker.pid]
