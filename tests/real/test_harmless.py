@@ -89,7 +89,7 @@ def test_an_unruly_script_under_thousands_of_stack_requests(site, reference, cap
     assert weights(site.folder, "unruly") == weights(reference, "unruly")
 
     job = Feed.open(detail="all").refresh().job
-    assert node.output.count("flood" * 20) == 2 * 1_000 * 20
+    assert node.output.count("~") == 2 * 1_000 * 20 * 100  # not lines: torch's tee may cut one in two
     assert [pulse.step for pulse in job.round.rank_pulses.values()] == [45, 45]
     asked = [snapshot for snapshot in job.all(ev.Snapshot) if snapshot.reason == "request"]
     assert len(asked[0].children) == 1  # the forked worker has a handler of its own, and is left in peace

@@ -97,7 +97,7 @@ def unruly(trainee):
     trainee.train(spawned)
     for _ in range(SAVES):
         torch.save(trainee.net.state_dict(), f"rank-{dist.get_rank()}.pt")
-        sys.stdout.write(("flood" * 20 + "\n") * 20)
+        sys.stdout.write(("~" * 100 + "\n") * 20)
     trainee.net.load_state_dict(torch.load(f"rank-{dist.get_rank()}.pt"))
     trainee.train(noise(5))
     assert caught == [signal.SIGUSR1, ("its own",)], caught
