@@ -66,7 +66,7 @@ class Feed:
     """Safe to share between threads. It has none of its own: callers decide when to read."""
 
     def __init__(self, log: Log, job: str, detail: Detail = "overview", *, replays: bool = True) -> None:
-        """Without `replays` it keeps little of the past, as befits a process on a training node."""
+        """Without `replays` it keeps no past pulses or snapshots, as befits a process on a training node."""
         self.log = log
         self.job_id = job
         self._follower = Follower(log, job, detail, replays)

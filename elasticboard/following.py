@@ -21,7 +21,6 @@ ETCD_HISTORY_MOST = 50_000  # there a replay must read the whole job for the oth
 OLD_EVIDENCE_MOST = 5_000  # replaced snapshots in memory, of 2 to 20 kB each
 EVENTS_MORE = 20_000  # the job is opened anew once its events have grown by this, and have doubled
 EVENTS_A_RANK = 8  # and not for one incident of a wide job, which has about so many
-NO_REPLAY_SHARE = 0.02  # of the limits on pulses and snapshots, for a follower that only wants the present
 
 
 def _last(round: Round, until: float, seconds: float) -> float:
@@ -60,7 +59,7 @@ class Follower:
     """`advance` is for one thread at a time; the other methods are for any."""
 
     def __init__(self, log: Log, job: str, detail: Detail, replays: bool = True) -> None:
-        self._share = 1.0 if replays else NO_REPLAY_SHARE
+        self._replays = replays
         self._log = log
         self._id = job
         self._detail = detail
@@ -84,7 +83,7 @@ class Follower:
             self._history += sum(
                 len(item.ranks) for item in batch.records if type(item) is ev.Pulse and item.kept
             )
-            most = self._share * (HISTORY_MOST if self._folder else ETCD_HISTORY_MOST)
+            most = HISTORY_MOST if self._folder else ETCD_HISTORY_MOST
             if (batch.thinned and not job.thinned) or self._history > most:
                 job, self._history = job.thin(), 0
         job = job.extended(batch.records, batch.damaged)
@@ -97,10 +96,12 @@ class Follower:
         if (
             overview
             and batch.records
-            and job.old_evidence - self._old_evidence > self._share * OLD_EVIDENCE_MOST
+            and job.old_evidence - self._old_evidence > OLD_EVIDENCE_MOST * self._replays
         ):
             job = job.without_old_evidence()
             self._old_evidence = job.old_evidence
+        if job.history and not self._replays:
+            job = replace(job, history={})
         if self._events_at_first is None:
             self._events_at_first = len(job.events)
         self._job = job

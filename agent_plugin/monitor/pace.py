@@ -40,6 +40,7 @@ class Pace:
         self._synced = self.tick
         self._steps: deque[tuple[float, int]] = deque(maxlen=16)  # when each new count was first seen
         self._pauses: deque[Pause] = deque(maxlen=16)
+        self._stalls: deque[Pause] = deque(maxlen=16)  # apart, since a slow step is a pause too
         self._samples: deque[tuple[float, int, bool, Place | None]] = deque(maxlen=2_000)
 
     def add(self, tick: Tick, now: float) -> None:
@@ -49,7 +50,10 @@ class Pace:
         imported = last.importing and not tick.importing and not tick.step
         if (tick.issued, tick.completed) != (last.issued, last.completed) or imported:
             if last.step and now - self.moved > STALL_AFTER / 2:
-                self._pauses.append(Pause(self.moved, last.step, now - self.moved))
+                pause = Pause(self.moved, last.step, now - self.moved)
+                if pause.length >= self.stall_after(now):
+                    self._stalls.append(pause)
+                self._pauses.append(pause)
             self.moved = now
         calls = tick.enqueued + tick.calls - self._synced.enqueued - self._synced.calls
         # Once DDP has been in use, a metric that is reduced now and then does not pass for a gradient sync.
@@ -95,7 +99,7 @@ class Pace:
                 0 < second.step - first.step == self.tick.step - second.step
                 or abs(self.moved - 2 * second.began + first.began) < slack
             )
-            for first, second in combinations(list(self._pauses), 2)
+            for first, second in combinations(list(self._stalls), 2)
         )
 
     def share_waiting(self, now: float) -> Share | None:
