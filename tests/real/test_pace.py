@@ -23,7 +23,7 @@ def paused_after(*stretches):
         ([(500, 0.2), (500, 0.2), (500, 0.3)], True),  # by step
         ([(500, 0.2), (500, 0.2), (400, 0.25)], True),  # by clock
         ([(500, 0.2), (500, 0.2), (300, 0.2)], False),
-        ([(100, 0.8)] * 3, True),  # each step is a pause itself
+        ([(100, 0.6)] * 3, True),  # each step is a pause itself
         ([(5, 0.2)] * 3, False),
     ],
 )
