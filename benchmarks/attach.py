@@ -124,11 +124,16 @@ def run(case: Case, folder: Path) -> tuple[str, float, str]:
             time.sleep(0.02)
         seconds = time.monotonic() - began
         if case.healthy:
-            codes = [one.agent.wait(GIVE_UP) for one in (*nodes, *attached)]
+            faults = [
+                f"Exit code {code}:\n{one.output[-2_000:]}"
+                for one in (*nodes, *attached)
+                if (code := one.agent.wait(GIVE_UP))
+            ]
             moment = Feed.open(log).refresh()
             found = [*moment.findings, *(event.finding for event in moment.job.all(FindingRaised))]
-            cried = any(item.severity == "error" for item in found) or "ERROR" in attached[0].output
-            return "WRONG" if cried or any(codes) else "right", seconds, attached[0].output
+            faults += [f"In the log: {item}" for item in found if item.severity == "error"]
+            wrong = faults or "ERROR" in attached[0].output
+            return "WRONG" if wrong else "right", seconds, "\n".join([attached[0].output, *faults])
         findings = Feed.open(log).refresh().findings
         verdict = next((item for item in findings if item.severity != "info"), None)
         return case.judge(verdict), seconds, attached[0].output
