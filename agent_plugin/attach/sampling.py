@@ -92,8 +92,8 @@ class Sampled(Worker):
         """Equal for as long as the thread stays in one and the same call, not one a step at that line."""
         if not (call := self._call):
             return None
-        if call.op in calls.FORMING:  # these poll
-            return call, own
+        if call.op in calls.FORMING:  # these poll; an error rests on init's arguments, which may be misread
+            return call, own, calls.init_call(thread, self._placement)
         variables = hash(tuple(local for frame in thread.frames for local in frame.locals or ()))
         polls = self._on_gpu and call.op not in ("backward", GPU_WAIT)
         return call, own, variables, 0 if polls else processes.wakeups(self.pid, thread.os_thread_id)

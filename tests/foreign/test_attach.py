@@ -5,7 +5,9 @@ import sys
 import psutil
 import pytest
 
-from agent_plugin.attach import choice, ptrace
+from agent_plugin.attach import calls, choice, ptrace
+from agent_plugin.attach.processes import Python
+from agent_plugin.attach.sampling import Sampled
 from agent_plugin.monitor import spy
 from agent_plugin.observer.errors import CannotObserve
 from benchmarks.nodes import TORCHRUN, free_port
@@ -96,6 +98,19 @@ def test_spawned_jobs_are_found_listed_and_judged_by_the_arguments_of_their_call
     finding = finds(Feed.open("group-log"), "group_mismatch")
     assert blamed(finding) == ([0], script, "dist.new_group([0, 1, 2])")
     assert "cycle of ranks: 0 → 1 → 2 → 0" in unlogged.output
+
+
+def test_one_odd_reading_of_the_arguments_of_init_starts_the_wait_anew(monkeypatch):
+    rank = Sampled(Python.of(psutil.Process()), 1, 0, "train.py")
+
+    def waits_since(world_size):
+        variables = [spy.Local("rank", "0"), spy.Local("world_size", str(world_size))]
+        thread = spy.Thread([spy.SpyFrame(calls.INIT, calls.C10D, 1, variables)])
+        monkeypatch.setattr(ptrace, "dump", lambda pid: [thread])
+        rank.sample()
+        return rank.pace.moved
+
+    assert waits_since(2) == waits_since(2) < waits_since(29_500)
 
 
 def test_bad_targets_get_one_line(site):
