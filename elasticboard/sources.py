@@ -6,12 +6,14 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from elasticboard import importers
 from elasticboard.events import Event
 from elasticboard.log import Batch, JobEntry, Log, LogError, Source, open_log, safe_name
 from elasticboard.log.directory import DirectoryLog
+
+if TYPE_CHECKING:
+    from elasticboard.importers import Progress
 
 Sources = Source | Sequence[Source]
 
@@ -20,11 +22,11 @@ BAR_FROM = 20 << 20  # bytes; less is read before a bar could be seen
 
 
 @contextlib.contextmanager
-def _progress_bar() -> Iterator[importers.Progress]:
+def _progress_bar() -> Iterator["Progress"]:
     with contextlib.ExitStack() as stack:
 
         @functools.cache
-        def bar(total: int) -> "importers.Progress":
+        def bar(total: int) -> "Progress":
             from tqdm import tqdm
 
             shown = stack.enter_context(
@@ -46,6 +48,8 @@ def _progress_bar() -> Iterator[importers.Progress]:
 @functools.lru_cache(maxsize=1)
 def _read(paths: tuple[Path, ...], _version: object) -> list[Event]:
     """`serve` opens its source more than once."""
+    from elasticboard import importers  # compiling its patterns would be a quarter of every command's time
+
     try:
         with _progress_bar() as progress:
             return importers.read(paths, progress)

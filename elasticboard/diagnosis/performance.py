@@ -22,10 +22,12 @@ def stragglers(scene: Scene) -> Iterator[Finding]:
         for rank, share in shares.items()
         if share <= HARDLY_WAITS and scene.pulses[rank].unsynced < UNSYNCED_STEPS
     )
-    floor = median(shares[rank] for rank in slow) if slow else 1.0
+    if not slow:
+        return
+    floor = median(shares[rank] for rank in slow)
     needed = {rank: floor + CHANCE / max(scene.pulses[rank].samples, 16) ** 0.5 for rank in shares}
     waiting = sorted(rank for rank, share in shares.items() if share >= needed[rank] and share > HARDLY_WAITS)
-    if not slow or len(slow) > len(waiting) or len(slow) + len(waiting) < 0.9 * scene.world_size:
+    if len(slow) > len(waiting) or len(slow) + len(waiting) < 0.9 * scene.world_size:
         return
     share = median(shares[rank] for rank in waiting) - max(shares[rank] for rank in slow)
     step_time = median(scene.pulses[rank].step_time for rank in waiting)

@@ -55,7 +55,7 @@ def decode(line: bytes) -> list[Record]:
         except _UNREADABLE:
             pass
         raise DamagedLine(str(error)) from None
-    if any(type(record) is Snapshots for record in records):
+    if Snapshots in map(type, records):
         try:
             records = [
                 one for item in records for one in (item.each() if type(item) is Snapshots else [item])

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from operator import attrgetter
+from itertools import chain, compress, pairwise, starmap
+from operator import attrgetter, ne
 from typing import Any, TypeVar
 
 from msgspec import structs
@@ -32,10 +33,9 @@ def _merged(known: list[R], new: list[R]) -> tuple[list[R], list[R]]:
         return known, new
     low = bisect.bisect_left(known, ev.order(new[0]), key=ev.order)
     high = bisect.bisect_right(known, ev.order(new[-1]), key=ev.order)
-    unique = dict(zip(map(ev.order, new), new, strict=True))
-    for key in map(ev.order, known[low:high]):
-        unique.pop(key, None)
-    fresh = list(unique.values())
+    fresh = list(compress(new, starmap(ne, pairwise(chain([None], map(ev.order, new))))))
+    if overlap := set(map(ev.order, known[low:high])):
+        fresh = [item for item in fresh if ev.order(item) not in overlap]
     middle = sorted(known[low:high] + fresh, key=ev.order) if high > low else fresh
     return [*known[:low], *middle, *known[high:]], fresh
 

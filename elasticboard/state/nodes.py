@@ -1,5 +1,6 @@
 """One agent process, from its start to its end."""
 
+from operator import attrgetter
 from typing import Literal
 
 from msgspec import Struct
@@ -27,9 +28,8 @@ class Life(Struct, frozen=True, gc=False):
     def after(self, records: list[ev.Record]) -> "Life":
         """`records` are this writer's, in order."""
         started, exited, waiting, since = self.started, self.exited, self.waiting, self.waiting_since
-        round, dropped = self.round, self.dropped
+        round, dropped = max(self.round, *map(attrgetter("round"), records)), self.dropped
         for record in records:
-            round = max(round, record.round)
             if type(record) is ev.Pulse:
                 dropped = max(dropped, record.dropped)
             elif type(record) is ev.RoundStarted:

@@ -4,6 +4,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from elasticboard import events as ev
@@ -50,7 +52,7 @@ class Round:
         round = Round(self.number, span, *(dict(getattr(self, item.name)) for item in fields(self)[2:]))
         for record in records:
             round._apply(record)
-        if not any(type(record) is ev.Snapshot for record in records):
+        if ev.Snapshot not in map(type, records):
             round.evidence_memo = self.evidence_memo
         return round
 
@@ -146,8 +148,8 @@ class Round:
     @cached_property
     def steps(self) -> int:
         """Optimizer steps of the rank that has made the most."""
-        pulsed = (rank.step for pulse in self.pulses.values() for rank in pulse.ranks)
-        return max((*pulsed, *(end.step for end in self.exits.values())), default=0)
+        told = chain(*(pulse.ranks for pulse in self.pulses.values()), self.exits.values())
+        return max(map(attrgetter("step"), told), default=0)
 
     @cached_property
     def warmed_up(self) -> bool:
@@ -158,7 +160,7 @@ class Round:
     def last_progress(self) -> float:
         gone = ending.gone if (ending := self.ending) else ()  # one that was frozen may speak much later
         pulses = [pulse for pulse in self.pulses.values() if pulse.node not in gone] or self.pulses.values()
-        moved = (pulse.time - rank.idle for pulse in pulses for rank in pulse.ranks)
+        moved = (pulse.time - min(map(attrgetter("idle"), pulse.ranks)) for pulse in pulses)
         return max(moved, default=self.started)
 
     def nodes_of(self, ranks: list[int]) -> list[str]:
