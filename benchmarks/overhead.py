@@ -1,6 +1,7 @@
 """What watching costs a training node, beside torchrun.
 
 python -m benchmarks.overhead steps [--pairs N] [--seconds S] [--busy] [--control]
+python -m benchmarks.overhead start [--pairs N]
 python -m benchmarks.overhead cost [--pairs N] [--seconds S]
 python -m benchmarks.overhead log [--minutes M] [--pause-every S] [--pause S]
 python -m benchmarks.overhead memory [--minutes M]
@@ -11,6 +12,7 @@ Every run is a fresh job of paced.py. The launchers take turns, and so does the 
 import argparse
 import compileall
 import contextlib
+import itertools
 import json
 import math
 import signal
@@ -21,6 +23,7 @@ import timeit
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -57,30 +60,47 @@ T = TypeVar("T")
 class Job:
     folder: Path
     node: Node
-    agent: psutil.Process
-    ranks: list[psutil.Process]
-    first_step: float  # seconds after the launch
+    size: int
+
+    @property
+    def first_step(self) -> float | None:
+        """When the last rank made it, by the wall clock."""
+        if self.node.agent.poll() is not None:
+            raise SystemExit(self.node.output)
+        notes = [self.folder / f"rank-{rank}" for rank in range(self.size)]
+        if all(note.exists() and note.stat().st_size for note in notes):
+            return max(note.stat().st_mtime for note in notes)
+        return None
+
+    @cached_property
+    def agent(self) -> psutil.Process:
+        return psutil.Process(self.node.agent.pid)
+
+    @cached_property
+    def ranks(self) -> list[psutil.Process]:
+        return [psutil.Process(worker_and_agent(self.folder, rank)[0]) for rank in range(self.size)]
 
 
 @contextlib.contextmanager
-def training(watched: bool, ranks: int, *options: str) -> Iterator[Job]:
-    """A job of paced.py in which every rank has made its first step."""
+def launched(watched: bool, ranks: int, *options: str) -> Iterator[Job]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         command = [*ELASTICBOARD, f"--board-log={folder}/log"] if watched else [*TORCHRUN]
         command += [f"--nproc-per-node={ranks}", f"--master-port={free_port()}", PACED, scratch, *options]
-        began, node = time.time(), Node(command, folder / "output", {"TMPDIR": scratch})
+        node = Node(command, folder / "output", {"TMPDIR": scratch})
         try:
-            notes = [folder / f"rank-{rank}" for rank in range(ranks)]
-            while not all(note.exists() and note.stat().st_size for note in notes):
-                if node.agent.poll() is not None:
-                    raise SystemExit(node.output)
-                time.sleep(0.1)
-            workers = [psutil.Process(worker_and_agent(folder, rank)[0]) for rank in range(ranks)]
-            first_step = max(note.stat().st_mtime for note in notes) - began
-            yield Job(folder, node, psutil.Process(node.agent.pid), workers, first_step)
+            yield Job(folder, node, ranks)
         finally:
             node.kill()
+
+
+@contextlib.contextmanager
+def training(watched: bool, ranks: int, *options: str) -> Iterator[Job]:
+    """A job in which every rank has made its first step."""
+    with launched(watched, ranks, *options) as job:
+        while not job.first_step:
+            time.sleep(0.1)
+        yield job
 
 
 def in_pairs(count: int, measure: Callable[[bool], T]) -> Iterator[tuple[T, T]]:
@@ -157,6 +177,29 @@ def steps(pairs: int, seconds: float, busy: bool, control: bool) -> None:
     print(f"step time  {interval(ratios, 4)}× (95%, {pairs} pairs)")
 
 
+def start(pairs: int) -> None:
+    """Eight ranks, from the launch to the first step. As for `steps`, the jobs run in turns."""
+    differences = []
+    for number in range(pairs):
+        spent, jobs, done = {False: 0.0, True: 0.0}, {}, set()
+        with contextlib.ExitStack() as running:
+            for ours in itertools.cycle((False, True) if number % 2 else (True, False)):
+                if len(done) == 2:
+                    break
+                if ours in done:
+                    continue
+                began = time.time()
+                job = jobs[ours] = jobs.get(ours) or running.enter_context(launched(ours, 8))
+                job.node.send_all(signal.SIGCONT)
+                time.sleep(TURN)
+                job.node.send_all(signal.SIGSTOP)
+                spent[ours] += (job.first_step or time.time()) - began
+                done |= {ours} if job.first_step else set()
+        differences.append(spent[True] - spent[False])
+        print(f"{spent[False]:.2f} s, {spent[True]:.2f} s: {differences[-1]:+.2f} s", flush=True)
+    print(f"to the first step  {interval(differences, 2)} s more (95%, {pairs} pairs)")
+
+
 def cost(pairs: int, seconds: float) -> None:
     """Eight ranks. The probe's CPU is its thread's; what its hooks cost is in the step time."""
 
@@ -167,7 +210,6 @@ def cost(pairs: int, seconds: float) -> None:
             def spent() -> tuple[float, float, float]:
                 return time.monotonic(), cpu_seconds(job.agent), sum(map(cpu_seconds, job.ranks, threads)) / 8
 
-            to_start = sum(cpu_seconds(process) for process in (job.agent, *job.ranks))
             time.sleep(3)
             before = spent()
             time.sleep(seconds)
@@ -178,9 +220,6 @@ def cost(pairs: int, seconds: float) -> None:
                 "rank, MB": statistics.mean(map(private, job.ranks)),
                 "agent, % of a core": 100 * agent / elapsed,
                 "agent, MB": sum(map(private, (job.agent, *helpers))),
-                "first step, s": job.first_step,
-                "workers started, s": max(rank.create_time() for rank in job.ranks) - job.agent.create_time(),
-                "CPU to first step, s": to_start,
             }
 
     found = list(in_pairs(pairs, measure))
@@ -236,6 +275,7 @@ def main() -> None:
     parts = parser.add_subparsers(required=True)
     for function, defaults in (
         (steps, {"pairs": 12, "seconds": 10.0, "busy": False, "control": False}),
+        (start, {"pairs": 8}),
         (cost, {"pairs": 4, "seconds": 20.0}),
         (log, {"minutes": 10.0, "pause-every": 0.0, "pause": 10.0}),
         (memory, {"minutes": 60.0}),

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from agent_plugin.monitor import evidence, messages, sources
-from agent_plugin.monitor.pace import Pace
+from agent_plugin.monitor.pace import STALL_AFTER, Pace
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.monitor.switchboard import Switchboard
 from agent_plugin.monitor.worker import Worker
@@ -24,6 +24,7 @@ from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY
 from elasticboard.log import Recorder
 
 LOOK_EVERY = 0.1  # seconds between looks for stalls and aborts
+CALM_LOOK_EVERY = 0.4  # the same while all ranks train; waking up is most of what a look costs
 MEMORY_EVERY = 0.25  # seconds; fine enough to show a trend before a kill
 PULSE_EVERY = 1.0  # seconds
 ANSWER_PATIENCE = 1.5  # seconds for a probe's snapshot; a full recorder takes 50 ms on an idle core
@@ -240,12 +241,17 @@ class NodeMonitor:
                 with contextlib.suppress(psutil.Error):
                     worker.process.send_signal(signal.SIGABRT)
 
+    def _is_calm(self) -> bool:
+        """No stall can come due before the next look."""
+        recently = time.monotonic() - (STALL_AFTER - CALM_LOOK_EVERY)
+        return self._trained and all(worker.pace.moved > recently for worker in self._live())
+
     def _run_desk(self) -> None:
         looked = 0.0
         while not self._closed.is_set():
             with harmless(self._recorder, "take evidence"):
                 with contextlib.suppress(queue.Empty):
-                    self._tasks.get(timeout=LOOK_EVERY)()
+                    self._tasks.get(timeout=CALM_LOOK_EVERY if self._is_calm() else LOOK_EVERY)()
                 if time.monotonic() - looked >= LOOK_EVERY:
                     looked = time.monotonic()
                     self._look()

@@ -3,8 +3,10 @@
 All times are this node's monotonic clock.
 """
 
+from bisect import bisect_left
 from collections import Counter, deque
 from itertools import combinations, pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
 from agent_plugin.monitor.messages import Tick
@@ -113,7 +115,7 @@ class Pace:
         samples = list(self._samples)
         if not samples or now - samples[0][0] < span:
             return None
-        samples = [sample for sample in samples if now - sample[0] <= span]
+        samples = samples[bisect_left(samples, now - span, key=itemgetter(0)) :]
         longest_step = max(Counter(step for _, step, _, _ in samples).values(), default=0)
         if len(samples) < 16 or longest_step > len(samples) / 3:
             return None
