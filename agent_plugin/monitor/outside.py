@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,7 @@ from agent_plugin.probe.frames import Place
 
 SIGNAL_PATIENCE = 0.3  # seconds; the handler needs no GIL, only a turn on a core
 SPY_PATIENCE = 1.5  # seconds; py-spy takes 50-140 ms
+KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
 
 
@@ -109,11 +111,26 @@ def is_alive(process: psutil.Process) -> bool:
     return False
 
 
+def _child_pids(pid: int) -> Iterator[int]:
+    """Each thread lists those that it has started."""
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb", 0) as file:
+                yield from map(int, file.read().split())
+
+
 def children(process: psutil.Process) -> list[psutil.Process]:
-    try:
-        return process.children(recursive=True)
-    except psutil.Error:
+    """All descendants. psutil reads every process of the host for this, so it is only the fallback."""
+    if not KERNEL_LISTS_CHILDREN:
+        with contextlib.suppress(psutil.Error):
+            return process.children(recursive=True)
         return []
+    family = [process] if process.is_running() else []
+    for parent in family:
+        for pid in sorted(set(_child_pids(parent.pid))):
+            with contextlib.suppress(psutil.Error):
+                family.append(psutil.Process(pid))
+    return family[1:]
 
 
 def io_bytes(processes: list[psutil.Process]) -> int:

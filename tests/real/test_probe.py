@@ -1,7 +1,12 @@
 import inspect
 import os
+import signal
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+import pytest
 from torch.distributed import distributed_c10d
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 
@@ -135,3 +140,18 @@ def test_a_deadlock_in_a_scheduled_pause_is_proven_from_its_brief_evidence(site)
         item.step: len(item.collectives) for item in reversed(moment.job.all(ev.Snapshot)) if item.rank == 1
     }
     assert (sizes[170], sizes[330]) == (17, 3)
+
+
+@pytest.mark.parametrize("listed", [False, outside.KERNEL_LISTS_CHILDREN])
+def test_descendants_are_found_whichever_thread_started_them(listed, monkeypatch):
+    monkeypatch.setattr(outside, "KERNEL_LISTS_CHILDREN", listed)
+    words = ["sh", "-c", "sleep 200 & echo $!; wait"]
+    with (
+        ThreadPoolExecutor(1) as pool,
+        pool.submit(subprocess.Popen, words, stdout=subprocess.PIPE).result() as shell,
+    ):
+        grandchild, parent = int(shell.stdout.readline()), psutil.Process(shell.pid)
+        found = [child.pid for child in outside.children(psutil.Process())]
+        os.kill(grandchild, signal.SIGKILL)
+    assert found.index(shell.pid) < found.index(grandchild)
+    assert outside.children(parent) == []
