@@ -39,6 +39,12 @@ def until_next_tick(now: float) -> float:
     return next(instant for instant in instants if instant > now + TICK / 16) - now
 
 
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    """Runs for every `id()` and import. As a hook, a bound method would cost four times as much."""
+    if event in _AUDITED and current:
+        current.audit(event, args)
+
+
 class Probe:
     """Lives in every Python process below a worker, but only a rank connects and starts the thread."""
 
@@ -102,7 +108,7 @@ class Probe:
         self._channel.send(hello | {"stdlib": self._ownership.stdlib})
         if not self._audited:
             self._audited = True
-            sys.addaudithook(self._audit)
+            sys.addaudithook(_audit)
             self._progress.watch_printed_errors()
             sys.exit = self._telling(sys.exit, last_words=False)
             os._exit = self._telling(os._exit, last_words=True)
@@ -135,13 +141,14 @@ class Probe:
             self._crash_report.disarm()
 
     def _run(self) -> None:
-        told_world = False
+        told_world, rest = False, 0.0
         while self._channel.open:
             with self._channel.harmless("this rank's progress"):
-                for request in self._channel.requests(until_next_tick(time.time())):
+                for request in self._channel.requests(rest + until_next_tick(time.time() + rest)):
                     self._send_snapshot("request", request)
                 if self._channel.open:
-                    self._channel.send(self._tick())
+                    self._channel.send(tick := self._tick())
+                    rest = TICK * tick["importing"]  # an import's stack is deep, and says little
                     self._checkpoints.poll()
                 init = self._progress.init
                 if init and init["done"] and not told_world:
@@ -202,8 +209,8 @@ class Probe:
         self._channel.send({"type": "snapshot", "request": request, "reason": reason, "snapshot": evidence})
         self._channel.flush(patience=0.5)
 
-    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event not in _AUDITED or not self._channel.open:
+    def audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if not self._channel.open:
             return
         with self._channel.harmless(event):
             if event == "open":
