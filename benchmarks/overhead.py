@@ -1,7 +1,7 @@
 """What watching costs a training node, beside torchrun.
 
 python -m benchmarks.overhead steps [--pairs N] [--seconds S] [--busy] [--control]
-python -m benchmarks.overhead start [--pairs N]
+python -m benchmarks.overhead start [--pairs N] [--ranks R]
 python -m benchmarks.overhead cost [--pairs N] [--seconds S]
 python -m benchmarks.overhead log [--minutes M] [--pause-every S] [--pause S]
 python -m benchmarks.overhead memory [--minutes M]
@@ -177,8 +177,8 @@ def steps(pairs: int, seconds: float, busy: bool, control: bool) -> None:
     print(f"step time  {interval(ratios, 4)}× (95%, {pairs} pairs)")
 
 
-def start(pairs: int) -> None:
-    """Eight ranks, from the launch to the first step. As for `steps`, the jobs run in turns."""
+def start(pairs: int, ranks: int) -> None:
+    """From the launch to the first step. The jobs run in turns, so timers fire more often than usual."""
     differences = []
     for number in range(pairs):
         spent, jobs, done = {False: 0.0, True: 0.0}, {}, set()
@@ -189,7 +189,7 @@ def start(pairs: int) -> None:
                 if ours in done:
                     continue
                 began = time.time()
-                job = jobs[ours] = jobs.get(ours) or running.enter_context(launched(ours, 8))
+                job = jobs[ours] = jobs.get(ours) or running.enter_context(launched(ours, ranks))
                 job.node.send_all(signal.SIGCONT)
                 time.sleep(TURN)
                 job.node.send_all(signal.SIGSTOP)
@@ -275,7 +275,7 @@ def main() -> None:
     parts = parser.add_subparsers(required=True)
     for function, defaults in (
         (steps, {"pairs": 12, "seconds": 10.0, "busy": False, "control": False}),
-        (start, {"pairs": 8}),
+        (start, {"pairs": 8, "ranks": 8}),
         (cost, {"pairs": 4, "seconds": 20.0}),
         (log, {"minutes": 10.0, "pause-every": 0.0, "pause": 10.0}),
         (memory, {"minutes": 60.0}),

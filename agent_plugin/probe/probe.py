@@ -148,7 +148,7 @@ class Probe:
                     self._send_snapshot("request", request)
                 if self._channel.open:
                     self._channel.send(tick := self._tick())
-                    rest = TICK * tick["importing"]  # an import's stack is deep, and says little
+                    rest = TICK if tick["importing"] else 0.0  # such a stack is deep, and says little
                     self._checkpoints.poll()
                 init = self._progress.init
                 if init and init["done"] and not told_world:

@@ -92,7 +92,7 @@ def test_reading_imports_nothing_heavy():
         .split()
     )
     assert "elasticboard.feed" in loaded
-    assert not {"torch", "panel", "bokeh", "pandas", "numpy"} & set(loaded)
+    assert not {"torch", "panel", "bokeh", "pandas", "numpy", "elasticboard.importers"} & set(loaded)
 
 
 def test_a_log_of_format_1_opens_whole():
