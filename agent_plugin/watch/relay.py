@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import queue
 import resource
 import signal
 import subprocess
@@ -45,11 +44,14 @@ class _Witness:
 class Relay:
     def __init__(self, on_ending: Callable[[signal.Signals], None]) -> None:
         self._on_ending = on_ending
-        self._received: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._witness = _Witness()
+        # A handler would not do: when another thread takes the signal, the main one goes on waiting.
+        self._received, sink = os.pipe()
+        os.set_blocking(sink, False)
+        signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
         for number in RELAYED:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup; the command inherits that
-                signal.signal(number, self._receive)
+                signal.signal(number, self._note)
 
     def run(self, words: list[str], environment: dict[str, str]) -> tuple[int, int]:
         """The command's pid and return code."""
@@ -62,14 +64,14 @@ class Relay:
         ).start()
         return command.pid, command.wait()
 
-    def _receive(self, number: int, frame: object) -> None:
+    def _note(self, number: int, frame: object = None) -> None:
         if number in ENDING:
             self._on_ending(signal.Signals(number))
-        self._received.put(number)
 
     def _pass_on(self, command: "subprocess.Popen[bytes]") -> None:
         while True:
-            number = self._received.get()
+            [number] = os.read(self._received, 1)
+            self._note(number)
             with contextlib.suppress(OSError):
                 if not self._witness.died_of(number) or os.getpgid(command.pid) != os.getpgrp():
                     command.send_signal(number)

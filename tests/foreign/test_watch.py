@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from benchmarks.nodes import TORCHRUN, free_port
@@ -143,7 +144,8 @@ def test_each_signal_arrives_once_and_a_fatal_one_ends_watch_too(site):
     node.agent.send_signal(signal.SIGUSR2)
     wait_for(lambda: "SIGUSR2" in node.output, "the relayed signal")
     assert node.output.splitlines() == ["ready", "SIGUSR1 ", "SIGUSR2 relayed"]
-    node.agent.send_signal(signal.SIGTERM)
+    # The kernel may pick any thread. Linux prefers the one whose id is given.
+    os.kill(psutil.Process(node.agent.pid).threads()[1].id, signal.SIGTERM)
     assert site.exit_codes() == [-signal.SIGTERM]
 
 
