@@ -1,20 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0
 
-.PHONY: demo test lint browser servers
+.PHONY: demo test lint programs browser servers
 
 demo: .venv/.installed
 	$(BIN)/elasticboard demo $(SCENARIO)
 
-test: lint browser servers
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+# The tests start hundreds of processes, which must not each compile the source.
+test: .venv/.installed-dev
+	@$(MAKE) --no-print-directory --jobs=2 lint programs
+	@$(COMPILE) elasticboard agent_plugin benchmarks
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# In turn, since both may need apt.
+programs:
+	@MAKEFLAGS= $(MAKE) --no-print-directory browser servers
 
 browser: .venv/.installed-dev
 	@bash .ci/install-browser
@@ -30,5 +38,6 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
-	$(PIP) --editable '.[dev]'
+	$(PIP) --no-compile --editable '.[dev]'
+	@$(COMPILE) .venv/lib || true  # on all cores; a few packages ship files that do not compile
 	@touch .venv/.installed $@

@@ -11,6 +11,12 @@ from benchmarks.etcd_server import ETCD, Etcd
 MARK = "ELASTICBOARD_TEST_MARK"
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files first and the quick ones last, so that parallel workers finish together."""
+    quick = ("core", "diagnosis", "importers")
+    items.sort(key=lambda item: (item.path.parent.name in quick, item.path.parent.name != "real"))
+
+
 def marked_processes(mark):
     """Every live process that descends from the test, also those that lost their parent."""
     found = []
