@@ -193,8 +193,9 @@ def start(pairs: int, ranks: int) -> None:
                 job.node.send_all(signal.SIGCONT)
                 time.sleep(TURN)
                 job.node.send_all(signal.SIGSTOP)
-                spent[ours] += (job.first_step or time.time()) - began
-                done |= {ours} if job.first_step else set()
+                if first_step := job.first_step:
+                    done.add(ours)
+                spent[ours] += (first_step or time.time()) - began
         differences.append(spent[True] - spent[False])
         print(f"{spent[False]:.2f} s, {spent[True]:.2f} s: {differences[-1]:+.2f} s", flush=True)
     print(f"to the first step  {interval(differences, 2)} s more (95%, {pairs} pairs)")

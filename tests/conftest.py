@@ -12,7 +12,7 @@ MARK = "ELASTICBOARD_TEST_MARK"
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files first and the quick ones last, so that parallel workers finish together."""
+    """Real jobs first and the quick tests last, so that parallel workers finish together."""
     quick = ("core", "diagnosis", "importers")
     items.sort(key=lambda item: (item.path.parent.name in quick, item.path.parent.name != "real"))
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, compress, pairwise, starmap
-from operator import attrgetter, ne
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from msgspec import structs
@@ -33,9 +33,8 @@ def _merged(known: list[R], new: list[R]) -> tuple[list[R], list[R]]:
         return known, new
     low = bisect.bisect_left(known, ev.order(new[0]), key=ev.order)
     high = bisect.bisect_right(known, ev.order(new[-1]), key=ev.order)
-    fresh = list(compress(new, starmap(ne, pairwise(chain([None], map(ev.order, new))))))
-    if overlap := set(map(ev.order, known[low:high])):
-        fresh = [item for item in fresh if ev.order(item) not in overlap]
+    overlap = set(map(ev.order, known[low:high]))
+    fresh = [next(copies) for key, copies in groupby(new, ev.order) if not (overlap and key in overlap)]
     middle = sorted(known[low:high] + fresh, key=ev.order) if high > low else fresh
     return [*known[:low], *middle, *known[high:]], fresh
 
