@@ -140,6 +140,11 @@ class NodeMonitor:
         return self._trained
 
     @property
+    def completed(self) -> int:
+        """The live workers' counters of completed collectives, summed. Only a change means anything."""
+        return sum(worker.pace.tick.completed for worker in self._live())
+
+    @property
     def troubled(self) -> bool:
         """Whether a rank here has stopped making progress."""
         return self._stalled
