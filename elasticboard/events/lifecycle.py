@@ -70,6 +70,36 @@ class NodeLost(Event, frozen=True):
         return f"{self.target} was lost: {self.detail}"
 
 
+class NodeFrozen(Event, frozen=True):
+    """The launcher has found a node's agent stopped, as by SIGSTOP."""
+
+    target: str
+    workers_run: bool = False  # only the agent is stopped
+
+    def describe(self) -> str:
+        if self.workers_run:
+            return f"The agent of {self.target} is stopped, and its workers are not"
+        return f"{self.target} is frozen"
+
+
+class NodeThawed(Event, frozen=True):
+    """The launcher has found a frozen node running again."""
+
+    target: str
+
+    def describe(self) -> str:
+        return f"{self.target} is running again"
+
+
+class NoNodesLeft(Event, frozen=True):
+    """The launcher's last node has gone before the job's end. It waits for a command."""
+
+    last: str  # that node
+
+    def describe(self) -> str:
+        return f"No node is running: {self.last} was the last"
+
+
 class ClockSkewed(Event, frozen=True):
     """A writer has found its host's clock to differ from the job's, and makes up for that."""
 
