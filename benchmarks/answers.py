@@ -6,6 +6,11 @@ from typing import Literal
 from elasticboard.events import Finding
 
 
+def verdict(findings: list[Finding]) -> Finding | None:
+    """Picks the finding that is judged: the first above `info`."""
+    return next((finding for finding in findings if finding.severity != "info"), None)
+
+
 @dataclass(frozen=True)
 class Answer:
     family: Literal["hang", "crash", "silent", "recovers", "healthy"]
@@ -13,6 +18,11 @@ class Answer:
     culprits: tuple[int, ...] = ()
     line: str = ""  # a part of the source line that must be named
     says: str = ""  # a part of the verdict's text
+
+    @property
+    def state(self) -> str:
+        """The state in which the job must end up."""
+        return {"crash": "failed", "hang": "hung"}.get(self.family, "succeeded")
 
     def complaint(self, finding: Finding | None) -> str:
         """What is wrong with the verdict, or nothing."""

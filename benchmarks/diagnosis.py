@@ -10,8 +10,8 @@ import tempfile
 import time
 from dataclasses import dataclass
 
-from benchmarks.answers import ANSWERS
-from elasticboard.events import Finding, FindingRaised
+from benchmarks.answers import ANSWERS, Answer, verdict
+from elasticboard.events import Finding, FindingRaised, Record
 from elasticboard.feed import Moment
 from elasticboard.launcher import Cluster, scenario_plan
 
@@ -21,40 +21,46 @@ GIVE_UP = 200.0  # seconds
 @dataclass(frozen=True)
 class Result:
     complaint: str
-    latency: (
-        float | None
-    )  # from when the first rank of a hang stood still until a node had printed the verdict
-    moment: Moment
+    latency: float | None  # seconds from when a hang's first rank stood still until the verdict was printed
+    moment: Moment  # the one that was judged
+    records: list[Record]  # all that a live reader saw, until the cluster was closed
 
 
-def _verdict(moment: Moment) -> Finding | None:
-    return next((finding for finding in moment.findings if finding.severity != "info"), None)
+def _told_hang(moment: Moment) -> FindingRaised | None:
+    """The first verdict on a standstill that a node has printed in the round that is going on."""
+    round = moment.job.round
+    if not round or round.ending:
+        return None
+    told = moment.job.all(FindingRaised)
+    return next((item for item in told if item.finding.round == round.number and item.finding.blocking), None)
 
 
-def _told(moment: Moment) -> list[FindingRaised]:
-    """What a node has printed of the latest round."""
-    return [item for item in moment.job.all(FindingRaised) if item.finding.round == moment.job.round_number]
+def _complaint_at_the_end(answer: Answer, moment: Moment, errors: list[Finding]) -> str:
+    if moment.state != answer.state:
+        return f"the job is {moment.state}"
+    if answer.family == "healthy":
+        return f"error: {errors[0].summary}" if errors else ""
+    return answer.complaint(verdict(moment.findings))
 
 
 def run(name: str, log: str) -> Result:
-    answer, wolves = ANSWERS[name], []
+    """Runs one scenario to its end, or to the first verdict if it is a hang, and judges it."""
+    answer, errors, records, hang = ANSWERS[name], [], [], None
     with Cluster(scenario_plan(name), log, quiet=True) as cluster:
+        reader = cluster.feed.log.reader(cluster.feed.job_id)
         deadline = time.monotonic() + GIVE_UP
-        while cluster.wait(0.1) is None and time.monotonic() < deadline:
+        ended = False
+        while not (ended or hang):
+            ended = cluster.wait(0.1) is not None or time.monotonic() > deadline
+            records += reader.poll().records
             moment = cluster.feed.refresh()
-            wolves += [finding for finding in moment.findings if finding.severity == "error"]
-            hangs = [item for item in _told(moment) if item.finding.blocking]
-            if answer.family == "hang" and hangs and moment.job.round and not moment.job.round.ending:
-                # The first verdict is judged, not the one that it might have become.
-                latency = hangs[0].time - hangs[0].finding.time
-                return Result(answer.complaint(hangs[0].finding), latency, moment)
-        moment = cluster.feed.refresh()
-    wanted = {"crash": "failed", "hang": "hung"}.get(answer.family, "succeeded")
-    if moment.state != wanted:
-        return Result(f"the job is {moment.state}", None, moment)
-    if answer.family == "healthy":
-        return Result(f"error: {wolves[0].summary}" if wolves else "", None, moment)
-    return Result(answer.complaint(_verdict(moment)), None, moment)
+            errors += [finding for finding in moment.findings if finding.severity == "error"]
+            if answer.family == "hang":
+                hang = _told_hang(moment)
+    records += reader.poll().records
+    if hang:  # the first verdict is judged, not the one that it might have become
+        return Result(answer.complaint(hang.finding), hang.time - hang.finding.time, moment, records)
+    return Result(_complaint_at_the_end(answer, moment, errors), None, moment, records)
 
 
 def main() -> int:

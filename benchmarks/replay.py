@@ -1,0 +1,111 @@
+"""Stores a scenario's records in one file, and judges today's diagnosis by playing them back.
+
+A recording is one stream of the log format, in xz. It has every pulse that a live reader saw, not only
+those of the thinned history, so a replay goes through the moments that the live job went through.
+"""
+
+import lzma
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from benchmarks.answers import Answer, verdict
+from elasticboard import events as ev
+from elasticboard.events.codec import decode, encode
+from elasticboard.feed import Moment
+from elasticboard.state import Job
+
+RECORDINGS = Path(__file__).parents[1] / "tests/scenarios/recordings"
+SUFFIX = ".jsonl.xz"
+ONE_WRITE = 0.01  # seconds within which a writer's records reach a reader together
+
+
+def path_of(name: str) -> Path:
+    return RECORDINGS / f"{name}{SUFFIX}"
+
+
+def in_order(records: Iterable[ev.Record]) -> list[ev.Record]:
+    """Sorts them, each once. Of a pulse's two copies, the one that has the workers' output stays."""
+    ordered = sorted(records, key=lambda record: (record.order, len(encode(record))))
+    return list({record.order: record for record in ordered}.values())
+
+
+def as_text(records: list[ev.Record]) -> str:
+    return "".join(encode(record).decode() + "\n" for record in records)
+
+
+def save(path: Path, records: list[ev.Record]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".part")
+    partial.write_bytes(lzma.compress(as_text(records).encode()))
+    partial.replace(path)
+
+
+def load(path: Path) -> list[ev.Record]:
+    return decode(lzma.decompress(path.read_bytes()))
+
+
+def _writes(records: list[ev.Record]) -> Iterator[list[ev.Record]]:
+    write: list[ev.Record] = []
+    for record in records:
+        if write and (record.writer != write[0].writer or record.time - write[0].time > ONE_WRITE):
+            yield write
+            write = []
+        write.append(record)
+    if write:
+        yield write
+
+
+def moments(records: list[ev.Record]) -> Iterator[Moment]:
+    """Gives the job after each write to its log."""
+    job = Job("recording")
+    for write in _writes(records):
+        job = job.extended(write)
+        yield Moment(job, write[-1].time)
+
+
+def last_moment(records: list[ev.Record]) -> Moment:
+    return Moment(Job("recording").extended(records), records[-1].time)
+
+
+def evidence(records: list[ev.Record]) -> list[ev.Record]:
+    """Leaves out what the recorded version concluded, which diagnosis would otherwise repeat."""
+    return [record for record in records if not isinstance(record, ev.FindingRaised | ev.FindingCleared)]
+
+
+def _first_hang(records: list[ev.Record]) -> ev.Finding | None:
+    """Finds the first verdict on a standstill that the leading node would print."""
+    for moment in moments(evidence(records)):
+        round = moment.job.round
+        if not round or round.ending:
+            continue
+        for finding in moment.findings:
+            if finding.blocking and finding.active and finding.severity != "info":
+                return finding
+    return None
+
+
+def _last_verdict(records: list[ev.Record]) -> ev.Finding | None:
+    """Finds the last verdict that the evidence gave. That of a straggler is gone when the job has ended."""
+    latest_first = reversed(list(moments(evidence(records))))
+    return next(filter(None, (verdict(moment.findings) for moment in latest_first)), None)
+
+
+def _errors(records: list[ev.Record]) -> Iterator[ev.Finding]:
+    """Finds errors at any moment, both as it was live and as the board's replay shows it afterwards."""
+    end = last_moment(records)
+    for live in moments(records):
+        for moment in (live, end.at(live.now)):
+            yield from (finding for finding in moment.findings if finding.severity == "error")
+
+
+def complaint(answer: Answer, records: list[ev.Record]) -> str:
+    """Says what today's diagnosis gets wrong about a recorded job, or nothing."""
+    if answer.family == "hang":
+        return answer.complaint(_first_hang(records))
+    end = last_moment(records)
+    if end.state != answer.state:
+        return f"the job is {end.state}"
+    if answer.family == "healthy":
+        error = next(_errors(records), None)
+        return f"error: {error.summary}" if error else ""
+    return answer.complaint(verdict(end.findings)) or answer.complaint(_last_verdict(records))
