@@ -2,17 +2,27 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0
+PYTEST := $(BIN)/python -m pytest --dist=loadgroup --no-loadscope-reorder
+WORKERS ?= 2
 
-.PHONY: demo test lint programs browser servers
+.PHONY: demo test test-fast record compiled lint programs browser servers
 
 demo: .venv/.installed
 	$(BIN)/elasticboard demo $(SCENARIO)
 
-# The tests start hundreds of processes, which must not each compile the source.
-test: .venv/.installed-dev
+test: compiled
 	@$(MAKE) --no-print-directory --jobs=2 lint programs
+	$(PYTEST) --numprocesses=$(WORKERS) $(ARGS)
+
+test-fast: compiled
+	$(PYTEST) --numprocesses=2 -m "not slow" $(ARGS)
+
+record: compiled
+	$(BIN)/python -m benchmarks.record $(SCENARIOS) $(ARGS)
+
+# Tests and recordings start hundreds of processes, which must not each compile the source.
+compiled: .venv/.installed-dev
 	@$(COMPILE) elasticboard agent_plugin benchmarks
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -10,11 +10,47 @@ from benchmarks.etcd_server import ETCD, Etcd
 
 MARK = "ELASTICBOARD_TEST_MARK"
 
+# A test that uses one of these, also through another fixture, starts an agent, a browser or a server.
+SLOW_FIXTURES = {"site", "browser", "shared_etcd", "start_etcd"}
+# The folders with the longest tests run first, so that parallel workers finish together.
+LONGEST_FIRST = ("real", "foreign", "board", "cluster")
 
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: starts an agent, a browser or a server; not in make test-fast")
+
+
+def is_slow(item):
+    if SLOW_FIXTURES.intersection(item.fixturenames):
+        return True
+    if "url" in item.fixturenames and shares_a_fixture(item):  # the address of a module's dashboard
+        return True
+    # Processes that could leak are jobs or servers, except for the plain Pythons that the probe is tried in.
+    return "no_leaks" in item.fixturenames and item.path.parent.name != "probe"
+
+
+def shares_a_fixture(item):
+    """Whether the test uses a fixture that is set up once for its module."""
+    definitions = item._fixtureinfo.name2fixturedefs.values()
+    return any(overrides[-1].scope in ("module", "class") for overrides in definitions)
+
+
+def place_in_the_run(item):
+    folder = item.path.parent.name
+    position = LONGEST_FIRST.index(folder) if folder in LONGEST_FIRST else len(LONGEST_FIRST)
+    is_quick = not (item.get_closest_marker("slow") or shares_a_fixture(item))
+    return is_quick, position
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m and xdist read the marks
 def pytest_collection_modifyitems(items):
-    """Real jobs first and the quick tests last, so that parallel workers finish together."""
-    quick = ("core", "diagnosis", "importers")
-    items.sort(key=lambda item: (item.path.parent.name in quick, item.path.parent.name != "real"))
+    """Marks the slow tests, keeps those that share a fixture on one worker, and puts the quick ones last."""
+    for item in items:
+        if is_slow(item):
+            item.add_marker(pytest.mark.slow)
+        if shares_a_fixture(item):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    items.sort(key=place_in_the_run)
 
 
 def marked_processes(mark):

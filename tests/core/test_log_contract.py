@@ -18,7 +18,7 @@ from tests.stories import Story
 from tests.waiting import wait_for
 
 
-@pytest.fixture(params=["directory", "etcd"])
+@pytest.fixture(params=["directory", pytest.param("etcd", marks=pytest.mark.slow)])
 def source(request):
     if request.param == "directory":
         return "log"
