@@ -5,12 +5,13 @@ import time
 
 from msgspec.structs import replace
 
-from benchmarks.nodes import STEPPER, free_port, rendezvous_store
+from benchmarks.nodes import free_port, rendezvous_store
 from elasticboard import events as ev
 from elasticboard.cli import main
 from elasticboard.events.codec import encode
 from elasticboard.log import open_log
 from elasticboard.state.timeline import lanes
+from tests.cluster.conftest import WORKER, runs
 from tests.cluster.test_etcd_log import add_users
 from tests.real.conftest import trains
 from tests.real.test_incidents import c10d
@@ -27,12 +28,14 @@ def test_every_button_works_through_etcd(site, start_etcd, monkeypatch, capsys):
     add_users(open_log(f"etcd://{cluster.endpoints}").client)
     monkeypatch.setenv("ELASTICBOARD_LOG", f"etcd://root:root-secret@{cluster.endpoints}/jobs")
     monkeypatch.setenv("LOGLEVEL", "INFO")
-    flags = "--nnodes=1:3", "--rdzv-backend=etcd3", f"--rdzv-endpoint={cluster.endpoints}", "--warm-spares"
+    flags = "--nnodes=1:3", "--rdzv-backend=etcd3", f"--rdzv-endpoint={cluster.endpoints}"
     conf = "--rdzv-conf=last_call_timeout=30,user=root,password=root-secret"
-    nodes = [site.start(*flags, conf, f"--board-node={name}", STEPPER, ".") for name in "abc"]
-    round = trains(site.feed, 3)
+    work = {"a": (WORKER, "idle"), "b": ("--warm-spares", WORKER, "step"), "c": (WORKER, "idle")}
+    nodes = [site.start(*flags, conf, f"--board-node={name}", *work[name]) for name in "abc"]
+    trains(site.feed, 3)
+    round = runs(site.feed, 3)
     assert main(["stacks"]) == 0
-    assert "stepper.py" in capsys.readouterr().out
+    assert "worker.py" in capsys.readouterr().out
 
     for command, size in (
         (["scale", "1"], 1),
@@ -41,15 +44,15 @@ def test_every_button_works_through_etcd(site, start_etcd, monkeypatch, capsys):
         (["restart", "a"], 3),
     ):
         assert main(command) == 0
-        round = trains(site.feed, size, round.number)
+        round = runs(site.feed, size, round.number)
         wanted = ["active"] * size + ["parked"] * (3 - size)
         wait_for(lambda wanted=wanted: list(states(site).values()) == wanted, "the rest to be parked")
     assert main(["kill", "a"]) == 0
-    round = trains(site.feed, 2, round.number)
+    round = runs(site.feed, 2, round.number)
     assert (main(["scale", "3"]), main(["restart", "a"])) == (1, 1)
     assert "Only its scheduler" in capsys.readouterr().err
     assert main(["drain", "b"]) == 0
-    trains(site.feed, 1, round.number)
+    runs(site.feed, 1, round.number)
     (site.folder / "stop").touch()
     assert site.exit_codes(*nodes) == [-signal.SIGKILL, 0, 0]
     moment = site.moment
@@ -61,13 +64,13 @@ def test_every_button_works_through_etcd(site, start_etcd, monkeypatch, capsys):
 
 
 def test_forged_lines_do_nothing_and_a_parked_host_ends_with_its_job(site):
-    flags = *c10d(free_port(), "1:2", "last_call_timeout=30"), STEPPER, "."
+    flags = *c10d(free_port(), "1:2", "last_call_timeout=30"), WORKER, "reduce"
     site.start("--board-node=z", *flags)
     wait_for(lambda: site.moment.job.all(ev.RendezvousWaiting), "the host to be up")
     site.start("--board-node=a", *flags)
-    feed, first = site.feed, trains(site.feed, 2)
+    feed, first = site.feed, runs(site.feed, 2)
     applied = feed.run("restart", origin="test").command
-    second = trains(feed, 2, first.number)
+    second = runs(feed, 2, first.number)
 
     stop = ev.Command("x", "stop", time.time() + 20, second.number, job=feed.job_id)
     forged = [
@@ -84,7 +87,7 @@ def test_forged_lines_do_nothing_and_a_parked_host_ends_with_its_job(site):
         file.write(encode(stop).replace(b'"stop"', b'"rm -r ."') + b"\n")
     (folder / "x.events.jsonl").write_bytes(encode(stop) + b"\n")
     assert feed.run("scale", count=1, origin="test").detail == "Parking z."
-    assert trains(feed, 1, second.number).number == second.number + 1
+    assert runs(feed, 1, second.number).number == second.number + 1
     done = [result.command.verb for result in site.moment.job.all(ev.CommandResult) if result.done]
     assert (done, states(site)) == (["restart", "scale"], {"a": "active", "z": "parked"})
     (site.folder / "stop").touch()

@@ -10,7 +10,6 @@ import yaml
 from agent_plugin.run import parse
 from elasticboard.cli import main
 from elasticboard.log import open_log
-from elasticboard.scenarios import SCENARIOS
 from tests.cluster.hosts import need_root
 from tests.cluster.slurm import PROGRAMS, Slurm
 from tests.real.conftest import finds
@@ -31,7 +30,13 @@ def slurm(site):
 
 
 def test_a_hang_under_slurm_is_diagnosed_from_the_login_side(site, slurm, capsys):
-    script = SCENARIOS["nan_skip"].path
+    script = site.script("""
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        if dist.get_rank() == 1:
+            dist.all_reduce(torch.ones(1))
+        dist.barrier()
+    """)
     number = slurm.run("sbatch", "--parsable", "--job-name=my model", RECIPES / "train.sbatch", script)
     finds(site.feed, "collective_mismatch")
     assert main(["diagnose", "--json", "--job", f"my-model-{number}"]) == 1

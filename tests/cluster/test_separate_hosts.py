@@ -4,19 +4,21 @@ import itertools
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
-from benchmarks.nodes import ELASTICBOARD, STEPPER, rendezvous_store, steps
+from benchmarks.nodes import ELASTICBOARD, rendezvous_store
 from elasticboard import events as ev
 from elasticboard.feed import Feed
 from elasticboard.scenarios import SCENARIOS
+from tests.cluster.conftest import WORKER, runs
 from tests.cluster.hosts import Network, need_root
 from tests.real.conftest import finds, trains
 from tests.real.test_incidents import c10d
 from tests.waiting import wait_for
 
-OUTAGE = 30  # seconds
+OUTAGE = 18  # seconds; longer than any default that could expel a node, of which the longest is 15
 
 # An agent on a host whose clock is wrong, for the log and for torch's rendezvous.
 SKEWED = """
@@ -56,6 +58,21 @@ class Exported:
         return Feed.open(wait_for(exported, "an export")).refresh()
 
 
+def saves_on_disk():
+    return len(list(Path().glob("step-*.pt")))
+
+
+def logs_further_saves(feed):
+    """The job, once its log has the saves of some seconds from now."""
+    wanted = saves_on_disk() + 6
+
+    def caught_up():
+        job = feed.refresh().job
+        return len(job.all(ev.CheckpointBegan)) >= wanted and job
+
+    return wait_for(caught_up, f"{wanted} saves in the log")
+
+
 @pytest.mark.timeout(400)
 def test_a_dead_member_an_outage_and_a_partition(network, start_etcd, site):
     cluster = start_etcd(3, host=network.address, within=network.switch.within)
@@ -63,32 +80,32 @@ def test_a_dead_member_an_outage_and_a_partition(network, start_etcd, site):
     flags = "--nnodes=2:3", "--rdzv-backend=etcd3", f"--rdzv-endpoint={cluster.endpoints}"
     for host in map(network.add, ("ann", "bob", "cat")):
         site.start(
-            *(*flags, "--rdzv-conf=last_call_timeout=30", f"--local-addr={host.address}", STEPPER, "."),
+            *(*flags, "--rdzv-conf=last_call_timeout=30", f"--local-addr={host.address}", WORKER, "reduce"),
             launcher=(*host.within, *ELASTICBOARD),
             env={"GLOO_SOCKET_IFNAME": "eth0", "ELASTICBOARD_LOG": source},
         )
     feed = Exported(network.switch, source)
-    first = trains(feed, 3)
+    first = runs(feed, 3)
     assert sorted(first.members) == ["ann", "bob", "cat"]
 
     cluster.kill(0)  # the one that all are talking to
-    trains(feed, 3, steps=len(steps(site.folder)) + 100)
+    logs_further_saves(feed)
     cluster.kill()
-    before = len(steps(site.folder))
+    before = saves_on_disk()
     time.sleep(OUTAGE)
-    after = len(steps(site.folder))
+    after = saves_on_disk()
     cluster.start()
-    assert after > before + 20
-    assert trains(feed, 3, steps=after + 100).number == first.number
-    job = feed.refresh().job
-    saves = [save.began.step for save in job.round.saves()]
-    assert (saves, saves[-1] > after, job.dropped) == (list(range(10, saves[-1] + 1, 10)), True, 0)
+    assert after > before + 2
+    job = logs_further_saves(feed)
+    saves = [Path(save.path).name for save in job.all(ev.CheckpointBegan)]
+    assert saves == [f"step-{10 * count}.pt" for count in range(1, len(saves) + 1)]
+    assert (job.round_number, job.dropped) == (first.number, 0)
 
     network.cut_off(victim := network.hosts[0])
-    second = trains(feed, 2, first.number)
+    second = runs(feed, 2, first.number)
     assert (finds(feed, "node_lost").nodes, victim.name in second.members) == ([victim.name], False)
     network.heal()
-    trains(feed, 3, second.number)
+    runs(feed, 3, second.number)
     (site.folder / "stop").touch()
     assert site.exit_codes() == [0, 0, 0]
     moment = feed.refresh()
