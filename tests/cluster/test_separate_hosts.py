@@ -65,6 +65,7 @@ def saves_on_disk():
 def logs_further_saves(feed):
     """The job, once its log has the saves of some seconds from now."""
     wanted = saves_on_disk() + 6
+    wait_for(lambda: saves_on_disk() >= wanted, "further saves")
 
     def caught_up():
         job = feed.refresh().job

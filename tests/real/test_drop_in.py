@@ -43,24 +43,11 @@ def seen(node):
 @pytest.mark.parametrize(
     ("args", "env", "lines"),
     [
-        (
-            [
-                "--standalone",
-                "--nproc_per_node=2",
-                "--role=trainer",
-                "report.py",
-                "--b",
-                "a b",
-                "--on-hang=x",
-            ],
-            {},
-            4,
-        ),
         (["-m", "report", "x"], {"PET_NPROC_PER_NODE": "2", "PET_MAX_RESTARTS": "5", "PET_TEE": "1"}, 4),
         (["--no-python", "--nproc-per-node=2", "sh", "-c", 'echo SEEN $RANK "$0"', "word"], {}, 2),
         (["--run-path", "report.py"], {}, 2),
     ],
-    ids=["standalone", "module and PET variables", "no python", "run path"],
+    ids=["module and PET variables", "no python", "run path"],
 )
 def test_workers_see_the_same(site, args, env, lines):
     site.script(REPORT, "report.py")
@@ -69,10 +56,10 @@ def test_workers_see_the_same(site, args, env, lines):
     assert (seen(ours), len(seen(ours))) == (seen(theirs), lines)
 
 
-def test_redirects_and_tee_write_the_same_files(site):
-    nodes = both(
-        site, "--nproc-per-node=2", "--log-dir={}", "--redirects=0:3", "--tee=1:2", site.script(REPORT)
-    )
+def test_standalone_workers_see_the_same_and_redirects_and_tee_write_the_same_files(site):
+    flags = "--standalone", "--nproc_per_node=2", "--role=trainer"
+    outputs = "--log-dir={}", "--redirects=0:3", "--tee=1:2"
+    nodes = both(site, *flags, *outputs, site.script(REPORT), "--b", "a b", "--on-hang=x")
     assert site.exit_codes() == [0, 0]
     files = [
         {
@@ -82,6 +69,7 @@ def test_redirects_and_tee_write_the_same_files(site):
         for name in ("theirs", "ours")
     ]
     assert (files[1], len(files[1]), seen(nodes[1])) == (files[0], 3, seen(nodes[0]))
+    assert (len(seen(nodes[1])), "".join(files[1].values()).count("SEEN")) == (2, 3)
 
 
 def test_failures_give_the_same_exit_code_restarts_and_error_file(site):
@@ -131,10 +119,12 @@ def test_a_warm_spare_sees_what_a_cold_worker_sees(site):
     site.script(
         REPORT
         + """
-    import time, torch
-    torch.optim.SGD([torch.ones(1)]).step()
-    while seen["TORCHELASTIC_RESTART_COUNT"] == "0":
-        sys.exit(3) if os.path.exists("fail") else time.sleep(0.05)
+    if seen["TORCHELASTIC_RESTART_COUNT"] == "0":
+        import time, torch
+        torch.optim.SGD([torch.ones(1)]).step()  # spares start after the first step
+        while not os.path.exists("fail"):
+            time.sleep(0.05)
+        sys.exit(3)
     """,
         "report.py",
     )
