@@ -3,15 +3,19 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0
 PYTEST := $(BIN)/python -m pytest --dist=loadgroup --no-loadscope-reorder
-WORKERS ?= 2
+# One more than two cores can keep busy, since real jobs spend much of their time waiting.
+WORKERS ?= 3
+# Over a third of the installed source, which no test imports.
+NOT_IMPORTED := /tests/|/transformers/models/(?!auto/|gpt2/)|/debugpy/
 
 .PHONY: demo test test-fast record compiled lint programs browser servers
 
 demo: .venv/.installed
 	$(BIN)/elasticboard demo $(SCENARIO)
 
-test: compiled
+test: | $(BIN)/python
 	@$(MAKE) --no-print-directory --jobs=2 lint programs
+	@$(MAKE) --no-print-directory browser compiled
 	$(PYTEST) --numprocesses=$(WORKERS) $(ARGS)
 
 test-fast: compiled
@@ -30,14 +34,15 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# In turn, since both may need apt.
-programs:
-	@MAKEFLAGS= $(MAKE) --no-print-directory browser servers
+# What apt can install while pip runs.
+programs: | $(BIN)/python
+	@bash .ci/install-browser --without-playwright
+	@bash .ci/install-servers
 
 browser: .venv/.installed-dev
 	@bash .ci/install-browser
 
-servers: .venv/.installed-dev
+servers: | $(BIN)/python
 	@bash .ci/install-servers
 
 $(BIN)/python:
@@ -49,5 +54,5 @@ $(BIN)/python:
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
 	$(PIP) --no-compile --editable '.[dev]'
-	@$(COMPILE) .venv/lib || true  # on all cores; a few packages ship files that do not compile
+	@$(COMPILE) -x '$(NOT_IMPORTED)' .venv/lib || true  # a few packages ship files that do not compile
 	@touch .venv/.installed $@

@@ -13,7 +13,7 @@ MARK = "ELASTICBOARD_TEST_MARK"
 # A test that uses one of these, also through another fixture, starts an agent, a browser or a server.
 SLOW_FIXTURES = {"site", "browser", "shared_etcd", "start_etcd"}
 # The folders with the longest tests run first, so that parallel workers finish together.
-LONGEST_FIRST = ("real", "foreign", "board", "cluster")
+LONGEST_FIRST = ("board", "real", "cluster", "foreign")
 
 
 def pytest_configure(config):
