@@ -17,12 +17,13 @@ from agent_plugin.membership import Cause, Decision, JobOver, Membership, Report
 from agent_plugin.monitor import NodeMonitor
 from agent_plugin.reporter import Reporter
 from agent_plugin.spares import Spares
+from agent_plugin.stopping import Grace
 from agent_plugin.workers import Workers
 from elasticboard.events import JobEnded, Outcome, RoundEnded, RoundStarted
 from elasticboard.log import Recorder
 from elasticboard.reaper import Reaper
 
-STOP_GRACE = 5  # seconds from SIGTERM to SIGKILL after a fault; a blocked worker never runs its handler
+DEFAULT_SHUTDOWN_TIMEOUT = 30  # seconds, as in torch
 SIGNAL_SPREAD = 0.3  # seconds; a scheduler that ends one node is often about to end them all
 _OUTCOMES: dict[str, Outcome] = {"succeed": "succeeded", "fail": "failed", "stop": "stopped"}
 
@@ -130,7 +131,17 @@ class BoardAgent(LocalElasticAgent):
         pids = super()._start_workers(worker_group)
         assert self._pcontext
         ranks = [worker.global_rank for worker in worker_group.workers]
-        self._workers = Workers(self._pcontext, ranks, warm, node.monitor, node.recorder, node.reaper)
+        grace = Grace(self._grace, may_shorten=not node.chosen_grace)
+        self._workers = Workers(
+            self._pcontext,
+            ranks,
+            warm,
+            node.monitor,
+            node.recorder,
+            node.reaper,
+            self.membership.vitals,
+            grace,
+        )
         return pids
 
     def _keep_last_output(self) -> None:
@@ -216,25 +227,21 @@ class BoardAgent(LocalElasticAgent):
         planned = decision.reason in ("node_joined", "node_left", "command")
         # It was frozen or cut off, and the job has moved on without it.
         replaced = session.rank in decision.gone and not self.membership.parked
-        if decision.action != "fail" and not replaced:
+        workers.planned = planned
+        if (planned or decision.action != "fail") and not replaced:
             workers.let_saves_finish(collective=planned and not decision.gone)
         workers.note_exits()
         if workers.failed and not (self._result and self._result.is_failed()):
-            workers.grace = self._grace(planned)
             self._result = self._monitor_workers(self._worker_group)  # collects the error files
-        self._end_workers(signal.SIGKILL if replaced else signal.SIGTERM, planned)
+        torch_compat.shut_down(self, signal.SIGKILL if replaced else signal.SIGTERM, self._grace)
         self._worker_group.state = WorkerState.STOPPED
         if decision.action == "restart":
             self._node.reporter.end_round(speak=_is_speaker(session, decision))
 
-    def _end_workers(self, death_sig: signal.Signals, planned: bool) -> None:
-        if self._workers:
-            self._workers.grace = self._grace(planned)
-        torch_compat.shut_down(self, death_sig, self._grace(planned))
-
-    def _grace(self, planned: bool) -> int:
-        chosen: int = getattr(self, "_shutdown_timeout", 30)
-        return chosen if planned or self._node.chosen_grace else min(chosen, STOP_GRACE)
+    @property
+    def _grace(self) -> int:
+        """Seconds from the signal that stops a worker to SIGKILL. Older versions of torch have no setting."""
+        return getattr(self, "_shutdown_timeout", DEFAULT_SHUTDOWN_TIMEOUT)
 
     def _finish(self, session: Session, decision: Decision) -> RunResult:
         speaker = _is_speaker(session, decision)
@@ -254,6 +261,8 @@ class BoardAgent(LocalElasticAgent):
     def _leave(self, why: str, death_sig: signal.Signals) -> None:
         """Go without closing the rendezvous, and say so, so that nobody waits for a heartbeat."""
         name, session = self._node.recorder.node, self.membership.session
+        if self._workers:
+            self._workers.planned = True
         try:
             if self._workers and self._node.drained:  # first, or the others would load half a file
                 self._workers.let_saves_finish(collective=not (session and session.cause))
@@ -263,7 +272,7 @@ class BoardAgent(LocalElasticAgent):
                 session.end(Cause("node_left", f"{name} left: {why}"))
                 session.report(Report(name, "left", why))
         try:
-            self._end_workers(death_sig, planned=True)
+            torch_compat.shut_down(self, death_sig, self._grace)
         finally:
             self.membership.depart(close=False)
 

@@ -25,7 +25,7 @@ from agent_plugin.commands import Commands
 from agent_plugin.environment import recorded
 from agent_plugin.flags import add_shared
 from agent_plugin.identity import JobIdentity, launch_key, node_name, scheduled_name
-from agent_plugin.membership import Membership
+from agent_plugin.membership import Membership, Vitals
 from agent_plugin.membership.connect import is_loopback
 from agent_plugin.monitor import NodeMonitor
 from agent_plugin.moved import Unsupported
@@ -136,7 +136,9 @@ class _Launch:
         )
         Commands(self.node)
         self._handle_signals(self.node)
-        return Membership(params, args.max_restarts, recorder, self.identity)
+        return Membership(
+            params, args.max_restarts, recorder, self.identity, Vitals(lambda: monitor.completed)
+        )
 
     def _handle_signals(self, node: Node) -> None:
         """torch installs its handlers with the first workers; a node that is still waiting needs them too."""
@@ -202,6 +204,8 @@ def _last_words(node: Node, exited: NodeExited) -> None:
         warn(f"The job failed. {node.end.cause}")
     if node.spares:
         node.spares.close()
+    if node.agent:
+        node.agent.membership.vitals.close()
     node.recorder.close()
     node.reaper.close()
 

@@ -1,6 +1,7 @@
 """One round's worker processes on this node: noting their exits, and stopping them with evidence."""
 
 import contextlib
+import logging
 import os
 import signal
 import socket
@@ -11,9 +12,10 @@ import psutil
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
 from torch.distributed.elastic.multiprocessing import PContext
 
-from agent_plugin.membership import Report
+from agent_plugin.membership import Report, Vitals
 from agent_plugin.monitor import EVIDENCE_DEADLINE, NodeMonitor
-from agent_plugin.monitor.outside import is_alive
+from agent_plugin.stopping import Grace, signal_group, wait_for_groups
+from agent_plugin.stopwatch import Stopwatch
 from agent_plugin.torch_compat import exit_codes
 from elasticboard.diagnosis import is_effect
 from elasticboard.events import WorkerExited, WorkerStarted
@@ -22,6 +24,13 @@ from elasticboard.reaper import Reaper
 
 FLUSH_DEADLINE = 0.5  # seconds for snapshots to reach the log
 SAVE_GRACE = 10.0  # seconds for a save to finish before a restart; cutting it could cost the checkpoint
+_logger = logging.getLogger(PContext.__module__)  # tools look for torchrun's line about the signal
+
+
+def _kill_group(pid: int) -> None:
+    """Kills what a worker has left behind, such as DataLoader children, which would hold on to GPUs."""
+    with contextlib.suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
 
 
 class Workers:
@@ -33,6 +42,8 @@ class Workers:
         monitor: NodeMonitor,
         recorder: Recorder,
         reaper: Reaper,
+        vitals: Vitals,
+        grace: Grace,
     ) -> None:
         self._context = context
         self._ranks = ranks
@@ -40,10 +51,15 @@ class Workers:
         self._recorder = recorder
         self._exits: dict[int, WorkerExited] = {}
         self._evidence_taken = False
-        self.grace: int | None = None  # seconds, in place of torch's 30 where torch itself stops them
+        self._grace = grace
+        self._signalled: set[tuple[int, signal.Signals]] = set()  # by pid
+        self._bereft: set[int] = set()  # process groups whose worker has died of somebody else's SIGTERM
+        self.planned = False  # they are stopped for a reason other than a fault
         self.pids = dict(context.pids())
         self._reaper = reaper
         reaper.watch(self.pids.values())
+        self._vitals = vitals
+        vitals.vouch_for(recorder.round, self.pids.values())
         for local, pid in self.pids.items():
             outputs = (context.stdouts[local], context.stderrs[local])
             monitor.started(ranks[local], pid, tuple(path for path in outputs if path and path != os.devnull))
@@ -71,10 +87,12 @@ class Workers:
         rank = self._ranks[local]
         plain = WorkerExited(rank, self.pids[local], code, stopped=stopped)
         self._exits[local] = self._monitor.exited(rank, code, stopped) or plain
-        if code or stopped:  # what it left behind, such as DataLoader children, would hold on to GPUs
-            with contextlib.suppress(OSError):
-                os.killpg(self.pids[local], signal.SIGKILL)
-        self._reaper.watch(pid for other, pid in self.pids.items() if other not in self._exits)
+        if code == -signal.SIGTERM and not stopped:
+            self._bereft.add(self.pids[local])  # a scheduler signals the Python below a wrapper script too
+        elif code or stopped:
+            _kill_group(self.pids[local])
+        self._reaper.watch([*self._running(), *self._bereft])
+        self._vitals.vouch_for(0 if self.failed or stopped else self._recorder.round, self._running())
 
     @property
     def failed(self) -> bool:
@@ -101,33 +119,43 @@ class Workers:
 
     def let_saves_finish(self, collective: bool) -> None:
         """A `collective` save can only finish while every rank is still there."""
-        deadline = time.monotonic() + SAVE_GRACE
-        while self._monitor.saving(collective) and time.monotonic() < deadline:
+        waited = Stopwatch()
+        while self._monitor.saving(collective) and waited.elapsed < SAVE_GRACE:
             time.sleep(0.02)
             self.note_exits()
 
-    def _family(self) -> list[psutil.Process]:
-        """The live workers' descendants that a signal to their process groups reaches."""
-        found = []
-        for local, pid in self.pids.items():
-            with contextlib.suppress(psutil.Error, OSError):
-                below = psutil.Process(pid).children(recursive=True) if local not in self._exits else []
-                found += [child for child in below if os.getpgid(child.pid) == pid]
-        return found
+    def _running(self) -> list[int]:
+        return [pid for local, pid in self.pids.items() if local not in self._exits]
+
+    def _signal_once(self, number: signal.Signals) -> None:
+        """Many scripts take a second signal as the order to quit without saving."""
+        for pid in self._running():
+            if (pid, number) in self._signalled:
+                continue
+            self._signalled.add((pid, number))
+            _logger.warning("Sending process %s closing signal %s", pid, number.name)
+            stopped = False
+            with contextlib.suppress(psutil.Error):
+                stopped = psutil.Process(pid).status() == psutil.STATUS_STOPPED
+            # A stopped process would sit on any other signal for the whole grace.
+            signal_group(pid, signal.SIGKILL if stopped else number)
+
+    def _grace_is_over(self, waited: float) -> bool:
+        return self._grace.is_over(waited, self.planned, self._monitor.blocked_for(waited))
 
     def _close_with_evidence(self, death_sig: signal.Signals | None = None, timeout: int = 30) -> None:
-        self.note_exits()
-        if len(self._exits) < len(self.pids) and (self.failed or self._monitor.troubled):
-            self.take_evidence()
+        """Stops the workers. A signal to the agent can interrupt this, and then it is called again."""
+        if not self._signalled:
+            self.note_exits()
+            if self._running() and (self.failed or self._monitor.troubled):
+                self.take_evidence()
         self._monitor.stopping()
-        for local, pid in self.pids.items():
-            with contextlib.suppress(psutil.Error):
-                if local not in self._exits and psutil.Process(pid).status() == psutil.STATUS_STOPPED:
-                    os.kill(pid, signal.SIGKILL)  # it would sit on any other signal for the whole time-out
-        grace = timeout if self.grace is None else min(timeout, self.grace)
-        deadline, family = time.monotonic() + grace, self._family()
-        self._close(death_sig, grace)
-        # A wrapper script dies at once, while the Python below it may be saving its state.
-        while any(map(is_alive, family)) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        if self._running():
+            self._vitals.vouch_for(0, ())
+        self._signal_once(death_sig or signal.SIGTERM)
+        wait_for_groups({*self._running(), *(self._bereft if self.planned else ())}, self._grace_is_over)
+        self._close(signal.SIGKILL, timeout)
         self.note_exits(stopped=True)
+        while self._bereft:
+            _kill_group(self._bereft.pop())
+        self._reaper.watch(self._running())

@@ -6,5 +6,6 @@ All of it goes through the rendezvous store and none through the log, which may 
 from agent_plugin.membership.decision import Cause, Decision, Report
 from agent_plugin.membership.handler import JobOver, Membership
 from agent_plugin.membership.session import RoundOver, Session
+from agent_plugin.membership.vitals import Vitals
 
-__all__ = ["Cause", "Decision", "JobOver", "Membership", "Report", "RoundOver", "Session"]
+__all__ = ["Cause", "Decision", "JobOver", "Membership", "Report", "RoundOver", "Session", "Vitals"]

@@ -24,6 +24,7 @@ class Report(Struct, frozen=True):
     failure: str = ""  # of one of its workers
     primary: bool = False  # that failure is no mere effect of a peer's
     witness: str = ""  # makes two watchers' reports differ, so that only one counts as the first
+    trained_on: bool = False  # it is lost for its agent's silence, in which its workers went on
 
 
 class Decision(Struct, frozen=True):
@@ -49,10 +50,15 @@ def decide(cause: Cause, reports: list[Report], budget: Budget | None) -> Decisi
     if reason == "worker_failed":
         failures = [report for report in reports if report.failure]
         detail = min(failures, key=lambda report: not report.primary).failure if failures else detail
-    if gone and action == "restart":
+    absent = [reports[index] for index in gone]
+    failed_by_itself = reason == "worker_failed" and any(report.primary for report in reports)
+    if failed_by_itself or reason not in ("worker_failed", "node_lost"):
+        # The round would have gone on without that agent, so it is left behind but is not the cause.
+        absent = [report for report in absent if not report.trained_on]
+    if absent and action == "restart":
         # A lost node shows first as a connection error in its peers' workers. It is still the cause.
-        lost = [reports[index] for index in gone if reports[index].state == "lost"]
-        first = (lost or [reports[gone[0]]])[0]
+        lost = [report for report in absent if report.state == "lost"]
+        first = (lost or absent)[0]
         reason = "node_lost" if lost else "node_left"
         detail = f"{first.node} {'was lost' if lost else 'left'}: {first.detail}"
         detail += f" ({len(gone)} nodes are gone)" if len(gone) > 1 else ""

@@ -38,6 +38,8 @@ from agent_plugin.membership.patience import STEP, briefly, patiently
 from agent_plugin.membership.records import STORE_ERRORS
 from agent_plugin.membership.session import RoundOver, RoundStore, Session
 from agent_plugin.membership.timing import tune
+from agent_plugin.membership.vitals import Vitals
+from agent_plugin.stopwatch import Stopwatch
 from elasticboard.events import JobEnded, RendezvousWaiting
 from elasticboard.events.text import format_duration
 from elasticboard.log import Recorder
@@ -60,7 +62,12 @@ class _StoreLost(Exception):
 
 class Membership(RendezvousHandler):
     def __init__(
-        self, params: RendezvousParameters, max_restarts: int, recorder: Recorder, identity: JobIdentity
+        self,
+        params: RendezvousParameters,
+        max_restarts: int,
+        recorder: Recorder,
+        identity: JobIdentity,
+        vitals: Vitals,
     ) -> None:
         self._params = params
         self._timing = tune(params)
@@ -69,6 +76,7 @@ class Membership(RendezvousHandler):
         )
         self._recorder = recorder
         self._identity = identity
+        self.vitals = vitals
         self._store_address = store_address(params)
         self._bell: Doorbell | None = None
         self._link: Link | None = None
@@ -76,7 +84,7 @@ class Membership(RendezvousHandler):
         self._expected: Collection[str] | int = ()
         self._worker_store: TCPStore | None = None
         self._notices = Notices(recorder)
-        self._outage = Outage(self._timing, recorder)
+        self._outage = Outage(self._timing, vitals, recorder)
         self._may_host = True
         self._cancelled = False
         self.session: Session | None = None
@@ -116,9 +124,11 @@ class Membership(RendezvousHandler):
     def look_after(self, session: Session) -> None:
         """Without a store there is no roll call, so every survivor comes to the same decision alone."""
         link = self._link
-        if session.decision or not (trouble := self._outage.look(link)) or not link:
+        if session.decision or not link:
             return
-        if decision := self._outage.decide_alone(session, trouble, bool(link.broken)):
+        trouble = self._outage.look(link)
+        self._outage.watch_host(session)
+        if trouble and (decision := self._outage.decide_alone(session, trouble, bool(link.broken))):
             session.conclude(decision)
             self.remember(session)
             self._drop_link()
@@ -190,7 +200,7 @@ class Membership(RendezvousHandler):
         self.session = session = link.open_session(self._take_seat(link))
         store = RoundStore(session, self._timing.poll)
         memory = self._memory or roster.Memory(self._identity.proposal())
-        me = roster.Member(self._recorder.node, os.getpid(), link.is_host, memory)
+        me = roster.Member(self._recorder.node, os.getpid(), link.is_host, memory, self.vitals.address)
         told = session.roster = roster.exchange(
             session, store, link.records, me, self._budget, self._open_master
         )
@@ -204,7 +214,7 @@ class Membership(RendezvousHandler):
 
     def _connect(self) -> Link:
         patience = self._timing.silence if self._outage.was_frozen else self._timing.join
-        since, delay = time.monotonic(), STEP
+        stopwatch, delay = Stopwatch(), STEP
         if self._memory:
             self._notices.tell(RendezvousWaiting("store", self._params.endpoint, detail="it was lost"))
         while True:
@@ -212,15 +222,17 @@ class Membership(RendezvousHandler):
                 link = self._open_link()
                 break
             except NotYet as reason:
-                if self._cancelled or time.monotonic() - since > patience:
-                    waited = format_duration(time.monotonic() - since)
+                if self._cancelled or stopwatch.elapsed > patience:
+                    waited = format_duration(stopwatch.elapsed)
                     raise RendezvousTimeoutError(
                         f"Gave up after {waited} on the rendezvous host {self._params.endpoint}: {reason}."
                     ) from None
                 self._notices.tell(RendezvousWaiting("store", self._params.endpoint, detail=str(reason)))
                 time.sleep(delay := min(2 * delay, max(0.5, self._timing.poll)))
-        if link.records.get("end", JobEnded) and not self._memory:
+        if (end := link.records.get("end", JobEnded)) and not self._memory:
             link.close()
+            if self._params.get("live_nodes_key"):  # its launcher has started it for this very job
+                raise JobOver(end)
             raise RendezvousClosedError(
                 f"The job with --rdzv-id={self._params.run_id} has ended. Use a new id."
             )
@@ -234,23 +246,30 @@ class Membership(RendezvousHandler):
     def _open_link(self) -> Link:
         connection = connect(self._params, self._may_host and not self._outage.was_frozen, bool(self._memory))
         one_host = is_loopback(self._params.local_addr)
-        self._bell = self._bell or Doorbell(self._params.local_addr or own_address(self._params))
-        link = Link(connection, self._params.run_id, self._timing, self._bell, one_host, self._recorder)
+        if not self._bell:
+            address = self._params.local_addr or own_address(self._params)
+            self._bell = Doorbell(address)
+            if self._params.max_nodes > 1:
+                self.vitals.start_responder(address)
+        link = Link(
+            connection, self._params.run_id, self._timing, self._bell, self.vitals, one_host, self._recorder
+        )
         if link.records.get(_CLOSING, bool):
             link.close()
             raise NotYet("its node is shutting down")
         return link
 
     def _take_seat(self, link: Link) -> Seats:
-        deadline = time.monotonic() + self._timing.join
+        waited = Stopwatch()
         while not self._cancelled and link is self._link:
             if link.records.get(_CLOSING, bool):
                 raise _StoreLost
             if self.parked:
                 self._stay_parked(link)
-                deadline = time.monotonic() + self._timing.join
+                waited = Stopwatch()
                 continue
             self._evict_the_dead(link)
+            deadline = time.monotonic() + self._timing.join - waited.elapsed
             try:
                 step = link.backend.advance(deadline, self._expected)
             except (RendezvousClosedError, RendezvousGracefulExitError):
@@ -258,6 +277,8 @@ class Membership(RendezvousHandler):
                     raise JobOver(end) from None
                 raise
             except RendezvousTimeoutError:
+                if waited.elapsed < self._timing.join:  # it was suspended in that very call
+                    continue
                 state = latest.describe() if (latest := self._notices.latest) else "No round formed"
                 raise RendezvousTimeoutError(
                     f"Gave up after {format_duration(self._timing.join)}. {state}."
@@ -267,7 +288,7 @@ class Membership(RendezvousHandler):
             link.others = step.others
             self._notices.tell(step.event)
             if step.event.awaiting == "vacancy":
-                deadline = time.monotonic() + self._timing.join
+                waited = Stopwatch()
             long_wait = self._notices.waited > TELL_AFTER
             time.sleep(2 * self._timing.idle_poll if long_wait else self._timing.poll)
         raise RoundOver
@@ -283,7 +304,7 @@ class Membership(RendezvousHandler):
         """A parked node that hosts the store goes on doing so."""
         link.backend.leave()
         link.records.put(_PARKING, True)
-        self._may_host, accompanied = False, time.monotonic()
+        self._may_host, alone = False, Stopwatch()
         self._notices.tell(RendezvousWaiting("parked"))
         while self.parked and not self._cancelled and link is self._link:
             if end := link.records.get("end", JobEnded):
@@ -292,8 +313,8 @@ class Membership(RendezvousHandler):
             self._evict_the_dead(link)
             link.others = link.backend.everyone()
             if link.others:
-                accompanied = time.monotonic()
-            elif time.monotonic() - accompanied > self._timing.join:
+                alone = Stopwatch()
+            elif alone.elapsed > self._timing.join:
                 waited = format_duration(self._timing.join)
                 raise RendezvousTimeoutError(f"Gave up while parked: the job has had no node for {waited}.")
             time.sleep(3 * self._timing.idle_poll)

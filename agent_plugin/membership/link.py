@@ -1,8 +1,11 @@
 """One connection to the rendezvous store, and the thread that keeps in touch through it."""
 
+import contextlib
 import os
 import threading
 import time
+
+from torch.distributed.elastic.rendezvous import RendezvousError
 
 from agent_plugin.membership.backends import Seats
 from agent_plugin.membership.connect import Connection
@@ -11,6 +14,7 @@ from agent_plugin.membership.liveness import Card, Doorbell, Liveness, Loss
 from agent_plugin.membership.records import STORE_ERRORS, Records
 from agent_plugin.membership.session import Session
 from agent_plugin.membership.timing import Timing
+from agent_plugin.membership.vitals import Vitals
 from elasticboard.events import NodeLost
 from elasticboard.log import Recorder
 
@@ -24,6 +28,7 @@ class Link:
         run_id: str,
         timing: Timing,
         bell: Doorbell,
+        vitals: Vitals,
         one_host: bool,
         recorder: Recorder,
     ) -> None:
@@ -37,15 +42,14 @@ class Link:
         self.heard = time.monotonic()
         self._timing = timing
         self._recorder = recorder
-        self._liveness = Liveness(self.records, self.backend.id, timing, bell, one_host)
+        self._liveness = Liveness(self.records, self.backend.id, timing, bell, vitals, one_host)
         self._lost: set[str] = set()  # in this session
         self._retired: set[str] = set()
         self._looked = 0.0
         self._wake = threading.Event()
         self._closed = False
-        self.records.put(
-            f"cards/{self.backend.id}", Card(recorder.node, os.getpid(), bell.address, self.is_host)
-        )
+        card = Card(recorder.node, os.getpid(), bell.address, self.is_host, vitals.address)
+        self.records.put(f"cards/{self.backend.id}", card)
         threading.Thread(target=self._run, name="elasticboard-link", daemon=True).start()
 
     def open_session(self, seats: Seats) -> Session:
@@ -73,6 +77,25 @@ class Link:
             self.heard = time.monotonic()
             urgent = session and session.cause and not session.decision
             self._wake.wait(self._timing.poll if urgent else self._timing.idle_poll)
+        with contextlib.suppress(*STORE_ERRORS, RendezvousError):
+            self._tell_woken_host()
+
+    def _tell_woken_host(self) -> None:
+        """The store answers again, after this node has ended the round without its host.
+
+        The host would otherwise wait for this node's heartbeat, and then blame it.
+        """
+        session = self.session
+        if (
+            session
+            and (decision := session.decision)
+            and decision.alone
+            and decision.gone
+            and not self.is_host
+        ):
+            session.records.propose("decision", decision)
+            session.records.propose("cause", Cause(decision.reason, decision.detail))
+            self.backend.retire(session.seats, ())
 
     def _step(self, session: Session | None) -> None:
         if session:
@@ -82,7 +105,7 @@ class Link:
             return
         # A node that died with its work done is missed only if the round has to be repeated.
         gone = self._lost if session.cause else self._lost | self._retired
-        for loss in self._liveness.look(session.seats.ids, gone):
+        for loss in self._liveness.look(session.seats.ids, gone, session.training):
             self._on_loss(session, loss)
         due = time.monotonic() - self._looked >= max(NEWCOMERS_EVERY, self._timing.poll)
         if session.rank == 0 and session.roster and not session.cause and due:

@@ -2,7 +2,8 @@
 
 Each node counts up a key in the store and watches the counters of the next few nodes in a ring, so the
 cost for a node does not grow with the job. That finds a frozen node after `Timing.silence`. A killed
-one is found at once, by a connection to it that the kernel closes and then refuses.
+one is found at once, by a connection to it that the kernel closes and then refuses. One whose
+agent alone is silent is spared: see `vitals`.
 """
 
 import contextlib
@@ -10,12 +11,13 @@ import select
 import socket
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from msgspec import Struct
 
 from agent_plugin.membership.records import Records
 from agent_plugin.membership.timing import Timing
+from agent_plugin.membership.vitals import ASK_AFTER, Address, SilentPeer, Vitals
 
 WATCHED = 2  # successors; doubles with each loss, so that a whole rack is found in a few time-outs
 
@@ -25,6 +27,7 @@ class Card(Struct, frozen=True):
     pid: int
     bell: tuple[str, int] | None
     hosts_store: bool
+    responder: Address | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Loss:
     card: Card | None
     detail: str
     silent_for: float
+    trained_on: bool = False  # its workers were seen to go on after its agent fell silent
+    succeeded: bool = False  # and they have all exited with code 0
 
 
 @dataclass
@@ -42,11 +47,18 @@ class _Peer:
     silent_for: float = 0.0
     rung: bool = False
     line: socket.socket | None = None
+    silent: SilentPeer | None = None
+
+    def stop_asking(self) -> None:
+        if self.silent:
+            self.silent.close()
+        self.silent = None
 
     def hang_up(self) -> None:
         if self.line:
             self.line.close()
         self.line = None
+        self.stop_asking()
 
 
 def _readable(connection: socket.socket) -> bool:
@@ -80,19 +92,27 @@ class Doorbell:
 
 
 class Liveness:
-    def __init__(self, records: Records, id: str, timing: Timing, bell: Doorbell, one_host: bool) -> None:
+    def __init__(
+        self, records: Records, id: str, timing: Timing, bell: Doorbell, vitals: Vitals, one_host: bool
+    ) -> None:
         self._records = records
         self._id = id
         self._timing = timing
         self._bell = bell
+        self._vitals = vitals
         self._one_host = one_host
         self._peers: dict[str, _Peer] = {}
         self._beaten = float("-inf")
 
-    def look(self, ring: Collection[str], gone: Collection[str]) -> list[Loss]:
-        """Beat, and name the watched nodes that are found lost by this look."""
+    def look(self, ring: Collection[str], gone: Collection[str], training: int = 0) -> list[Loss]:
+        """Beat, and name the watched nodes that are found lost by this look.
+
+        `training` is the round whose workers may go on without their agents; 0 when the agents are needed.
+        """
         order = sorted(ring, key=lambda id: (id <= self._id, id))
-        watched = [id for id in order if id != self._id and id not in gone][: WATCHED << min(len(gone), 6)]
+        # A silent node watches nobody, so its watchers look further.
+        count = (WATCHED << min(len(gone), 6)) + sum(bool(peer.silent) for peer in self._peers.values())
+        watched = [id for id in order if id != self._id and id not in gone][:count]
         for id in self._peers.keys() - set(watched):
             self._peers.pop(id).hang_up()
         now = time.monotonic()
@@ -112,13 +132,29 @@ class Liveness:
                 peer.beats = beats
             if self._refuses(id, peer):
                 losses.append(Loss(id, peer.card, "its agent's process is gone", 0.0))
-            elif peer.silent_for >= self._timing.silence:
-                losses.append(
-                    Loss(id, peer.card, f"no heartbeat for {peer.silent_for:.0f} s", peer.silent_for)
-                )
+            elif loss := self._judge_silence(id, peer, training):
+                losses.append(loss)
         for loss in losses:
             self._peers.pop(loss.id).hang_up()
         return losses
+
+    def _judge_silence(self, id: str, peer: _Peer, training: int) -> Loss | None:
+        if peer.silent_for < ASK_AFTER * self._timing.silence:
+            peer.stop_asking()
+            return None
+        if training and peer.card:
+            peer.silent = peer.silent or SilentPeer(peer.card.responder, training, self._vitals, self._timing)
+            peer.silent.look(peer.card.node, peer.silent_for)
+            if peer.silent.reprieve.holds:
+                return None
+        if peer.silent_for < self._timing.silence:
+            return None
+        loss = Loss(id, peer.card, f"no heartbeat for {peer.silent_for:.0f} s", peer.silent_for)
+        if not peer.silent:
+            return loss
+        return replace(
+            loss, trained_on=peer.silent.reprieve.trained_on, succeeded=peer.silent.reprieve.succeeded
+        )
 
     def _refuses(self, id: str, peer: _Peer) -> bool:
         was_open = peer.line is not None

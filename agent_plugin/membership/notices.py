@@ -1,7 +1,6 @@
 """Says whom a node is waiting for: in the log at once, and on stderr when it takes a while."""
 
-import time
-
+from agent_plugin.stopwatch import Stopwatch
 from elasticboard.events import RendezvousWaiting
 from elasticboard.log import Recorder
 from elasticboard.stderr import warn
@@ -14,13 +13,13 @@ class Notices:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._began = time.monotonic()
+        self._stopwatch = Stopwatch()
         self._printed: RendezvousWaiting | None = None
         self.latest: RendezvousWaiting | None = None
 
     @property
     def waited(self) -> float:
-        return time.monotonic() - self._began
+        return self._stopwatch.elapsed
 
     def _is_news(self, waiting: RendezvousWaiting) -> bool:
         if (latest := self.latest) and latest.awaiting == waiting.awaiting == "nodes" and latest != waiting:

@@ -8,6 +8,7 @@ from agent_plugin.membership.decision import Cause, Decision, Report, decide
 from agent_plugin.membership.link import Link
 from agent_plugin.membership.session import Session
 from agent_plugin.membership.timing import Timing
+from agent_plugin.membership.vitals import ASK_AFTER, SilentPeer, Vitals
 from elasticboard.events import NodeLost
 from elasticboard.log import Recorder
 
@@ -15,10 +16,12 @@ PAUSE_NOTICED = 2.0  # seconds; a longer gap between two looks means that this n
 
 
 class Outage:
-    def __init__(self, timing: Timing, recorder: Recorder) -> None:
+    def __init__(self, timing: Timing, vitals: Vitals, recorder: Recorder) -> None:
         self._timing = timing
+        self._vitals = vitals
         self._recorder = recorder
-        self._looked = time.monotonic()
+        self._looked = self._woke = time.monotonic()
+        self._host: SilentPeer | None = None  # the member that hosts the store, while that is silent
         self.lasted = 0.0  # seconds without an answer
         self.was_frozen = False  # this node, for so long that the job may have ended without it
 
@@ -29,27 +32,52 @@ class Outage:
         if not link:
             return ""
         late = now - link.heard > 2 * self._timing.idle_poll + 1
-        self.was_frozen |= late and paused > self._timing.silence
-        self.lasted = self.lasted + min(paused, PAUSE_NOTICED) if late else 0.0
+        if late and paused > self._timing.silence:
+            self.was_frozen, self._woke = True, now
+        elif link.heard > self._woke + PAUSE_NOTICED and link.session and link.session.training:
+            self.was_frozen = False  # the round has gone on
+        if not late:
+            self.lasted = 0.0
+        else:
+            self.lasted += paused if paused < PAUSE_NOTICED else self._timing.beat
         return link.broken or (
             f"no answer for {self.lasted:.0f} s" if self.lasted > self._timing.silence else ""
         )
 
+    def watch_host(self, session: Session) -> None:
+        """Asks after the workers of a silent member that hosts the store. To be called after each `look`."""
+        told = session.roster
+        if self.lasted < ASK_AFTER * self._timing.silence:
+            if self._host:
+                self._host.close()
+            self._host = None
+        elif told and session.training and told.store_host not in (None, session.rank):
+            self._host = self._host or SilentPeer(
+                told.store_responder, told.round, self._vitals, self._timing
+            )
+            self._host.look(told.nodes[told.store_host or 0], self.lasted)
+
     def decide_alone(self, session: Session, trouble: str, broken: bool) -> Decision | None:
-        """None while a store that lives elsewhere may answer again: the workers do not need it."""
+        """None while the store may answer again and the workers, which do not need it, go on."""
         told, hopeless = session.roster, self.lasted > self._timing.join
+        done = session.finished and not session.cause and hopeless
         reports = [Report(name) for name in (told.nodes if told else session.seats.ids)]
         reports[session.rank] = session.own_report or Report(session.node)
         host = told.store_host if told and told.store_host != session.rank else None
-        if told and host is not None:
-            cause = Cause("node_lost")
-            reports[host] = Report(told.nodes[host], "lost", f"it hosts the rendezvous, and {trouble}")
+        reprieve = self._host.reprieve if self._host and not broken else None
+        if reprieve and reprieve.holds and not session.cause:
+            return None
+        if told and host is not None and not (reprieve and reprieve.succeeded and done):
+            trained_on = bool(reprieve and reprieve.trained_on)
+            cause = session.cause if session.cause and trained_on else Cause("node_lost")
+            detail = f"it hosts the rendezvous, and {trouble}"
+            reports[host] = Report(told.nodes[host], "lost", detail, trained_on=trained_on)
             self._recorder.emit(
                 NodeLost(told.nodes[host], told.pids[host], reports[host].detail, self.lasted)
             )
         elif session.cause or not told or broken or hopeless:
             cause = session.cause or Cause("node_lost")
-            if session.finished and not session.cause and hopeless:
+            if done:
                 cause = Cause(
                     "finished", "Its own workers have succeeded; the others cannot be asked", "succeed"
                 )

@@ -1,12 +1,13 @@
 """Waiting for a call that may never return, in a way that signals and doubts can end."""
 
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from torch.distributed.elastic.rendezvous import RendezvousError
+
+from agent_plugin.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -31,10 +32,10 @@ def patiently(call: Callable[[], T], check: Callable[[], object]) -> T:
 
 def briefly(call: Callable[[], T], seconds: float) -> T | None:
     """A courtesy: None if it fails or takes longer."""
-    deadline = time.monotonic() + seconds
+    waited = Stopwatch()
 
     def check() -> None:
-        if time.monotonic() > deadline:
+        if waited.elapsed > seconds:
             raise TimeoutError
 
     try:

@@ -7,6 +7,7 @@ import msgspec
 from agent_plugin.membership.decision import Budget
 from agent_plugin.membership.records import Records
 from agent_plugin.membership.session import Roster, RoundStore, Session
+from agent_plugin.membership.vitals import Address
 
 
 class Memory(msgspec.Struct, frozen=True):
@@ -22,6 +23,7 @@ class Member(msgspec.Struct, frozen=True):
     pid: int
     hosts_store: bool
     memory: Memory
+    responder: Address | None = None
 
 
 def exchange(
@@ -49,6 +51,7 @@ def exchange(
             [member.pid for member in members],
             next((rank for rank, member in enumerate(members) if member.hosts_store), None),
             *open_master(memory.round),
+            next((member.responder for member in members if member.hosts_store), None),
         )
         session.records.put("roster", roster)
     return msgspec.json.decode(store.get("roster"), type=Roster)

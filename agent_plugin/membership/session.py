@@ -16,6 +16,7 @@ from agent_plugin.membership.backends import Seats
 from agent_plugin.membership.decision import Budget, Cause, Decision, Report, decide
 from agent_plugin.membership.liveness import Loss
 from agent_plugin.membership.records import Records
+from agent_plugin.membership.vitals import Address
 
 REPORT_DEADLINE = 15.0  # seconds; then the link answers for an agent that is held up
 RECOUNT_EVERY = 2.0  # seconds; covers a node that died between its answer and counting it
@@ -36,6 +37,7 @@ class Roster(Struct, frozen=True):
     store_host: int | None  # its group rank, if a member hosts the rendezvous
     master_addr: str
     master_port: int
+    store_responder: Address | None = None  # that member's
 
 
 class Session:
@@ -55,6 +57,11 @@ class Session:
         self._notes: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._recounted = 0.0
 
+    @property
+    def training(self) -> int:
+        """The round's number while nobody has a reason to end it, else 0."""
+        return self.roster.round if self.roster and not self.cause else 0
+
     # For the agent, from any thread.
 
     def end(self, cause: Cause) -> None:
@@ -69,7 +76,7 @@ class Session:
     def finish(self) -> None:
         """This node's workers have all succeeded."""
         self.finished = True
-        self._note(self._count_finished)
+        self._note(lambda: self._count_finished(self.rank))
 
     def _note(self, task: Callable[[], object]) -> None:
         self._notes.put(task)
@@ -113,14 +120,20 @@ class Session:
     def lose(self, loss: Loss) -> bool:
         """True for the one watcher whose word it is. A node whose work is done is not missed."""
         rank = self.seats.ids.index(loss.id)
-        if not self.cause and self.records.get(f"finished/{rank}", bool):
+        if not self.cause and loss.succeeded:
+            self._count_finished(rank)
+        if not self.cause and self.records.get(f"finished/{rank}", int) is not None:
             return False
         name = loss.card.node if loss.card else loss.id
         self._learn(self.records.propose("cause", Cause("node_lost", f"{name} was lost: {loss.detail}")))
-        return self._answer(rank, Report(name, "lost", loss.detail, witness=self.node))
+        report = Report(name, "lost", loss.detail, witness=self.node, trained_on=loss.trained_on)
+        return self._answer(rank, report)
 
-    def _count_finished(self) -> None:
-        self.records.put(f"finished/{self.rank}", True)
+    def _count_finished(self, rank: int) -> None:
+        """Counts a node once, whether it says so itself or its watchers do."""
+        key = f"finished/{rank}"
+        if self.records.get(key, int) is not None or self.records.propose(key, self.rank) != self.rank:
+            return
         if self.records.add("finished", 1) == len(self.seats.ids):
             cause = self.records.propose("cause", Cause("finished", demand="succeed"))
             if cause.reason == "finished":  # nobody needs asking

@@ -144,6 +144,17 @@ class NodeMonitor:
         """The live workers' counters of completed collectives, summed. Only a change means anything."""
         return sum(worker.pace.tick.completed for worker in self._live())
 
+    def blocked_for(self, seconds: float) -> bool:
+        """Whether every rank that still runs has waited so long in one collective, with one stack."""
+        now, ended = time.monotonic(), (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+        running = [worker for worker in self._live() if worker.status() not in ended]
+        return bool(running) and all(
+            worker.pace.tick.waiting
+            and not worker.silent(now)
+            and now - max(worker.pace.moved, worker.pace.stack_changed) >= seconds
+            for worker in running
+        )
+
     @property
     def troubled(self) -> bool:
         """Whether a rank here has stopped making progress."""

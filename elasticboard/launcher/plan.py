@@ -10,6 +10,8 @@ from elasticboard.events import DEFAULT_HANG_TIMEOUT, OnHang
 
 MAX_NODES = 256  # each is a few processes with torch loaded; more cannot be meant on one machine
 HEADROOM = 8  # the default for max_nodes, where `nodes` is smaller
+SHUTDOWN_TIMEOUT = 30  # seconds that torch gives a worker from SIGTERM to SIGKILL
+LEAVING = 15  # seconds more for an agent: it first lets a save finish, and at last says goodbye
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -48,6 +50,12 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def job_name(self) -> str:
         return self.name or os.path.splitext(os.path.basename(self.script))[0]
+
+    @property
+    def stop_grace(self) -> int:
+        """Seconds for nodes to leave before they are killed, enough for a script that saves on SIGTERM."""
+        chosen = (dict(os.environ) | self.env).get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "")
+        return LEAVING + (int(chosen) if chosen.isdecimal() else SHUTDOWN_TIMEOUT)
 
     def node_range(self, gpus: int) -> tuple[int, int]:
         room = min(HEADROOM, gpus // self.nproc_per_node) if gpus else HEADROOM

@@ -3,13 +3,14 @@
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from torch.distributed.elastic.rendezvous import RendezvousParameters
 
 from agent_plugin.membership import connect
 from benchmarks import chaos
-from benchmarks.nodes import STEPPER, free_port, rendezvous_store, steps
+from benchmarks.nodes import free_port, rendezvous_store
 from elasticboard import events as ev
 from elasticboard.cli import main
 from elasticboard.log import open_log
@@ -17,7 +18,9 @@ from elasticboard.scenarios import SCENARIOS
 from tests.real.conftest import finds, trains
 from tests.waiting import wait_for
 
-QUICK = "keep_alive_interval=1,keep_alive_max_attempt=5"
+SILENCE = 4  # seconds; a busy test machine can hold an agent up for a second or two
+QUICK = f"keep_alive_interval=1,keep_alive_max_attempt={SILENCE}"
+IDLER = str(Path(__file__).with_name("scripts") / "idler.py")
 
 
 def c10d(port, nnodes, conf=f"is_host=0,{QUICK}"):
@@ -40,31 +43,37 @@ def holder(site, round, rank):
 
 def test_rank_0s_node_freezes_the_job_waits_below_its_minimum_and_it_rejoins(site):
     store = rendezvous_store()
+    script = site.script("""
+        import os, time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        stop = torch.zeros(1)
+        while not stop.item():
+            dist.all_reduce(stop.fill_(os.path.exists("stop")))
+            time.sleep(0.05)
+    """)  # with no optimizer, whose import takes longer than torch's
     for _ in range(2):
-        site.start(*c10d(store.port, "2:3"), STEPPER, ".")
-    first = trains(site.feed, 2, steps=15)
+        site.start(*c10d(store.port, "2:3"), script)
+    first = wait_for(lambda: (round := site.moment.job.round) and round.warmed_up and round, "collectives")
     frozen = holder(site, first, 0)
     frozen.send_all(signal.SIGSTOP)
     assert finds(site.feed, "node_lost").culprits == [0]
     assert "1 of the 2 nodes" in finds(site.feed, "too_few_nodes").summary
     frozen.send_all(signal.SIGCONT)
-    second = trains(site.feed, 2, first.number)
+    trains(site.feed, 2, first.number, steps=0)
     (site.folder / "stop").touch()
     assert site.exit_codes() == [0, 0]
-    resumed = next(step for step in steps(site.folder) if step.pid == second.workers[0].pid)
-    assert (resumed.number > 10, resumed.number % 10, site.moment.job.restarts) == (True, 1, 0)
-    assert (site.moment.state, len(open_log().jobs())) == ("succeeded", 1)
+    assert (site.moment.state, site.moment.job.restarts, len(open_log().jobs())) == ("succeeded", 0, 1)
 
 
 def test_the_node_that_hosts_the_rendezvous_is_killed(site):
     flags = c10d(free_port(), "1:2", "last_call_timeout=30")
-    host = site.start(*flags, STEPPER, ".")
+    host = site.start(*flags, IDLER)
     wait_for(lambda: site.moment.job.all(ev.RendezvousWaiting), "the host to be up")
-    other = site.start(*flags, STEPPER, ".")
-    first = trains(site.feed, 2)
+    other = site.start(*flags, IDLER)
+    first = trains(site.feed, 2, steps=0)
     assert main(["kill", site.moment.job.config.node]) == 0
     assert site.exit_codes(host) == [-signal.SIGKILL]
-    assert trains(site.feed, 1, first.number).number == 2
+    assert trains(site.feed, 1, first.number, steps=0).number == 2
     assert main(["stop"]) == 0
     assert (site.exit_codes(other), site.moment.state, site.moment.job.restarts) == ([1], "stopped", 0)
 
@@ -105,7 +114,7 @@ def test_one_budget_for_the_job_and_no_success_after_a_peer_has_failed(site):
         import os, time
         print("attempt", os.environ["TORCHELASTIC_RESTART_COUNT"], "port", os.environ["MASTER_PORT"])
         if os.environ["RANK"] == "1":
-            time.sleep(1)
+            time.sleep(0.5)
             raise PermissionError("the registry refused the upload")
     """)
     port = free_port()
@@ -162,13 +171,8 @@ def test_a_static_job_outlives_its_master_when_that_comes_back(site):
 
 def test_draining_leaves_the_rendezvous_open_and_a_standby_takes_over(site):
     store = rendezvous_store()
-    script = site.script("""
-        import os, time
-        while not os.path.exists("stop"):
-            time.sleep(0.05)
-    """)
     nodes = {
-        name: site.start(*c10d(store.port, "1:1"), "--max-restarts=1", f"--board-node={name}", script)
+        name: site.start(*c10d(store.port, "1:1"), "--max-restarts=1", f"--board-node={name}", IDLER)
         for name in "abc"
     }
     wait_for(
@@ -220,7 +224,8 @@ def test_on_hang_fail_acts_on_the_time_out_and_kills_what_ignores_sigterm(site):
         dist.init_process_group("gloo")
         dist.barrier() if dist.get_rank() else threading.Event().wait()
     """)
-    site.start("--nproc-per-node=2", "--on-hang=fail", "--hang-timeout=4", "--max-restarts=3", script)
+    quickly = "--hang-timeout=2", "--shutdown-timeout=1"
+    site.start("--nproc-per-node=2", "--on-hang=fail", "--max-restarts=3", *quickly, script)
     assert site.exit_codes() == [1]
     finding = site.moment.findings[0]
     assert (finding.kind, finding.culprits, finding.active, site.moment.job.restarts) == (

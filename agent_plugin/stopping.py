@@ -1,0 +1,70 @@
+"""Signals to workers' process groups, and the wait for them to end."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import psutil
+
+from agent_plugin.stopwatch import Stopwatch
+
+POLL = 0.02  # seconds
+BLOCKED_GRACE = 5.0  # seconds; a rank that is blocked in a collective cannot run its handler anyway
+
+
+@dataclass(frozen=True)
+class Grace:
+    """The time from the signal that stops a node's workers to SIGKILL."""
+
+    seconds: float  # torch's --shutdown-timeout
+    may_shorten: bool  # the user has not chosen it
+
+    def is_over(self, waited: float, planned: bool, blocked: bool) -> bool:
+        """After a fault, it ends early where every rank has been `blocked` ever since the signal."""
+        if self.may_shorten and blocked and not planned:
+            return waited >= min(self.seconds, BLOCKED_GRACE)
+        return waited >= self.seconds
+
+
+def signal_group(pid: int, number: signal.Signals) -> None:
+    """Sends a signal to a worker's process group, or to the worker alone where it leads none."""
+    with contextlib.suppress(OSError):
+        try:
+            os.killpg(pid, number)
+        except ProcessLookupError:
+            os.kill(pid, number)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    """A process shows as a zombie while its other threads end, and has no exit code until then."""
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
+    return False
+
+
+def _members(workers: Collection[int]) -> list[psutil.Process]:
+    """The live processes among these workers and in their groups, also those that have lost their parent."""
+    found = []
+    for pid in psutil.pids() if workers else ():
+        with contextlib.suppress(psutil.Error, OSError):
+            if pid in workers or os.getpgid(pid) in workers:
+                found.append(psutil.Process(pid))
+    return list(filter(_is_alive, found))
+
+
+def wait_for_groups(workers: Collection[int], is_over: Callable[[float], bool]) -> None:
+    """Waits until the workers' groups are empty, or `is_over` says so, given the seconds waited.
+
+    A wrapper script dies of a signal at once, while the Python below it may be saving its state.
+    """
+    waited = Stopwatch()
+    while members := _members(workers):
+        while any(map(_is_alive, members)):
+            if is_over(waited.elapsed):
+                return
+            time.sleep(POLL)

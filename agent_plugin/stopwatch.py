@@ -1,0 +1,20 @@
+"""A stopwatch for time-outs that a suspended job must not use up."""
+
+import time
+
+LONGEST_GAP = 5.0  # seconds; no loop that reads a stopwatch sleeps for much longer
+
+
+class Stopwatch:
+    """Measures the time in which this process ran, provided that it is read every few seconds."""
+
+    def __init__(self) -> None:
+        self._read = time.monotonic()
+        self._elapsed = 0.0
+
+    @property
+    def elapsed(self) -> float:
+        now = time.monotonic()
+        gap, self._read = now - self._read, now
+        self._elapsed += min(gap, LONGEST_GAP)
+        return self._elapsed
