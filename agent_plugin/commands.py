@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from dataclasses import dataclass
 
 from agent_plugin.agent import Node
 from agent_plugin.membership import Cause, Session
@@ -13,11 +14,29 @@ from agent_plugin.monitor.safety import harmless
 from elasticboard.events import Command, CommandResult, NodeLost
 from elasticboard.inbox import Inbox
 from elasticboard.log import LogError
-from elasticboard.state import Job, answered_by_launcher, needs_workers, refusal, result_of
+from elasticboard.state import (
+    RESTARTING_ANYWAY,
+    Job,
+    answered_by_launcher,
+    needs_workers,
+    refusal,
+    restarts_anyway,
+    result_of,
+)
 
 POLL = 0.2  # seconds
 STACKS_APART = 1.0  # seconds; reading a full Flight Recorder holds a rank's GIL for 50 ms
 PRESENT = ("active", "waiting", "parked")
+LEADER_SILENT = 5.0  # seconds without a pulse from group rank 0, after which group rank 1 answers for it
+
+
+@dataclass(frozen=True)
+class _Heard:
+    """When this node first read a command, and what its part was then."""
+
+    time: float  # on the job's clock
+    in_round: bool
+    leading: bool
 
 
 class Commands:
@@ -29,6 +48,7 @@ class Commands:
         self._inbox = Inbox(node.recorder)
         self._job = ""  # whose earlier commands have been passed over
         self._moving: list[Command] = []  # scales that name this node, until they are answered
+        self._open: dict[Command, _Heard] = {}  # those that this node may still have to answer
         self._stacks_taken = float("-inf")
         threading.Thread(target=self._run, name="elasticboard-commands", daemon=True).start()
 
@@ -48,7 +68,11 @@ class Commands:
             commands = [item for item in commands if 0 < recorder.round <= item.round]
             self._job = job
         for command in commands:
-            self._handle(command, read)
+            self._open[command] = _Heard(recorder.clock.now(), bool(self._session), self._node.reporter.leads)
+            self._hear(command, read)
+        for command, heard in list(self._open.items()):
+            if self._settle(command, heard):
+                del self._open[command]
         if self._moving and (moment := self._node.reporter.moment()):
             command = self._moving[0]
             if (result := result_of(moment.job, command)) or moment.now > command.expires:
@@ -69,33 +93,57 @@ class Commands:
             self._node.monitor.take_evidence("request", EVIDENCE_DEADLINE)
             self._stacks_taken = time.monotonic()
 
-    def _handle(self, command: Command, read: float) -> None:
-        node, name, session = self._node, self._name, self._session
+    def _hear(self, command: Command, read: float) -> None:
+        """Does what every node does on a command, whoever answers it."""
+        node = self._node
         if node.recorder.clock.now() <= command.expires:
             if command.verb == "stacks":
                 self._take_stacks(read)
             node.stopped |= command.verb == "stop"  # the round may be ending already, for another reason
-            if command.verb == "scale" and name in command.parks + command.wakes:
+            if command.verb == "scale" and self._name in command.parks + command.wakes:
                 self._moving.append(command)
-        if session and not node.reporter.leads and command.node != name:
-            return
-        if not (moment := node.reporter.moment()) or answered_by_launcher(moment.job, command, moment.now):
-            return
-        states = moment.job.node_states(moment.now)
+
+    def _settle(self, command: Command, heard: _Heard) -> bool:
+        """Answers the command if that falls to this node. False while it may yet come to that."""
+        node, name, session = self._node, self._name, self._session
+        now = node.recorder.clock.now()
+        deputy = bool(session and session.rank == 1 and now - heard.time > LEADER_SILENT)
+        # What needs workers and comes between two rounds may be left to the next round's leader.
+        leading = node.reporter.leads and (heard.leading or needs_workers(command))
+        if not (leading or deputy or command.node == name or not (session or heard.in_round)):
+            return now > command.expires  # without reading the log, which is dear in a large job
+        if not (moment := node.reporter.moment()):
+            return now > command.expires
+        job = moment.job
+        if result_of(job, command):
+            return True
+        if answered_by_launcher(job, command, moment.now):
+            return not needs_workers(command) or now > command.expires
+        states = job.node_states(moment.now)
         present = [other for other, state in states.items() if state in PRESENT]
-        leading = node.reporter.leads or ("active" not in states.values() and present[:1] == [name])
-        if result_of(moment.job, command) or not (
-            command.node == name or (leading and command.node not in present)
-        ):
-            return
-        reason = refusal(moment.job, command, moment.now)
-        if not reason and command.node not in ("", name):
+        if deputy and session and session.roster and (leader := job.nodes.get(session.roster.nodes[0])):
+            leading = moment.now - leader.heard > LEADER_SILENT
+        leading |= "active" not in states.values() and present[:1] == [name]
+        if not (command.node == name or (leading and command.node not in present)):
+            return now > command.expires
+        if restarts_anyway(job, command, heard.time, moment.now):
+            node.recorder.emit(CommandResult(command, done=True, detail=RESTARTING_ANYWAY))
+        elif needs_workers(command) and not session and job.round and not job.round.ending:
+            return now > command.expires  # the round has ended, and the log is about to say how
+        else:
+            self._answer(command, job, moment.now, session)
+        return True
+
+    def _answer(self, command: Command, job: Job, now: float, session: Session | None) -> None:
+        states = job.node_states(now)
+        reason = refusal(job, command, now)
+        if not reason and command.node not in ("", self._name):
             reason = f"{command.node} is not running. Only its scheduler can start it."
         unparks = command.verb == "restart" and states.get(command.node) == "parked"
         if not reason and (needs_workers(command) or command.verb == "restart") and not (session or unparks):
             reason = "No workers are running."
-        detail = reason or self._effect(command, moment.job, moment.now, len(present))
-        node.recorder.emit(CommandResult(command, done=not reason, detail=detail))
+        detail = reason or self._effect(command, job, now, sum(state in PRESENT for state in states.values()))
+        self._node.recorder.emit(CommandResult(command, done=not reason, detail=detail))
         if not reason:
             self._carry_out(command)
 

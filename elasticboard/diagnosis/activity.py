@@ -232,10 +232,8 @@ def activity(scene: Scene, rank: int) -> Activity | None:
     if ended or raised or not worker:
         return None
     if (lag := scene.job.heard - scene.job.lives[worker.writer].heard) > SILENT_NODE:
-        advice = (
-            "Check that host. The other agents go on without it once its heartbeat has been missing long "
-            "enough."
-        )
+        check = "Thaw or restart that node." if scene.job.launcher else "Check that host."
+        advice = f"{check} If its workers stand still too, the other nodes soon go on without it."
         return Activity(
             f"is on {worker.node}, which has gone silent",
             advice,

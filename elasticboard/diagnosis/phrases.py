@@ -48,6 +48,10 @@ def subject(ranks: Collection[int], singular: str, plural: str | None = None) ->
     return f"{format_ranks(ranks)} {singular if len(ranks) == 1 else plural or singular}"
 
 
+def names(nodes: list[str]) -> str:
+    return ", ".join(nodes[:4]) + (f" and {len(nodes) - 4} more" if len(nodes) > 4 else "")
+
+
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + ("" if text.endswith((".", "?", "!")) else ".")
 

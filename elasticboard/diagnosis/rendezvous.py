@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from elasticboard.diagnosis.phrases import locations, sentence
+from elasticboard.diagnosis.phrases import locations, names, sentence
 from elasticboard.diagnosis.scene import Scene
+from elasticboard.diagnosis.unattended import every_node_lost
 from elasticboard.events import Finding, NodeExited, RendezvousWaiting, RoundStarted, Severity
 from elasticboard.events.text import format_duration, format_ranks, plural
 from elasticboard.state import Job
@@ -13,25 +14,51 @@ from elasticboard.state import Job
 WARN_AFTER = 5.0  # seconds; nodes never start in the same instant
 
 
-def _names(nodes: list[str]) -> str:
-    return ", ".join(nodes[:4]) + (f" and {len(nodes) - 4} more" if len(nodes) > 4 else "")
+def _advice_on_waiting(job: Job, waiting: RendezvousWaiting) -> str:
+    """Under the embedded launcher, the user has neither torchrun's flags nor agents to start."""
+    if waiting.awaiting == "store":
+        if job.launcher:
+            return "The launcher hosts the rendezvous. If it does not come up, see the launcher's output."
+        return "Start the node that hosts the rendezvous, or correct --rdzv-endpoint or --master-addr."
+    if waiting.awaiting == "seat":
+        return "Give each node a --node-rank of its own."
+    if job.launcher and job.end:
+        return "Launch the job again. With a lower --min-nodes, it goes on with fewer nodes."
+    if job.launcher:
+        needed = job.launcher.min_nodes
+        return (
+            f"Bring the job back to its minimum of {plural(needed, 'node')}: `elasticboard scale {needed}`."
+        )
+    return "Start another node with the same --rdzv-id and endpoint, or lower the minimum in --nnodes."
+
+
+def _advice_on_loss(job: Job, gone: tuple[str, ...], failed: bool) -> str:
+    if job.launcher and failed:
+        return "Launch the job again. With a lower --min-nodes or more --max-restarts, it outlives a node."
+    if job.launcher and gone:
+        return f"`elasticboard restart {gone[0]}` starts it again. A frozen node rejoins when it is thawed."
+    if job.launcher:
+        return "The launcher hosts the rendezvous. Check that its process is running."
+    if gone:
+        return "Check that host. When its agent is started again, it rejoins."
+    return "Check the rendezvous store, such as etcd, and the network on the way to it."
 
 
 def _waiting(
-    waiting: RendezvousWaiting, nodes: list[str], waited: float, severity: Severity, active: bool
+    job: Job, waiting: RendezvousWaiting, nodes: list[str], waited: float, severity: Severity, active: bool
 ) -> Finding:
     who = (
-        f"{_names(nodes)} {'waited' if not active else 'has waited' if len(nodes) == 1 else 'have waited'} "
+        f"{names(nodes)} {'waited' if not active else 'has waited' if len(nodes) == 1 else 'have waited'} "
         f"{format_duration(waited)}"
     )
     if waiting.awaiting == "store":
         kind, summary = "master_not_up", f"{who} for the rendezvous host {waiting.endpoint}."
         evidence = [sentence(f"the last attempt said: {waiting.detail}")]
-        evidence += ["Cannot tell a host that starts late from a wrong address, until it arrives."] * active
-        advice = "Start the node that hosts the rendezvous, or correct --rdzv-endpoint or --master-addr."
+        if active and not job.launcher:
+            evidence.append("Cannot tell a host that starts late from a wrong address, until it arrives.")
     elif waiting.awaiting == "seat":
         kind, summary = "duplicate_node_rank", f"{who}: {waiting.detail}."
-        evidence, advice = ["That agent is alive."], "Give each node a --node-rank of its own."
+        evidence = ["That agent is alive."]
     else:
         kind = "too_few_nodes"
         summary = (
@@ -39,14 +66,13 @@ def _waiting(
             f"{who}."
         )
         evidence = [sentence(f"missing: node {format_ranks(waiting.missing)}")] if waiting.missing else []
-        advice = "Start another node with the same --rdzv-id and endpoint, or lower the minimum in --nnodes."
     return Finding(
         kind=kind,
         severity=severity,
         active=active,
         summary=summary,
         evidence=evidence,
-        advice=advice if active else "",
+        advice=_advice_on_waiting(job, waiting) if active else "",
         round=waiting.round,
         time=waiting.time,
         blocking=waiting.awaiting != "seat",
@@ -68,7 +94,7 @@ def waiting_nodes(job: Job, now: float) -> Iterator[Finding]:
         waited = max(life.heard - life.waiting_since for life in told)
         coming = job.launcher and not job.round  # it has started them all
         severity: Severity = "warning" if waited >= WARN_AFTER and not coming else "info"
-        finding = _waiting(latest, [life.node for life in told], waited, severity, active=True)
+        finding = _waiting(job, latest, [life.node for life in told], waited, severity, active=True)
         if awaiting == "nodes" and "parked" in states.values():
             finding = replace(
                 finding, advice=f"Bring parked nodes back: `elasticboard scale {latest.needed}`."
@@ -88,6 +114,7 @@ def late_master(job: Job) -> Iterator[Finding]:
     }
     if told and (waited := max(seats[writer].duration for writer in told)) >= WARN_AFTER:
         yield _waiting(
+            job,
             next(iter(told.values())),
             sorted(item.node for item in told.values()),
             waited,
@@ -107,10 +134,8 @@ def failed_agents(job: Job, now: float) -> Iterator[Finding]:
         kind="rendezvous_failed" if waiting else "agent_failed",
         severity="error",
         active=job.outcome(now) == "failed",
-        summary=sentence(f"the agent of {_names(nodes)} exited: {last.detail}"),
-        advice=_waiting(waiting, nodes, 0, "error", True).advice
-        if waiting
-        else "See that agent's own output.",
+        summary=sentence(f"the agent of {names(nodes)} exited: {last.detail}"),
+        advice=_advice_on_waiting(job, waiting) if waiting else "See that agent's own output.",
         round=last.round,
         nodes=nodes,
         time=last.time,
@@ -121,9 +146,9 @@ def lost_nodes(scene: Scene) -> Finding | None:
     """A node that left on purpose is a finding only if the job could not do without it."""
     round = scene.round
     ending = round.ending
-    if not ending or not (
-        ending.reason == "node_lost" or (ending.reason == "node_left" and ending.action == "fail")
-    ):
+    if not ending:
+        return every_node_lost(scene.job, round)
+    if not (ending.reason == "node_lost" or (ending.reason == "node_left" and ending.action == "fail")):
         return None
     ranks = sorted(rank for name in ending.gone if name in round.seats for rank in round.seats[name].ranks)
     survivors = sorted(round.workers.keys() - set(ranks))
@@ -145,9 +170,7 @@ def lost_nodes(scene: Scene) -> Finding | None:
             *[f"It held {format_ranks(ranks)}."] * bool(ranks),
             *[cost] * (ending.action == "restart" and scene.job.mode == "run"),
         ],
-        advice="Check that host. When its agent is started again, it rejoins."
-        if ending.gone
-        else "Check the rendezvous store, such as etcd, and the network on the way to it.",
+        advice=_advice_on_loss(scene.job, ending.gone, failed=ending.action == "fail"),
         nodes=list(ending.gone),
         time=ending.time - ending.noticed_ago,
     )

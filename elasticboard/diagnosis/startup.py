@@ -116,6 +116,12 @@ def _address(scene: Scene, calls: Mapping[int, InitCall]) -> Finding | None:
         return None
     call = calls[wrong[0]]
     chosen = call.address != call.launcher_address
+    if chosen:
+        advice = "Do not set MASTER_ADDR, MASTER_PORT or `init_method` in the script."
+    elif scene.job.launcher:
+        advice = "Check that this machine's loopback interface is up, and that no firewall blocks it."
+    else:
+        advice = "Give every node a --local-addr that the others can resolve and reach."
     return _finding(
         scene,
         calls,
@@ -128,9 +134,7 @@ def _address(scene: Scene, calls: Mapping[int, InitCall]) -> Finding | None:
         "rank 0 does not open one of its own."
         if chosen
         else "That is the launcher's own address, and it cannot be reached from there.",
-        "Do not set MASTER_ADDR, MASTER_PORT or `init_method` in the script."
-        if chosen
-        else "Give every node a --local-addr that the others can resolve and reach.",
+        advice,
     )
 
 

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from elasticboard.diagnosis.unattended import idle_state
 from elasticboard.events import Finding
 from elasticboard.state import Job
 
@@ -18,6 +19,8 @@ def job_state(job: Job, findings: list[Finding], now: float) -> JobState:
         return "hung" if "error" in held else "stalled" if "warning" in held else "lost"
     if job.lives and job.is_silent(now):
         return "lost"
+    if idle := idle_state(job, findings, now):
+        return idle
     if not (round := job.round):
         return "starting"
     states = job.node_states(now)

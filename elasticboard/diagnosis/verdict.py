@@ -20,6 +20,7 @@ from elasticboard.diagnosis import (
     rendezvous,
     sightings,
     startup,
+    unattended,
 )
 from elasticboard.diagnosis.scene import Scene
 from elasticboard.diagnosis.waits import Waits
@@ -171,6 +172,7 @@ def diagnose(job: Job, now: float) -> list[Finding]:
         *lesser.values(),
         *rendezvous.waiting_nodes(job, now),
         *rendezvous.late_master(job),
+        *unattended.idle_launcher(job, now),
         *rendezvous.failed_agents(job, now),
         *clocks.skewed_clocks(job),
     ]

@@ -16,7 +16,7 @@ from elasticboard.launcher.plan import Plan
 from elasticboard.log import LogError, Source, new_job_id, open_log
 
 START_TIMEOUT = 60.0  # seconds for the supervisor's first event; it comes before torch is imported
-STOP_TIMEOUT = 20.0  # seconds; the supervisor kills what is left well before
+STOP_MARGIN = 8.0  # seconds for the supervisor to end, once its nodes have had their grace
 
 
 class LaunchError(Exception):
@@ -33,11 +33,11 @@ class Order(msgspec.Struct):
     scratch: str
 
 
-def _stop(supervisor: subprocess.Popen[bytes], owner: int) -> None:
+def _stop(supervisor: subprocess.Popen[bytes], owner: int, timeout: float) -> None:
     if os.getpid() == owner:  # not in a forked child
         supervisor.terminate()
         try:
-            supervisor.wait(STOP_TIMEOUT)
+            supervisor.wait(timeout)
         except subprocess.TimeoutExpired:
             supervisor.kill()
             supervisor.wait()
@@ -71,7 +71,9 @@ class Cluster:
                 pass_fds=[complaint.fileno()],
                 start_new_session=True,  # Ctrl-C and a kernel's interrupt are for the owner alone
             )
-            self._finalizer = weakref.finalize(self, _stop, self._supervisor, os.getpid())
+            self._finalizer = weakref.finalize(
+                self, _stop, self._supervisor, os.getpid(), plan.stop_grace + STOP_MARGIN
+            )
             self.feed = Feed(log, job)
             if not self._wait_for_start():
                 self.close()

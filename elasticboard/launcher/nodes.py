@@ -7,20 +7,30 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import psutil
 
+from elasticboard.events import NodeFrozen, NodeThawed
 from elasticboard.launcher.cluster import Order
 from elasticboard.reaper import REAPER_NAME, Reaper
 
 LIVE_NODES_KEY = "elasticboard.live_nodes"
 _SET_CHILD_SUBREAPER = 36
 LAST_CALL = 20  # seconds; only waited out if a node that is running fails to join
+FROZEN_AFTER = 2  # looks; when everything is suspended and resumed, the launcher may be the first to wake
 
 
 class Refused(Exception):
     """The message is the reason."""
+
+
+def _status(pid: int) -> str:
+    try:
+        return psutil.Process(pid).status()
+    except psutil.Error:
+        return psutil.STATUS_DEAD
 
 
 @dataclass
@@ -30,6 +40,8 @@ class NodeProcess:
     gpus: list[str]
     asked_to_go: bool = False
     start_again: bool = False
+    stopped_looks: int = 0  # in a row, at which the launcher has found its agent stopped
+    told: NodeFrozen | None = None  # what the log says of it
 
     def family(self) -> list[psutil.Process]:
         """The agent first, so that it cannot see its workers go."""
@@ -46,9 +58,28 @@ class NodeProcess:
 
     @property
     def frozen(self) -> bool:
-        with contextlib.suppress(psutil.Error):
-            return psutil.Process(self.agent.pid).status() == psutil.STATUS_STOPPED
-        return False
+        return _status(self.agent.pid) == psutil.STATUS_STOPPED
+
+    def look(self, workers: Collection[int]) -> NodeFrozen | NodeThawed | None:
+        """The event to log if it has been stopped or continued, by anybody. `workers` are its own, by pid."""
+        self.stopped_looks = self.stopped_looks + 1 if self.frozen else 0
+        if not self.stopped_looks and self.told:
+            self.told = None
+            return NodeThawed(self.name)
+        if self.stopped_looks >= FROZEN_AFTER:
+            states = set(map(_status, workers)) - {psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD}
+            freeze = NodeFrozen(self.name, workers_run=bool(states) and psutil.STATUS_STOPPED not in states)
+            if freeze != self.told:
+                self.told = freeze
+                return freeze
+        return None
+
+    def freeze(self) -> None:
+        self.send_all(signal.SIGSTOP)
+        self.told = NodeFrozen(self.name)  # by the command's result
+
+    def thaw(self) -> None:
+        self.send_all(signal.SIGCONT)
 
 
 class Nodes:
@@ -142,7 +173,7 @@ class Nodes:
             node.agent.terminate()
         node.asked_to_go, node.start_again = True, False
         if frozen:
-            node.send_all(signal.SIGCONT)
+            node.thaw()
 
     def kill(self, node: NodeProcess) -> None:
         """As a power cut would. Its reaper stays, to clear up."""

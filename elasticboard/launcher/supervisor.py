@@ -18,12 +18,25 @@ from elasticboard.launcher.cluster import Order
 from elasticboard.launcher.gpus import visible_gpus
 from elasticboard.launcher.nodes import LIVE_NODES_KEY, NodeProcess, Nodes, Refused
 from elasticboard.log import LogError, Recorder, open_log
-from elasticboard.state import answered_by_launcher, needs_workers, refusal, result_of
+from elasticboard.state import (
+    RESTARTING_ANYWAY,
+    Job,
+    answered_by_launcher,
+    frozen_nodes,
+    refusal,
+    restarts_anyway,
+    result_of,
+)
 
 POLL = 0.05  # seconds
-AGENTS_FIRST = 3.0  # seconds
-STOP_GRACE = 12.0  # seconds for nodes to finish a save and leave before they are killed
-STRAY_GRACE = 4.0  # the same for a node that is still there when the job has ended
+AGENTS_FIRST = 2.0  # seconds; the agents' answer to a restart and the end of their round come in any order
+STRAY_GRACE = 4.0  # seconds before a node that is still there when the job has ended is told to leave
+
+
+def _may_be_its_doing(job: Job, command: ev.Command) -> bool:
+    """Whether the agents may have ended a round for this very restart."""
+    ending = next((round.ending for round in job.rounds if round.number == command.round), None)
+    return command.verb == "restart" and not command.node and bool(ending and ending.reason == "command")
 
 
 class Supervisor:
@@ -35,7 +48,7 @@ class Supervisor:
         self._recorder.attach(order.job)
         self._feed = Feed(log, order.job, replays=False)
         self._inbox = Inbox(self._recorder)
-        self._unanswered: dict[ev.Command, float] = {}
+        self._unanswered: dict[ev.Command, float] = {}  # when each was read, on the job's clock
         self._listener = socket.socket()
         self._listener.bind(("127.0.0.1", 0))
         self._nodes = Nodes(order, self._listener.getsockname()[1], gpus)
@@ -112,13 +125,21 @@ class Supervisor:
         except LogError:
             return
         self._recorder.round = job.round_number
+        self._note_freezes(job)
         if job.end:
             self._over_since = self._over_since or now
             if now - self._over_since > STRAY_GRACE:  # a node is frozen, or came too late
                 self._stop = "the job has ended"
 
+    def _note_freezes(self, job: Job) -> None:
+        workers = job.round.workers.values() if job.round else ()
+        for node in self._nodes.running.values():
+            if event := node.look([worker.pid for worker in workers if worker.node == node.name]):
+                self._recorder.emit(event)
+
     def _collect(self) -> None:
-        for node in self._nodes.collect():
+        gone = self._nodes.collect()
+        for node in gone:
             code = node.agent.returncode
             if code < 0:
                 detail = (
@@ -131,19 +152,20 @@ class Supervisor:
                     self._over_since = time.monotonic()
             if node.start_again and not self._stop:
                 self._nodes.start(node.name)
+        if gone and not self._nodes.running and not self._over_since:
+            self._recorder.emit(ev.NoNodesLeft(gone[-1].name))
 
     def _read_commands(self) -> None:
         try:
             for command in self._inbox.poll():
-                # The agents' answer to a restart and the end of their round reach the log in any order.
-                self._unanswered[command] = time.monotonic() + AGENTS_FIRST * needs_workers(command)
-            for command, due in list(self._unanswered.items()):
-                if time.monotonic() >= due and self._answer(command):
+                self._unanswered[command] = self._recorder.clock.now()
+            for command, read_at in list(self._unanswered.items()):
+                if self._answer(command, read_at):
                     del self._unanswered[command]
         except (LogError, OSError):  # the log is gone for now, and the job goes on without buttons
             return
 
-    def _answer(self, command: ev.Command) -> bool:
+    def _answer(self, command: ev.Command, read_at: float) -> bool:
         """False while it is the agents' turn."""
         moment = self._feed.refresh()
         self._recorder.round = moment.job.round_number
@@ -151,15 +173,21 @@ class Supervisor:
             return True
         if not answered_by_launcher(moment.job, command, moment.now) and moment.now <= command.expires:
             return False
+        if _may_be_its_doing(moment.job, command) and moment.now < read_at + AGENTS_FIRST:
+            return False
         try:
-            if reason := refusal(moment.job, command, moment.now, self._nodes.names):
+            if restarts_anyway(moment.job, command, read_at, moment.now):
+                detail = RESTARTING_ANYWAY
+            elif reason := refusal(moment.job, command, moment.now, self._nodes.names):
                 raise Refused(reason)
-            self._recorder.emit(ev.CommandResult(command, True, self._carry_out(command)))
+            else:
+                detail = self._carry_out(command, moment.job)
+            self._recorder.emit(ev.CommandResult(command, True, detail))
         except Refused as reason:
             self._recorder.emit(ev.CommandResult(command, False, str(reason)))
         return True
 
-    def _carry_out(self, command: ev.Command) -> str:
+    def _carry_out(self, command: ev.Command, job: Job) -> str:
         nodes = self._nodes
         match command.verb:
             case "scale":
@@ -180,22 +208,31 @@ class Supervisor:
                 node, freeze = nodes.get(command.node), command.verb == "freeze"
                 if node.frozen == freeze:
                     raise Refused(f"{node.name} is {'already' if freeze else 'not'} frozen.")
-                node.send_all(signal.SIGSTOP if freeze else signal.SIGCONT)
+                if freeze:
+                    node.freeze()
+                else:
+                    node.thaw()
                 return f"{node.name} is {'frozen' if freeze else 'running again'}."
+        if frozen := list(frozen_nodes(job)):
+            raise Refused(f"No node can do that while {frozen[0]} is frozen. Thaw or restart that node.")
         raise Refused("No workers are running.")
 
     def _scale(self, count: int) -> str:
+        """Frozen nodes are the first to go. Those that are needed are thawed, so that `count` take part."""
         staying = sorted(self._nodes.staying, key=lambda node: (node.frozen, len(node.name), node.name))
+        thawed = [node for node in staying[:count] if node.frozen]
+        for node in thawed:
+            node.thaw()
         for node in staying[count:]:
             self._nodes.drain(node)
         started = [self._nodes.start() for _ in range(count - len(staying))]
-        if started:
-            return f"Started {', '.join(started)}."
-        return (
-            f"Draining {', '.join(node.name for node in staying[count:])}."
-            if staying[count:]
-            else "Nothing to change."
-        )
+        changes = {
+            "Thawed": [node.name for node in thawed],
+            "Started": started,
+            "Draining": [node.name for node in staying[count:]],
+        }
+        told = [f"{verb} {', '.join(names)}." for verb, names in changes.items() if names]
+        return " ".join(told) or "Nothing to change."
 
     def _restart(self, name: str) -> str:
         node: NodeProcess | None = self._nodes.running.get(name)
@@ -213,7 +250,7 @@ class Supervisor:
     def _drain_all(self) -> None:
         for node in self._nodes.running.values():
             self._nodes.drain(node)
-        deadline = time.monotonic() + STOP_GRACE
+        deadline = time.monotonic() + self._order.plan.stop_grace
         while self._nodes.running and time.monotonic() < deadline:
             time.sleep(POLL)
             self._nodes.collect()

@@ -11,19 +11,23 @@ from elasticboard.state.accounting import (
 )
 from elasticboard.state.checkpoints import Checkpoint
 from elasticboard.state.commands import (
+    RESTARTING_ANYWAY,
     answered_by_launcher,
     needs_workers,
     node_range,
     refusal,
+    restarts_anyway,
     result_of,
     scale_moves,
     unavailable,
 )
+from elasticboard.state.freezes import frozen_nodes
 from elasticboard.state.job import Job
 from elasticboard.state.nodes import Life, NodeState
 from elasticboard.state.rounds import Round, Stall
 
 __all__ = [
+    "RESTARTING_ANYWAY",
     "Checkpoint",
     "Incident",
     "Job",
@@ -33,12 +37,14 @@ __all__ = [
     "Stall",
     "answered_by_launcher",
     "current_step",
+    "frozen_nodes",
     "goodput",
     "incidents",
     "last_good_checkpoint",
     "needs_workers",
     "node_range",
     "refusal",
+    "restarts_anyway",
     "result_of",
     "scale_moves",
     "step_offsets",

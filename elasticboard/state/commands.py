@@ -4,10 +4,13 @@ from collections.abc import Collection
 
 from elasticboard.events import Command, CommandResult, Verb
 from elasticboard.events.text import plural
+from elasticboard.state.freezes import frozen_nodes
 from elasticboard.state.job import Job
+from elasticboard.state.nodes import NodeState
 
 NEEDS_NODE = ("kill", "drain", "freeze", "thaw")
 NEEDS_LAUNCHER = ("freeze", "thaw")  # only it can signal a node from outside
+RESTARTING_ANYWAY = "The workers are between two rounds, and start anew with the next."
 
 
 def node_range(job: Job) -> tuple[int, int]:
@@ -29,7 +32,11 @@ def _scale_refusal(job: Job, command: Command, now: float) -> str | None:
         return f"{command.count} is out of range: the job runs on {low} to {high} nodes."
     if job.launcher:
         return None
-    running = sum(state in ("active", "waiting", "parked") for state in job.node_states(now).values())
+    states = job.node_states(now)
+    for name in job.round.members if job.round and not job.round.ending else ():
+        if states.get(name) == "lost":  # it still holds its ranks, and would not hear that it is parked
+            return f"{name} is in the job, and its agent does not answer. Try again later."
+    running = sum(state in ("active", "waiting", "parked") for state in states.values())
     if command.count > running:
         return f"The job has {plural(running, 'agent')}, parked ones included. Start more with its scheduler."
     if (command.parks, command.wakes) != scale_moves(job, command.count, now):
@@ -39,6 +46,24 @@ def _scale_refusal(job: Job, command: Command, now: float) -> str | None:
 
 def needs_workers(command: Command) -> bool:
     return command.verb == "stacks" or (command.verb == "restart" and not command.node)
+
+
+def restarts_anyway(job: Job, command: Command, read_at: float, now: float) -> bool:
+    """Whether a restart of all workers has come between two rounds, where it has nothing left to do.
+
+    `read_at` is when the one who answers first saw it, since the next round may have begun by now.
+    """
+    if command.verb != "restart" or command.node or job.outcome(now) or read_at > command.expires:
+        return False
+    latest = next((round for round in reversed(job.rounds) if round.started <= read_at), None)
+    if not latest or latest.number != command.round or not latest.ending:
+        return False
+    return latest.ending.action == "restart" and bool(_awake(job, now, "active", "waiting"))
+
+
+def _awake(job: Job, now: float, *wanted: NodeState) -> list[str]:
+    frozen = frozen_nodes(job)
+    return [name for name, state in job.node_states(now).items() if state in wanted and name not in frozen]
 
 
 def unavailable(job: Job, verb: Verb, node: str, now: float) -> str | None:
@@ -86,5 +111,8 @@ def result_of(job: Job, command: Command) -> CommandResult | None:
 
 def answered_by_launcher(job: Job, command: Command, now: float) -> bool:
     """Under a launcher, the agents answer only what must happen inside a running round."""
-    running = job.round and not job.round.ending and "active" in job.node_states(now).values()
-    return bool(job.launcher) and not (needs_workers(command) and running)
+    if not job.launcher:
+        return False
+    running = job.round and not job.round.ending and _awake(job, now, "active")
+    stale = command.verb == "restart" and command.round != job.round_number
+    return not (needs_workers(command) and running and not stale)

@@ -50,6 +50,8 @@ class Life(Struct, frozen=True, gc=False):
     def state(self, loss: ev.NodeLost | None, now: float) -> NodeState:
         if self.exited:
             return "exited"
+        if loss and not loss.node:  # the launcher has seen its process end
+            return "dead"
         # A node that was frozen is back once it speaks of a later round or knocks at the rendezvous.
         if loss and self.round <= loss.round and not (self.waiting and self.heard > loss.time):
             return "dead"

@@ -6,7 +6,7 @@ from elasticboard.events import CommandResult, Verb
 from elasticboard.events.text import plural
 from elasticboard.feed import RESULT_GRACE
 from elasticboard.scenarios import SCENARIOS
-from elasticboard.state import node_range, result_of, unavailable
+from elasticboard.state import frozen_nodes, node_range, result_of, unavailable
 from elasticboard.views.markup import Html, tag
 from elasticboard.views.parts import Tone, capital, card, pill, when
 from elasticboard.views.scene import Attempt, Scene
@@ -45,16 +45,13 @@ def why_not(scene: Scene, verb: Verb, node: str = "") -> str | None:
     if node and (verb != "restart" or not job.launcher):
         state = job.node_states(scene.now)[node]
         # A frozen node counts as dead to its peers, but its processes are still there.
-        if state == "exited" or (state == "dead" and (verb == "drain" or not is_frozen(scene, node))):
+        if state in ("exited", "dead") and not is_frozen(scene, node):
             return f"{node} is not running."
     return None
 
 
 def is_frozen(scene: Scene, node: str) -> bool:
-    for result in reversed(scene.job.all(CommandResult)):
-        if result.done and result.command.node == node and result.command.verb != "stacks":
-            return result.command.verb == "freeze"
-    return False
+    return node in frozen_nodes(scene.job)
 
 
 def button(
@@ -136,8 +133,10 @@ def _node_rows(scene: Scene, demo: bool) -> list[Html]:
         options = (tag("option", name, value=name, selected=name == node) for name in names)
         field = tag("select", options, name="node", data_field="node", aria_label="Node")
     verbs: list[Verb] = ["kill", "restart", "drain"]
-    if demo:
-        verbs.append("thaw" if is_frozen(scene, node) else "freeze")
+    if is_frozen(scene, node):
+        verbs.append("thaw")
+    elif demo:
+        verbs.append("freeze")
     buttons = (button(scene, capital(verb), verb, node, picked=True) for verb in verbs)
     return [tag("div.row", field, buttons, data_key="node")]
 
