@@ -14,6 +14,14 @@ from agent_plugin.observer.errors import CannotObserve
 from elasticboard.events.text import format_ranks, plural
 
 
+class NoJob(CannotObserve):
+    """None of the searched processes is a rank."""
+
+    def __init__(self, message: str, searched: list[psutil.Process]) -> None:
+        super().__init__(message)
+        self.searched = searched
+
+
 def family(process: psutil.Process) -> list[psutil.Process]:
     return [process, *children(process)]
 
@@ -46,7 +54,8 @@ def job_of(pid: int) -> Found:
     if found.denied:
         raise ptrace.denied(found.denied[0])
     hint = " Its tasks run below slurmstepd: on each node, run `elasticboard attach`." * (name == "srun")
-    raise CannotObserve(f"Process {pid} ({name}) and those below it hold no rank of a PyTorch job.{hint}")
+    message = f"Process {pid} ({name}) and those below it hold no rank of a PyTorch job.{hint}"
+    raise NoJob(message, family(process))
 
 
 def _may_launch(parent: psutil.Process, partial: list[Found]) -> bool:
@@ -56,14 +65,15 @@ def _may_launch(parent: psutil.Process, partial: list[Found]) -> bool:
 
 
 def only_job(processes: Iterable[psutil.Process]) -> Found:
-    found = survey(processes)
+    searched = list(processes)
+    found = survey(searched)
     if found.jobs:
         return _one(found.jobs, "on this host")
     hidden = ""
     if found.denied:
         programs = plural(len(found.denied), "Python program")
         hidden = f" {programs} could not be read. {ptrace.denied(found.denied[0])}"
-    raise CannotObserve(f"Found no distributed PyTorch job on this host.{hidden}")
+    raise NoJob(f"Found no distributed PyTorch job on this host.{hidden}", searched)
 
 
 def placed(job: Found, first_rank: int | None, world_size: int | None) -> Found:

@@ -15,6 +15,7 @@ from agent_plugin.attach.choice import job_of, only_job, placed
 from agent_plugin.attach.discovery import Found
 from agent_plugin.attach.memory import RememberingRecorder
 from agent_plugin.attach.onlooker import Onlooker
+from agent_plugin.attach.starting import once_started
 from agent_plugin.environment import recorded
 from agent_plugin.identity import launch_key, node_name
 from agent_plugin.observer.errors import CannotObserve
@@ -29,11 +30,14 @@ FIRST_WORD = 3.0  # seconds of samples after which something is said, be it "not
 FIRST_LOOKS = 6  # and at least so many samples, which a loaded host is slow to give
 
 
-def find(pid: int | None, first_rank: int | None, world_size: int | None) -> Found:
+def find(
+    pid: int | None, first_rank: int | None, world_size: int | None, say: Callable[[str], None]
+) -> Found:
     if sys.platform != "linux":
         raise CannotObserve("`attach` needs Linux's /proc. Use `elasticboard watch` here.")
     ptrace.require()
-    return placed(only_job(psutil.process_iter()) if pid is None else job_of(pid), first_rank, world_size)
+    job = once_started(lambda: only_job(psutil.process_iter()) if pid is None else job_of(pid), say)
+    return placed(job, first_rank, world_size)
 
 
 class _Speaker:

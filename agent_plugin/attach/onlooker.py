@@ -28,6 +28,7 @@ EAGER_PAUSE = 0.2  # seconds between looks
 DUTY = 0.1  # the share of the time spent looking after that
 PAUSE_MOST = 4.0  # seconds; a node that is silent for longer shows as stale
 CALM_IDLE = 5.0  # seconds out of communication before a stack is logged, once the first looks are over
+FIRST_STACK_WITHIN = 20.0  # seconds; the stack of a rank that is importing often comes out torn
 SEARCH_EVERY = 2.0  # seconds between searches for ranks that are missing
 
 
@@ -66,10 +67,13 @@ class Onlooker:
 
     def begin(self) -> None:
         """Raises, with nothing logged, if no rank can be read."""
-        ranks = self._sampled(self._job, 0)
-        if not any(rank.seen for rank in ranks.values()):
-            first = ranks[min(ranks)]
-            raise CannotObserve(f"py-spy cannot read process {first.pid}: {first.unreadable}.")
+        ranks, deadline = self._sampled(self._job, 0), time.monotonic() + FIRST_STACK_WITHIN
+        while not any(rank.seen for rank in ranks.values()):
+            if time.monotonic() > deadline or not any(rank.alive for rank in ranks.values()):
+                first = ranks[min(ranks)]
+                raise CannotObserve(f"py-spy cannot read process {first.pid}: {first.unreadable}.")
+            time.sleep(EAGER_PAUSE)
+            ranks = self._sampled(self._job, 0)
         self._begin_round(self._job, ranks)
         self.station.open([])
 

@@ -27,6 +27,10 @@ def is_python(process: psutil.Process) -> bool:
     return False
 
 
+def has_torch(pid: int) -> bool:
+    return "libtorch" in _read(pid, "maps")
+
+
 def uses_gpu(pid: int) -> bool:
     return bool(re.search(r"/dev/(nvidia\d|kfd)", _read(pid, "maps")))
 
@@ -55,7 +59,7 @@ class Python:
             process.cmdline(),
             process.environ(),
             [parent.pid for parent in process.parents()],
-            "libtorch" in _read(process.pid, "maps"),
+            has_torch(process.pid),
             bool(_TRANSPORT.search(threads.replace(process.name()[:15], ""))),
         )
 

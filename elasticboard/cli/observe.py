@@ -66,4 +66,4 @@ def watch(args: argparse.Namespace, options: Options) -> int:
 def attach(args: argparse.Namespace, options: Options) -> int:
     from agent_plugin.attach import main
 
-    return main.attach(main.find(args.pid, args.first_rank, args.world_size), args.once, options, say)
+    return main.attach(main.find(args.pid, args.first_rank, args.world_size, say), args.once, options, say)

@@ -1,0 +1,63 @@
+"""`attach` on a job whose processes have not finished their imports."""
+
+import os
+import sys
+
+import psutil
+import pytest
+
+from agent_plugin.attach import main, ptrace, starting
+from agent_plugin.monitor import spy
+from agent_plugin.observer.errors import CannotObserve
+from agent_plugin.observer.options import Options
+from tests.waiting import wait_for
+
+
+@pytest.fixture
+def importing(site):
+    """A launcher that starts its rank once something has been written to `pipe`."""
+    os.mkfifo("pipe")
+    site.script("print('importing', flush=True); open('pipe').read()", "slow_library.py")
+    site.script("import time; print('working', flush=True); time.sleep(200)", "work.py")
+    script = site.script("""
+        import os, subprocess, sys
+        import slow_library
+        place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+        subprocess.run([sys.executable, "work.py"], env=os.environ | place)
+    """)
+    node = site.start(script, launcher=(sys.executable,))
+    wait_for(lambda: site.told("importing"), "the import")
+    return node.agent.pid
+
+
+def test_it_waits_for_imports_and_for_a_stack_that_can_be_read(site, importing, monkeypatch):
+    said = []
+
+    def finish_import(text):
+        said.append(text)
+        (site.folder / "pipe").write_text("")
+        wait_for(lambda: site.told("working"), "the rank")
+
+    job = main.find(importing, None, None, finish_import)
+    assert said == [f"Process {importing} is still starting. Waiting for it to show its rank."]
+    assert [job.ranks[0].pid] == [child.pid for child in psutil.Process(importing).children()]
+
+    dump, torn = ptrace.dump, [spy.Unreadable("Failed to copy PyCodeObject")] * 2
+
+    def torn_at_first(pid):
+        if torn:
+            raise torn.pop()
+        return dump(pid)
+
+    monkeypatch.setattr(ptrace, "dump", torn_at_first)
+    monkeypatch.setattr(main.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(main, "FIRST_WORD", 0)
+    monkeypatch.setattr(main, "FIRST_LOOKS", 1)
+    assert main.attach(job, True, Options(None, "", "", 300), said.append) == 0
+    assert said[1].startswith("Attached to rank 0 of 1 (work.py)")
+
+
+def test_an_import_that_never_ends_is_named(importing, monkeypatch):
+    monkeypatch.setattr(starting, "LONGEST_WAIT", 0.0)
+    with pytest.raises(CannotObserve, match=f"Process {importing} is still starting after"):
+        main.find(importing, None, None, print)
