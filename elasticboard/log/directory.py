@@ -6,8 +6,6 @@ import os
 import time
 from pathlib import Path
 
-import msgspec
-
 from elasticboard.events import Command, Pulse, Record
 from elasticboard.events.codec import decode_command, encode, encode_lines
 from elasticboard.log.folder_reader import EVENTS, LATEST, OUTLINE, PULSES, STREAMS, Detail, FolderReader
@@ -20,7 +18,9 @@ from elasticboard.log.protocol import (
     JobEntry,
     LogError,
     StreamDeleted,
+    creation_time,
     new_header,
+    read_header,
 )
 
 HEADER = "job.json"
@@ -28,20 +28,24 @@ COMMANDS = "commands.jsonl"
 CLOCK = ".clock"
 
 
-def _small_file(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(MAX_LINE).removeprefix(b"\xef\xbb\xbf")
+def _stored_header(path: Path) -> Header | None:
+    with contextlib.suppress(OSError):
+        if path.is_file():  # opening a pipe would block
+            with path.open("rb") as file:
+                return read_header(file.read(MAX_LINE).removeprefix(b"\xef\xbb\xbf"))
+    return None
 
 
 def _header(folder: Path) -> Header | None:
-    """None where the folder holds no job. Streams without a readable header still open."""
-    with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        header = msgspec.json.decode(_small_file(folder / HEADER), type=Header)
-        return header if header.format == "elasticboard" else None
+    """None where the folder holds no job. What a damaged header does not tell is taken from the streams."""
+    header = _stored_header(folder / HEADER)
+    if header and header.created:
+        return header
     with contextlib.suppress(OSError):
         if streams := list(folder.glob(f"*{EVENTS}")):
-            return new_header(min(path.stat().st_mtime for path in streams))
-    return None
+            header = header or new_header()
+            header.created = creation_time(min(path.stat().st_mtime for path in streams))
+    return header
 
 
 def _replace(path: Path, data: bytes, writer: str) -> None:
@@ -148,7 +152,10 @@ class DirectoryLog:
                 folder / COMMANDS,
                 folder / HEADER,
             ):
-                path.unlink(missing_ok=True)
+                if path.is_symlink() or not path.is_dir():
+                    path.unlink(missing_ok=True)
+                elif not any(path.iterdir()):
+                    path.rmdir()
             if not any(folder.iterdir()) and not folder.is_symlink():
                 folder.rmdir()
         except OSError as error:

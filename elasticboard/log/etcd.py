@@ -10,12 +10,13 @@ from elasticboard.etcd.address import OPTIONS
 from elasticboard.etcd.compat import require_etcd3
 from elasticboard.events import Command
 from elasticboard.events.codec import encode
-from elasticboard.log.etcd_streams import EtcdCommands, EtcdReader, EtcdWriter, as_log_error, read_header
+from elasticboard.log.etcd_streams import EtcdCommands, EtcdReader, EtcdWriter, as_log_error
 from elasticboard.log.names import check_job_id
 from elasticboard.log.protocol import (
     CLAIM_LIFETIME,
     JobEntry,
     LogError,
+    read_header,
 )
 
 PATIENCE = 2.0  # seconds; whoever uses a log tries again by itself
@@ -63,7 +64,9 @@ class EtcdLog:
             item.key.removeprefix(start).decode(errors="replace"): read_header(item.value) for item in found
         }
         entries = [
-            JobEntry(job, header.created) for job, header in named.items() if header and "/" not in job
+            JobEntry(job, header.created if header else 0.0)
+            for job, header in named.items()
+            if "/" not in job
         ]
         return sorted(entries, key=lambda job: (job.created, job.id), reverse=True)
 

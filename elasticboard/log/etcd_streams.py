@@ -16,9 +16,9 @@ from elasticboard.events.codec import DamagedLine, decode, decode_command, encod
 from elasticboard.log.lines import MAX_LINE
 from elasticboard.log.protocol import (
     Batch,
-    Header,
     LogError,
     new_header,
+    read_header,
 )
 
 VALUE_LIMIT = 512 * 1024  # bytes in one request; etcd refuses more than 1.5 MiB
@@ -48,12 +48,6 @@ class Place(Protocol):
     def client(self) -> Client: ...
 
     def key(self, *parts: str) -> bytes: ...
-
-
-def read_header(data: bytes) -> Header | None:
-    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return msgspec.json.decode(data, type=Header)
-    return None
 
 
 class EtcdWriter:

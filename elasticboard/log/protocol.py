@@ -7,8 +7,11 @@ from typing import Protocol
 import msgspec
 
 from elasticboard.events import Command, Pulse, Record
+from elasticboard.events.base import LATEST_TIME
 
+FORMAT = "elasticboard"
 FORMAT_VERSION = 1
+CLOCKS_DIFFER = 86_400.0  # seconds by which a writer's clock may be ahead, as with a wrong time zone
 CLAIM_LIFETIME = 10.0  # seconds; waiting nodes renew their claim far more often
 
 
@@ -34,7 +37,32 @@ class Header(msgspec.Struct):
 
 
 def new_header(created: float | None = None) -> Header:
-    return Header("elasticboard", FORMAT_VERSION, time.time() if created is None else created)
+    return Header(FORMAT, FORMAT_VERSION, time.time() if created is None else created)
+
+
+def _number(value: object) -> float | None:
+    """None for anything but a number that could be a time or a version."""
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < LATEST_TIME:
+        return float(value)
+    return None
+
+
+def creation_time(value: object) -> float:
+    """`value` if a job can have been created then, else 0. One from the future would stay the newest."""
+    seconds = _number(value)
+    return seconds if seconds and seconds < time.time() + CLOCKS_DIFFER else 0.0
+
+
+def read_header(data: bytes) -> Header | None:
+    """None for what is not a header of ours. A field that makes no sense gets its default."""
+    try:
+        fields = msgspec.json.decode(data, type=dict[str, object])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    if fields.get("format") != FORMAT:
+        return None
+    version = _number(fields.get("version")) or FORMAT_VERSION
+    return Header(FORMAT, version, creation_time(fields.get("created")))
 
 
 @dataclass(frozen=True)
