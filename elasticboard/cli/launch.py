@@ -2,12 +2,15 @@
 
 import argparse
 import contextlib
+import os
 import signal
 import threading
 from typing import get_args
 
 from elasticboard.cli.printing import complain, say, say_table
 from elasticboard.events import DEFAULT_HANG_TIMEOUT, OnHang
+
+INTERRUPTED = 128 + signal.SIGINT  # the exit code after Ctrl-C, as in a shell
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -61,6 +64,16 @@ def launch(args: argparse.Namespace) -> int:
     return _run(args, scenario=None)
 
 
+def _somebody_watches() -> bool:
+    """Whether this runs in the foreground of a terminal, where a person can press Ctrl-C."""
+    if not (os.isatty(0) and os.isatty(1)):
+        return False
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:  # a wrapper has made the terminal, and passes signals on itself
+        return True
+
+
 def _run(args: argparse.Namespace, scenario: str | None) -> int:
     from elasticboard.launcher import Cluster, LaunchError, Plan, scenario_plan
     from elasticboard.server.process import Dashboard
@@ -83,8 +96,11 @@ def _run(args: argparse.Namespace, scenario: str | None) -> int:
         except (LaunchError, ValueError, OSError) as error:
             complain(error)
             return 2
-        code = cluster.wait()
-        if scenario and not args.no_dashboard:
-            say("The job has ended. The dashboard stays until Ctrl-C.")
-            threading.Event().wait()
-        return code or 0
+        code = cluster.wait() or 0
+        if not args.no_dashboard and (scenario or _somebody_watches()):
+            with contextlib.suppress(KeyboardInterrupt):
+                say(f"The job has ended. The dashboard stays until Ctrl-C: {board.url}")
+                threading.Event().wait()
+            if scenario:
+                return INTERRUPTED  # a demo has no other end, and many are meant to fail
+        return code
