@@ -1,37 +1,21 @@
 """Recent collectives side by side: a row for each position in a group, a column for ranks that agree."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
-from elasticboard.events import Collective
-from elasticboard.events.text import unpack_ranks
+from elasticboard.diagnosis.citations import cited_groups
+from elasticboard.events import Collective, Finding
+from elasticboard.events.text import format_ranks, plural, unpack_ranks
 from elasticboard.state import Round
+from elasticboard.views.alignment import Alignment, Side, alignments
 from elasticboard.views.markup import Content, Html, join, tag
-from elasticboard.views.parts import capital, card, empty, ranks_link, sign
+from elasticboard.views.parts import capital, card, empty, page_start, pager, ranks_link, sign
 from elasticboard.views.scene import Scene
 
 ROWS = 5
 COLUMNS = 5
-GROUPS = 3
-_UNEVEN = ("all_to_all", "alltoall", "scatter", "gather")  # ranks rightly pass different shapes to these
-
-_Identity = tuple[object, ...]
-
-
-@dataclass(frozen=True)
-class Side:
-    ranks: list[int]
-    calls: dict[int, Collective]  # the lowest rank's, by position
-    reached: int
-
-
-@dataclass(frozen=True)
-class Alignment:
-    backend: str
-    group: str
-    positions: range
-    sides: list[Side]  # the smallest first
-    difference: int | None  # the first position at which the sides part
+GROUPS = 3  # on one page
+REPORTED = 30  # groups in a report, which cannot page
+LISTED = 200  # groups in the menu; the pages reach the rest
 
 
 def signature(call: Collective) -> str:
@@ -42,98 +26,120 @@ def signature(call: Collective) -> str:
     return ", ".join(f"{kind.lower()}[{shape}]" for kind, shape in zip(kinds, shapes, strict=False)) + more
 
 
-def _identity(call: Collective) -> _Identity:
-    uneven = any(name in call.op for name in _UNEVEN)
-    return (call.op,) if uneven else (call.op, call.sizes, call.dtypes)
+def _name(group: str) -> str:
+    return "The default group" if group in ("0", "default_pg") else capital(f"group {group}")
 
 
-def _first_difference(sides: list[Side], stuck: bool) -> int | None:
-    """Ranks that are moving are sampled at different positions, and that is no difference."""
-    for position in sorted({position for side in sides for position in side.calls}):
-        if len({_identity(side.calls[position]) for side in sides if position in side.calls}) > 1:
-            return position
-        if stuck and any(side.reached < position for side in sides):
-            return position
-    return None
+def _difference(item: Alignment, cited: int | None) -> int | None:
+    """None also where it comes after the collective that the verdict cites, and so is its effect."""
+    return None if cited and item.difference and item.difference > cited else item.difference
 
 
-def _align(backend: str, group: str, calls: dict[int, dict[int, Collective]], round: Round) -> Alignment:
-    sample = round.snapshots[next(iter(calls))]
-    members = {
-        *calls,
-        *(rank for rank in unpack_ranks(sample.groups.get(group, "")) if rank in round.snapshots),
-    }
-    sides: dict[_Identity, Side] = {}
-    for rank in sorted(members):
-        own = calls.get(rank, {})
-        reached = max(own, default=round.snapshots[rank].positions.get(f"{backend}:{group}", 0))
-        key = (reached, *((at, call.pending, *_identity(call)) for at, call in own.items()))
-        sides.setdefault(key, Side([], own, reached)).ranks.append(rank)
-    ordered = sorted(sides.values(), key=lambda side: (len(side.ranks), side.ranks[0]))
-    stuck = any(round.snapshots[rank].reason == "stall" or round.open_stall for rank in members)
-    difference = _first_difference(ordered, stuck)
-    recorded = [position for side in ordered for position in side.calls]
-    last = min(max(recorded), difference + 1) if difference else max(recorded)
-    return Alignment(
-        backend, group, range(max(min(recorded), last - ROWS + 1), last + 1), ordered, difference
-    )
+def _positions(item: Alignment, cited: int | None) -> list[int]:
+    """The rows: those around the one that matters most, and the first difference wherever that is."""
+    recorded = item.recorded
+    centre = cited or item.difference or next(iter(item.pending), recorded[-1])
+    before = [position for position in recorded if position < centre][2 - ROWS :]
+    after = [position for position in recorded if position > centre][: ROWS - 1 - len(before)]
+    return sorted({*before, centre, *after, _difference(item, cited) or centre})
 
 
-def alignments(round: Round) -> list[Alignment]:
-    """One for each process group, those with a difference or a pending operation first."""
-    groups: dict[tuple[str, str], dict[int, dict[int, Collective]]] = {}
-    for rank, snapshot in round.snapshots.items():
-        for call in snapshot.collectives:
-            if call.position:
-                groups.setdefault((call.backend, call.group), {}).setdefault(rank, {})[call.position] = call
-
-    def urgency(item: Alignment) -> tuple[bool, bool, str]:
-        pending = any(call.pending for side in item.sides for call in side.calls.values())
-        return item.difference is None, not pending, item.group
-
-    return sorted((_align(*key, calls, round) for key, calls in groups.items()), key=urgency)
+def _unrecorded(side: Side, position: int) -> str:
+    """What a rank's other entries tell of one that is not among them."""
+    if not side.whole:
+        return "not recorded"
+    if position > side.reached:
+        return "not reached"
+    first_pending = min((at for at, call in side.calls.items() if call.pending), default=side.reached + 1)
+    return "finished" if side.calls and position < first_pending else "not recorded"
 
 
 def _cell(side: Side, position: int) -> Html:
     if not (call := side.calls.get(position)):
-        return tag("td.muted", "not reached" if position > side.reached else "not recorded")
+        return tag("td.muted", _unrecorded(side, position))
     return tag(
         "td",
         tag("b", call.op),
         " ",
         tag("span.muted", signature(call)),
+        call.root is not None and tag("span.muted", f" root {call.root}"),
         call.pending and tag("span.pending", sign("wait"), "pending"),
         tag("span.file", call.where.place, data_tip=call.where.source or None) if call.where else None,
     )
 
 
-def _table(scene: Scene, round: Round, item: Alignment) -> Iterator[Content]:
-    sides = item.sides if len(item.sides) <= COLUMNS else [*item.sides[: COLUMNS - 1], item.sides[-1]]
-    head = tag(
-        "tr", tag("th", "No."), (tag("th", ranks_link(scene, side.ranks, round.number)) for side in sides)
+def _row(item: Alignment, sides: list[Side], position: int, cited: int | None) -> Html:
+    differs = position == _difference(item, cited)
+    flags = (
+        differs and tag("b.flag", " ≠ first difference"),
+        position == cited and tag("b.flag", " ◂ in the verdict"),
     )
-    rows = (
+    cells = (_cell(side, position) for side in sides)
+    return tag("tr.differs" if differs or position == cited else "tr", tag("td", str(position), flags), cells)
+
+
+def _table(
+    scene: Scene, round: Round, item: Alignment, cited: int | None, culprits: set[int]
+) -> Iterator[Content]:
+    sides = sorted(item.sides, key=lambda side: culprits.isdisjoint(side.ranks))
+    if len(sides) > COLUMNS:
+        sides = [*sides[: COLUMNS - 1], sides[-1]]
+    names = (
         tag(
-            "tr.differs" if position == item.difference else "tr",
-            tag("td", position, position == item.difference and tag("b.flag", " ≠ first difference")),
-            (_cell(side, position) for side in sides),
+            "th",
+            culprits.issuperset(side.ranks) and sign("fault"),
+            ranks_link(scene, side.ranks, round.number),
         )
-        for position in item.positions
+        for side in sides
     )
-    name = "the default group" if item.group in ("0", "default_pg") else f"group {item.group}"
-    yield tag("h3", capital(name), tag("small", f" {item.backend}"))
+    head = tag("tr", tag("th", "No."), names)
+    rows = (_row(item, sides, position, cited) for position in _positions(item, cited))
+    members = item.members and f", {format_ranks(unpack_ranks(item.members), most=4)}"
+    yield tag("h3", _name(item.group), tag("small", f" {item.backend}{members}"))
     yield tag("div.scroll", tag("table.aligned", tag("thead", head), tag("tbody", rows)))
     if hidden := len(item.sides) - len(sides):
-        yield tag("p.muted", f"{hidden:,} more sets of ranks are not shown.")
+        yield tag("p.muted", f"{plural(hidden, 'more set')} of ranks not shown.")
 
 
-def collectives(scene: Scene, round: Round) -> Html:
-    key = f"alignments {bool(round.open_stall)}"
-    if key not in round.evidence_memo:
-        round.evidence_memo[key] = alignments(round)
-    found = round.evidence_memo[key]
-    tables = join(_table(scene, round, item) for item in found[:GROUPS])
-    more = len(found) > GROUPS and tag("span.muted", f"{GROUPS} of {len(found):,} groups")
+def _group_picker(scene: Scene, found: list[Alignment]) -> Html:
+    groups = list(dict.fromkeys(item.group for item in found))[:LISTED]
+    options = (tag("option", _name(name), value=name, selected=name == scene.focus.group) for name in groups)
+    everything = tag("option", "All groups", value="")
+    return tag("select", everything, options, data_field="group", aria_label="Process group")
+
+
+def _cited_position(item: Alignment, cited: dict[str, int | None]) -> int | None:
+    """None also where it belongs to another group of the same name."""
+    position = cited.get(item.group)
+    return position if position in item.recorded else None
+
+
+def collectives(scene: Scene, round: Round, findings: Sequence[Finding]) -> Html:
+    """The groups that `findings` name come first, then those of their culprits."""
+    cited: dict[str, int | None] = {}
+    for finding in findings:
+        for group, position in cited_groups(finding).items():
+            cited.setdefault(group, position)
+    culprits = {rank for finding in findings for rank in finding.culprits}
+    order = {group: index for index, group in enumerate(cited)}
+
+    def relevance(item: Alignment) -> tuple[int, bool]:
+        troubled = item.difference or item.pending
+        of_culprit = troubled and any(not culprits.isdisjoint(side.ranks) for side in item.sides)
+        return order.get(item.group, len(order)), not of_culprit
+
+    found = sorted(alignments(scene.job, round), key=relevance)
+    chosen = [item for item in found if item.group == scene.focus.group] or found
+    size = GROUPS if scene.interactive else REPORTED
+    first = page_start(scene.focus.groups, size, len(chosen))
+    tables = join(
+        _table(scene, round, item, _cited_position(item, cited), culprits)
+        for item in chosen[first : first + size]
+    )
+    tools = (
+        pager(scene, "groups", first, size, len(chosen), "groups"),
+        scene.interactive and len(found) > GROUPS and _group_picker(scene, found),
+    )
     return card(
-        "collectives", "Recent collectives", tables or empty("No collective was recorded."), tools=more
+        "collectives", "Recent collectives", tables or empty("No collective was recorded."), tools=tools
     )

@@ -10,6 +10,7 @@ from elasticboard.state import Job
 from elasticboard.views.markup import Html, tag
 from elasticboard.views.parts import card, choice, date_and_clock, empty, goes_to, sign, table, when
 from elasticboard.views.scene import Focus, Scene, Topic
+from elasticboard.views.search import search
 
 ROWS = 100
 REPORTED = 2_000  # rows in a report, which cannot page
@@ -47,18 +48,13 @@ def is_fault(event: ev.Event) -> bool:
 
 
 def matching(job: Job, focus: Focus) -> list[ev.Event]:
-    """Oldest first. Every word of the search must occur in an event's node, kind or text."""
+    """The events of the topic that fit the search, oldest first."""
     found = job.events
     if focus.topic == "faults":
         found = [event for event in found if is_fault(event)]
     elif kinds := _TOPICS.get(focus.topic):
         found = [event for event in found if isinstance(event, kinds)]
-    if words := focus.search.casefold().split():
-        texts = (f"{event.node} {event.kind} {event.describe()}".casefold() for event in found)
-        found = [
-            event for event, text in zip(found, texts, strict=True) if all(word in text for word in words)
-        ]
-    return found
+    return search(found, focus.search)
 
 
 def _inert(text: str) -> str:
@@ -96,10 +92,10 @@ def events(scene: Scene) -> Html:
     start = max(0, end - size)
     newer = goes_to(scene, before=end + size if end + size < len(found) else None)
     count = plural(len(found), "event") if len(found) <= size else f"{start + 1:,}–{end:,} of {len(found):,}"
-    search = tag(
+    box = tag(
         "input",
         type="search",
-        placeholder="Search",
+        placeholder="Search: words, rank 1, v2, 14:05",
         aria_label="Search",
         value=scene.focus.search,
         data_field="search",
@@ -107,7 +103,7 @@ def events(scene: Scene) -> Html:
     topics: list[Topic] = ["all", "faults", *_TOPICS]
     tools = tag(
         "div.row",
-        search,
+        box,
         choice(scene, "topic", ((topic, topic.capitalize()) for topic in topics)),
         tag("span.gap"),
         tag("button.small", "Newer", disabled=end == len(found), **newer),

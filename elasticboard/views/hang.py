@@ -1,10 +1,12 @@
 """Who waits for whom, the collectives that led there, and everybody's stack."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from elasticboard.diagnosis import group_stacks
 from elasticboard.diagnosis.scene import Scene as Evidence
+from elasticboard.diagnosis.stacks import StackGroup, group_stacks
 from elasticboard.diagnosis.waits import Waits
+from elasticboard.events import Finding
 from elasticboard.events.text import format_duration, plural
 from elasticboard.state import Round
 from elasticboard.views.collectives import collectives
@@ -19,13 +21,39 @@ WAITS = 8
 STACKS = 6  # groups on one page
 
 
-def _round(scene: Scene) -> Round | None:
-    """The one in focus, else the latest that has evidence."""
-    if scene.focus.round is None:
-        return next(
-            (item for item in reversed(scene.job.rounds) if item.snapshots or item.open_stall), scene.round
-        )
-    return scene.round
+def incident_rounds(scene: Scene) -> list[int]:
+    """The rounds whose evidence a hang or a failure rests on, the most important first."""
+    kept = {round.number for round in scene.job.rounds if round.snapshots} | scene.job.outlined
+    grave = (item for item in scene.moment.findings if _is_incident(item) and item.round in kept)
+    return list(dict.fromkeys(item.round for item in grave))
+
+
+def _is_incident(finding: Finding) -> bool:
+    return finding.severity == "error" or (finding.severity == "warning" and finding.blocking)
+
+
+def _default_round(scene: Scene) -> int:
+    """The round of the present trouble or of requested stacks, else that of the gravest past incident.
+
+    The latest round with stacks would not do: workers that are slow to start leave stacks too.
+    """
+    rounds, incidents = scene.job.rounds, incident_rounds(scene)
+    active = {item.round for item in scene.active if _is_incident(item)}
+    if incidents and incidents[0] in active:
+        return incidents[0]
+    latest = rounds[-1]
+    requested = any(seen.reason == "request" for seen in latest.snapshots.values())
+    if requested or (latest.open_stall and (latest.warmed_up or not incidents)):
+        return latest.number
+    with_stacks = (round.number for round in reversed(rounds) if round.snapshots)
+    return incidents[0] if incidents else next(with_stacks, latest.number)
+
+
+def _findings(scene: Scene, round: Round) -> list[Finding]:
+    """Those that the round's evidence bears on."""
+    return [
+        item for item in scene.moment.findings if item.round == round.number and (item.active or round.ending)
+    ]
 
 
 def _party(scene: Scene, round: Round, tone: Tone, ranks: Sequence[int]) -> Html:
@@ -39,8 +67,7 @@ def _party(scene: Scene, round: Round, tone: Tone, ranks: Sequence[int]) -> Html
 
 def _arrows(scene: Scene, round: Round) -> list[Html]:
     """From the wait graph where it has edges, else from what was concluded or logged."""
-    findings = [item for item in scene.moment.findings if item.round == round.number and item.blocking]
-    findings = [item for item in findings if item.active or round.ending]
+    findings = [item for item in _findings(scene, round) if item.blocking]
     culprits = {rank for item in findings for rank in item.culprits}
     points = Waits(Evidence(scene.job, round)).points
     waiting = {rank for point in points for rank in point.arrived}
@@ -56,7 +83,9 @@ def _arrows(scene: Scene, round: Round) -> list[Html]:
     def verb(ranks: Sequence[int]) -> str:
         return "waited" if round.ending else "waits" if len(ranks) == 1 else "wait"
 
-    if edges := [point for point in points if point.awaits and point.arrived]:
+    edges = [point for point in points if point.awaits and point.arrived]
+    # In dumps, ranks have operations queued in many groups, and one whose GPU has failed seems to wait too.
+    if edges and not (scene.job.imported and any(item.culprits and item.waiting for item in findings)):
         edges.sort(key=lambda point: culprits.isdisjoint(point.awaits))
         shown = [arrow(at.arrived, f"{verb(at.arrived)} in {at.op}", at.awaits) for at in edges[:WAITS]]
         return shown + [tag("p.muted", f"And {len(edges) - WAITS:,} more.")] * (len(edges) > WAITS)
@@ -81,16 +110,26 @@ def _waits(scene: Scene, round: Round) -> Iterator[Html]:
         yield tag("p.muted", f"{began.describe()}; stalled for {format_duration(lasted)}.")
 
 
+def _stack_groups(scene: Scene, round: Round) -> list[tuple[Tone, StackGroup]]:
+    """Ranks with the same stack and the same part in the verdict, the culprits first."""
+    findings = _findings(scene, round)
+    tones: dict[int, Tone] = {rank: "wait" for item in findings for rank in item.waiting}
+    tones |= {rank: "fault" for item in findings if item.severity != "info" for rank in item.culprits}
+    round, groups = with_last_words(round), []
+    for group in group_stacks(round):
+        parts: dict[Tone, list[int]] = {}
+        for rank in group.ranks:
+            parts.setdefault(tones.get(rank, "idle"), []).append(rank)
+        groups += [(tone, StackGroup(ranks, round.snapshots[ranks[0]])) for tone, ranks in parts.items()]
+    return sorted(groups, key=lambda pair: pair[0] != "fault")
+
+
 def _stacks(scene: Scene, round: Round) -> Html:
-    findings = [item for item in scene.moment.findings if item.round == round.number]
-    culprits = {rank for item in findings for rank in item.culprits if item.active or round.ending}
-    waiting = {rank for item in findings for rank in item.waiting if item.active or round.ending}
-    groups = sorted(group_stacks(with_last_words(round)), key=lambda group: culprits.isdisjoint(group.ranks))
+    groups = _stack_groups(scene, round)
     size = STACKS if scene.interactive else 4 * STACKS
     first = page_start(scene.focus.offset, size, len(groups))
     blocks = []
-    for group in groups[first : first + size]:
-        tone: Tone = "fault" if culprits & {*group.ranks} else "wait" if waiting & {*group.ranks} else "idle"
+    for tone, group in groups[first : first + size]:
         names = tag("b", ranks_link(scene, group.ranks, round.number))
         who = tag("div.who", sign(tone), names, tag("span.file", when(group.snapshot.time, scene.now)))
         blocks.append(tag(f"div.place.{tone}", who, snapshot_stacks(group.snapshot), data_key=group.ranks[0]))
@@ -105,11 +144,16 @@ def _stacks(scene: Scene, round: Round) -> Html:
 
 
 def hang(scene: Scene) -> Html:
-    if not (round := _round(scene)):
+    if not scene.job.rounds:
         return card("waits", "Who waits for whom", empty("No worker has started yet."))
+    known = any(item.number == scene.focus.round for item in scene.job.rounds)
+    number = scene.focus.round if known and scene.focus.round is not None else _default_round(scene)
+    moment = scene.moment.with_round(number)
+    scene = replace(scene, moment=moment, present=scene.present if scene.replaying else moment)
+    round = next(item for item in scene.job.rounds if item.number == number)
     past = round.number != scene.job.round_number
     tools = (
-        version_picker(scene, round),
+        version_picker(scene, round, default="Automatic"),
         scene.interactive and button(scene, "Take stacks", "stacks", style="small"),
     )
     waits = card(
@@ -122,4 +166,4 @@ def hang(scene: Scene) -> Html:
     if not round.snapshots:
         text = "None yet. Stacks and collectives are taken on a stall or a crash, or on request."
         return join(waits, card("stacks", "Stacks", empty(text)))
-    return join(waits, collectives(scene, round), _stacks(scene, round))
+    return join(waits, collectives(scene, round, _findings(scene, round)), _stacks(scene, round))

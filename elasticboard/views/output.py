@@ -8,6 +8,7 @@ from elasticboard.views.markup import Html, tag
 from elasticboard.views.parts import card, empty, link, page_start, pager
 from elasticboard.views.scene import Scene
 
+VERSIONS = 100  # in the menu; links lead to older ones
 RANKS = 8  # on one page
 CHARACTERS = 8_000  # of one rank
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -30,16 +31,21 @@ def rank_output(round: Round, rank: int) -> Html:
     return _text(text, f"output {rank}") if text else empty(_NONE)
 
 
-def version_picker(scene: Scene, round: Round) -> Html:
+def version_picker(scene: Scene, round: Round, default: str = "Latest") -> Html:
+    """`default` names the choice that leaves the version to the view."""
     numbers = [item.number for item in scene.job.rounds]
     if len(numbers) < 2 or not scene.interactive:
         return Html()
     options = [
-        tag("option", f"Latest (version {round.number})" if scene.focus.round is None else "Latest", value="")
+        tag(
+            "option",
+            f"{default} (version {round.number})" if scene.focus.round is None else default,
+            value="",
+        )
     ]
     options += [
         tag("option", f"Version {number}", value=number, selected=number == scene.focus.round)
-        for number in reversed(numbers[-100:])
+        for number in sorted({*numbers[-VERSIONS:], round.number}, reverse=True)
     ]
     return tag("select", options, data_field="round", aria_label="Rendezvous version")
 

@@ -3,13 +3,11 @@
 from dataclasses import replace
 from importlib.resources import files
 
-import msgspec
-
 from elasticboard.feed import Moment
 from elasticboard.views.board import logo
 from elasticboard.views.checkpoints import checkpoints
 from elasticboard.views.events import events
-from elasticboard.views.hang import hang
+from elasticboard.views.hang import hang, incident_rounds
 from elasticboard.views.header import header, notices
 from elasticboard.views.markup import Html, tag
 from elasticboard.views.output import output
@@ -22,6 +20,7 @@ from elasticboard.views.timeline import timeline
 from elasticboard.views.verdict import past_incidents, verdict
 
 CULPRITS = 4  # shown in detail
+INCIDENTS = 3  # whose stacks and collectives are shown
 MAPS = 10  # of earlier versions
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
@@ -35,16 +34,17 @@ def report(moment: Moment) -> str:
     scene = Scene(moment, moment, Focus(), interactive=False)
     accused = dict.fromkeys((item.round, rank) for item in moment.findings for rank in item.culprits)
     details = (
-        rank_detail(replace(scene, focus=msgspec.structs.replace(scene.focus, round=round, rank=rank)))
+        rank_detail(replace(scene, focus=Focus(round=round, rank=rank)))
         for round, rank in list(accused)[:CULPRITS]
     )
+    incidents = [replace(scene, focus=Focus(round=round)) for round in incident_rounds(scene)[:INCIDENTS]]
     sections = tag(
         "main",
         verdict(scene),
         not moment.job.imported and timeline(scene),
         past_incidents(scene),
         rank_grid(scene),
-        hang(scene),
+        map(hang, incidents or [scene]),
         details,
         rendezvous(scene),
         (rank_map(scene, round) for round in moment.job.rounds[-2::-1][:MAPS]),

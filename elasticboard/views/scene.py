@@ -37,6 +37,8 @@ class Focus(msgspec.Struct, frozen=True, omit_defaults=True):
     search: _Text = ""
     topic: Topic = "all"
     before: _Count | None = None  # a page of events ends before this one, so new events do not move it
+    group: _Text = ""  # the one process group whose collectives are shown; empty: all
+    groups: _Count = 0  # the first group on the page
     offset: _Count = 0  # the first row of any other long table
     node: _Text = ""  # the target of the controls
 

@@ -12,6 +12,8 @@ from elasticboard.views.parts import (
     capital,
     card,
     link,
+    page_start,
+    pager,
     pill,
     ranks_link,
     sign,
@@ -21,7 +23,8 @@ from elasticboard.views.parts import (
 from elasticboard.views.scene import Scene
 
 PLACES = 2  # of each side; the hang view has every stack
-PAST = 12
+PAST = 12  # incidents on one page
+PAST_REPORTED = 200  # in a report, which cannot page
 _REASONS = {
     "worker_failed": "A worker failed",
     "hang": "Hang",
@@ -120,6 +123,16 @@ def _headline(tone: Tone, text: Content, aside: Content = None) -> Html:
     return tag("div.headline", sign(tone), tag("h2", text), tag("span.aside", aside))
 
 
+def _evidence_link(scene: Scene, finding: Finding) -> Html:
+    job = scene.job
+    kept = any(round.number == finding.round and round.snapshots for round in job.rounds)
+    if not scene.interactive or not (kept or finding.round in job.outlined):
+        return Html()
+    # For the present trouble the view chooses, so that it follows the job.
+    round = None if finding.active and finding.round == job.round_number else finding.round
+    return link(scene, "Stacks and collectives →", view="hang", round=round)
+
+
 def _finding(scene: Scene, finding: Finding) -> Html:
     tone = SEVERITY_TONES[finding.severity]
     aside: list[str] = [finding.severity]
@@ -128,17 +141,16 @@ def _finding(scene: Scene, finding: Finding) -> Html:
     if finding.count > 1:
         aside.append(f"{finding.count} times")
     buttons = _buttons(scene, finding) if scene.interactive else []
-    evidence = next((item for item in scene.job.rounds if item.number == finding.round), None)
-    stacks = scene.interactive and evidence is not None and bool(evidence.snapshots)
+    stacks = _evidence_link(scene, finding)
     return tag(
         f"section.card.verdict.{tone}",
         _headline(tone, _prose(finding.summary), " · ".join(aside)),
         _explanation(scene, finding),
-        (bool(buttons) or stacks)
+        bool(buttons or stacks)
         and tag(
             "div.row",
             buttons,
-            stacks and link(scene, "Stacks and collectives →", view="hang", round=None),
+            stacks,
             bool(buttons) and tag("span.muted", why_not(scene, "stop")),
         ),
         data_key="verdict",
@@ -189,9 +201,9 @@ def _folded(scene: Scene, finding: Finding) -> Html:
         when(finding.time, scene.now) if finding.time else None,
     )
     key = f"{finding.key} {finding.round}"
-    return tag(
-        "details.finding", summary, _explanation(scene, finding), data_key=key, open=not scene.interactive
-    )
+    stacks = _evidence_link(scene, finding)
+    body = _explanation(scene, finding), stacks and tag("div", stacks)
+    return tag("details.finding", summary, body, data_key=key, open=not scene.interactive)
 
 
 def verdict(scene: Scene) -> Html:
@@ -201,7 +213,8 @@ def verdict(scene: Scene) -> Html:
         return tag(f"section.card.verdict.{tone}", body, data_key="verdict")
     first, *others = scene.active
     folded = [_folded(scene, finding) for finding in others[:PAST]]
-    return join(_finding(scene, first), bool(others) and card("others", "Also active", folded))
+    more = len(others) > PAST and tag("span.muted", f"{PAST} of {len(others):,}")
+    return join(_finding(scene, first), bool(others) and card("others", "Also active", folded, tools=more))
 
 
 def alarm(scene: Scene) -> Html:
@@ -233,12 +246,14 @@ def past_incidents(scene: Scene) -> Html:
     ended = [] if scene.job.imported else incidents(scene.job)[::-1]
     if not resolved and not ended:
         return Html()
-    most = PAST if scene.interactive else 200
+    size, total = PAST if scene.interactive else PAST_REPORTED, max(len(resolved), len(ended))
+    first = page_start(scene.focus.offset, size, total)
+    page = slice(first, first + size)
     headings = ("When", "Ended", "Why", ">Detect", ">Rendezvous", ">Start-up", ">Down", ">Steps lost")
     return card(
         "incidents",
         "Past incidents",
-        (_folded(scene, finding) for finding in resolved[:most]),
-        bool(ended) and table(headings, (_incident(scene, item) for item in ended[:most])),
-        tools=max(len(resolved), len(ended)) > most and tag("span.muted", f"the latest {most}"),
+        (_folded(scene, finding) for finding in resolved[page]),
+        bool(ended[page]) and table(headings, (_incident(scene, item) for item in ended[page])),
+        tools=pager(scene, "offset", first, size, total, "incidents"),
     )

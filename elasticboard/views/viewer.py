@@ -27,11 +27,21 @@ from elasticboard.views.showing import Showing
 LISTED_FRESH = 3.0  # seconds for which the list of jobs reuses a reading of each
 QUEUED_TOO_LONG = 5.0  # seconds behind a running cell, after which a click would come as a surprise
 ATTEMPTS = 10
-IN_URL = ("job", "view", "rank", "time", "round")
+IN_URL = ("job", "view", "rank", "time", "round", "search", "topic", "group")
 
 
 class Look(msgspec.Struct, tag="look"):
     changes: dict[str, object]
+
+
+class Open(msgspec.Struct, tag="open"):
+    """The browser has gone back or forward to this query of the address."""
+
+    query: dict[str, str]
+
+
+class Drawn(msgspec.Struct, tag="drawn"):
+    """The browser has drawn an inline view, and can take updates from now on."""
 
 
 class Press(msgspec.Struct, tag="press"):
@@ -191,7 +201,9 @@ class Viewer:
         with self._lock:
             self._complaint = ""
             try:
-                match message := msgspec.convert(data, Look | Press | Start | Export):
+                match message := msgspec.convert(data, Look | Open | Drawn | Press | Start | Export):
+                    case Open():
+                        self._open(message.query)
                     case Look():
                         self._look(message.changes)
                     case Press():
@@ -218,10 +230,16 @@ class Viewer:
                 self._attempts, self._last, self._past = (), None, None
             focus = Focus(job=focus.job, colour=focus.colour)
         elif (focus.view, focus.round) != (self.focus.view, self.focus.round):
-            focus = focus.changed({"offset": 0})
+            focus = focus.changed({"offset": 0, "groups": 0, "group": changes.get("group", "")})
         elif (focus.search, focus.topic) != (self.focus.search, self.focus.topic):
             focus = focus.changed({"before": None})
         self.focus = focus
+
+    def _open(self, query: dict[str, str]) -> None:
+        wanted = {name: query[name] for name in IN_URL if name in query}
+        if wanted.get("job", "") != self.focus.job:
+            self._look({"job": wanted.get("job", "")})
+        self.focus = Focus(colour=self.focus.colour).changed(wanted)
 
     def _press(self, press: Press) -> None:
         now = time.time()

@@ -11,6 +11,7 @@ from elasticboard.log import open_log
 from elasticboard.state import Job
 
 START = 1_700_000_000
+NASTY = "\"'><img src=x onerror=alert(1)><script>alert(1)</script>"
 
 
 def frame(line, source, function="main"):
@@ -145,3 +146,24 @@ def recovered(**options):
     story = Story(**options).meet(2).pulse(10, 50).save(10, 50).pulse(13, 80).lose(13, "node-0")
     story.meet(17, ["node-1", "node-2"], took=2).save(18, 0, op="load")
     return story.pulse(25, 50).pulse(30, 100)
+
+
+def restarting(times):
+    """A job whose workers fail so many times, ten seconds apart."""
+    story = Story(nodes=2).meet(2)
+    for turn in range(1, times + 1):
+        story.pulse(10 * turn - 1, 5)
+        for node in story.members:
+            story.add(10 * turn, node, ev.RoundEnded("worker_failed", "restart", f"failure {turn}."))
+        story.meet(10 * turn + 1)
+    return story.pulse(10 * times + 9, 5)
+
+
+def nasty_story():
+    story = Story(nodes=0, name=NASTY).boot(0, NASTY).boot(0, "=cmd()").meet(2).pulse(6, 5, output=NASTY)
+    where = ev.Frame(NASTY, 1, NASTY, True, NASTY)
+    story.save(6, 5, path=NASTY).snapshot(7, 0, where, [(1, NASTY)]).snapshot(7, 1, where, [(1, "barrier")])
+    story.add(8, NASTY, ev.WorkerRaised(0, ev.Error(NASTY, NASTY, (where,), NASTY)))
+    story.add(8, NASTY, ev.WorkerExited(0, 1, 1, output=NASTY))
+    story.add(9, "", ev.CommandResult(ev.Command("c", "kill", 0, 1, NASTY), False, NASTY))
+    return story.add(9, NASTY, ev.RoundEnded("worker_failed", "restart", NASTY))

@@ -151,3 +151,11 @@ def test_a_view_that_fails_says_so_once_and_leaves_the_others(story, tmp_path, m
     assert len(caplog.records) == 1
     looking.handle({"type": "look", "changes": {"view": "rendezvous"}})
     assert "Rank map" in looking.draw().html
+
+
+def test_going_back_restores_all_that_the_address_holds_and_no_more(story, tmp_path):
+    looking = viewer_of(tmp_path, "job-1")
+    looking.handle({"type": "look", "changes": {"view": "events", "search": "rank 1", "topic": "workers"}})
+    assert 'data-query="job=job-1&amp;view=events&amp;search=rank+1&amp;topic=workers"' in looking.draw().html
+    looking.handle({"type": "open", "query": {"job": "job-1", "view": "ranks", "rank": "2", "node": "x"}})
+    assert looking.focus == Focus(job="job-1", view="ranks", rank=2)

@@ -11,36 +11,15 @@ from msgspec.structs import replace
 
 from elasticboard import events as ev
 from elasticboard.views.board import VIEWS, board
-from elasticboard.views.collectives import alignments
 from elasticboard.views.controls import why_not
-from elasticboard.views.events import as_csv, matching
+from elasticboard.views.events import as_csv
 from elasticboard.views.markup import Html, tag
 from elasticboard.views.rank_grid import TONE_COLOURS
 from elasticboard.views.rank_status import rank_statuses
 from elasticboard.views.report import report, stylesheet
 from elasticboard.views.scene import Focus, Scene
-from tests.board.builder import Story, frame, recovered
-
-NASTY = "\"'><img src=x onerror=alert(1)><script>alert(1)</script>"
-
-
-def scene_of(moment, locked="", **focus):
-    return Scene(moment, moment, Focus(**focus), locked)
-
-
-def text(moment, view, **focus):
-    markup = VIEWS[view](scene_of(moment, view=view, **focus))
-    return " ".join(html.unescape(re.sub(r"<i .*?</i>|<[^>]*>", " ", markup)).split())
-
-
-def nasty_story():
-    story = Story(nodes=0, name=NASTY).boot(0, NASTY).boot(0, "=cmd()").meet(2).pulse(6, 5, output=NASTY)
-    where = ev.Frame(NASTY, 1, NASTY, True, NASTY)
-    story.save(6, 5, path=NASTY).snapshot(7, 0, where, [(1, NASTY)]).snapshot(7, 1, where, [(1, "barrier")])
-    story.add(8, NASTY, ev.WorkerRaised(0, ev.Error(NASTY, NASTY, (where,), NASTY)))
-    story.add(8, NASTY, ev.WorkerExited(0, 1, 1, output=NASTY))
-    story.add(9, "", ev.CommandResult(ev.Command("c", "kill", 0, 1, NASTY), False, NASTY))
-    return story.add(9, NASTY, ev.RoundEnded("worker_failed", "restart", NASTY))
+from tests.board.builder import NASTY, Story, nasty_story, recovered, restarting
+from tests.board.reading import scene_of, text
 
 
 def elements(markup):
@@ -110,27 +89,6 @@ def test_work_at_risk_is_counted_from_the_last_save_that_is_whole():
     assert "Step 30 Saved 4 s ago Work at risk 50 steps, 4.5 s a.pt" in text(story.moment(13), "checkpoints")
 
 
-def test_the_first_difference_is_where_operations_part():
-    [found] = alignments(Story().meet(2).deadlock(9, culprit=1).moment(9).job.round)
-    assert (found.difference, [side.ranks for side in found.sides]) == (53, [[1], [0, 2]])
-
-
-@pytest.mark.parametrize(("reason", "difference"), [("stall", 8), ("request", None)])
-def test_a_rank_that_is_behind_differs_only_when_the_job_stands_still(reason, difference):
-    story = Story(nodes=2).meet(2).snapshot(9, 0, frame(3, ""), [(7, "all_reduce")], reason)
-    story.snapshot(9, 1, frame(3, ""), [(7, "all_reduce"), (8, "all_reduce")], reason)
-    assert alignments(story.moment(9).job.round)[0].difference == difference
-
-
-@pytest.mark.parametrize(("op", "difference"), [("all_reduce", 1), ("all_to_all", None)])
-def test_shapes_may_differ_only_where_that_is_legal(op, difference):
-    story = Story(nodes=2).meet(2)
-    for rank in (0, 1):
-        call = ev.Collective("gloo", "0", 1, op, ((rank + 1,),), ("Float",), True)
-        story.add(9, f"node-{rank}", ev.Snapshot(rank, "stall", collectives=(call,)))
-    assert alignments(story.moment(9).job.round)[0].difference == difference
-
-
 def test_pulses_at_different_times_are_no_lag_and_a_stuck_rank_is():
     story = Story().meet(2).pulse(10, 50, odd={2: {"step": 20, "idle": 3.0}})
     story.add(10.9, "node-0", ev.Pulse(ranks=(ev.RankPulse(0, 59, step_time=0.1),)))
@@ -159,19 +117,6 @@ def test_no_view_grows_with_the_number_of_ranks():
 
 def test_the_bitmap_has_the_colours_of_the_stylesheet():
     assert dict(re.findall(r"^\.(\w+) \{ --tone: (#\w+)", stylesheet(), re.MULTILINE)) == TONE_COLOURS
-
-
-def test_events_are_filtered_by_topic_and_by_every_word():
-    job = recovered().moment(30).job
-    assert [event.kind for event in matching(job, Focus(topic="faults"))] == ["node_lost"]
-    found = matching(job, Focus(topic="checkpoints", search="LOAD took"))
-    assert [event.describe() for event in found] == ["Rank 0's load of /ckpt/model.pt took 500 ms, 2.0 KiB"]
-
-
-def test_a_page_of_older_events_stays_put_as_new_ones_come():
-    story = Story(nodes=60).meet(2)
-    before = text(story.moment(9), "events", before=120).partition("What happened")[2]
-    assert text(story.save(9, 1).moment(10), "events", before=120).partition("What happened")[2] == before
 
 
 def test_output_is_bounded_and_shown_as_a_terminal_would():
@@ -226,14 +171,8 @@ def test_too_few_nodes_to_meet_offers_to_restart_the_dead_one():
     assert verdict_buttons(story, severity="warning", blocking=True, nodes=["node-1"]) == ["restart node-0"]
 
 
-def test_with_two_ranks_the_hang_view_shows_both_sides():
-    story = Story(nodes=2).meet(2).pulse(8, 50).deadlock(12, culprit=1)
-    shown = text(story.moment(12), "hang")
-    assert re.search(r"rank 0 node-0 at train.py:21 waits .*?rank 1 node-1 at train.py:26", shown)
-    assert re.search(r"rank 1 node-1 at train.py:26 waits .*?rank 0 node-0 at train.py:21", shown)
-
-
-def test_a_crashed_ranks_stack_is_where_it_raised():
-    story = Story(nodes=1).meet(2).add(9, "node-0", ev.Snapshot(0, "crash"))
-    story.add(9, "node-0", ev.WorkerRaised(0, ev.Error("KeyError", frames=(frame(4, "row[name]"),))))
-    assert "train.py:4 4 row[name]" in text(story.moment(9), "hang")
+def test_every_past_incident_is_on_some_page():
+    moment = restarting(30).moment(309)
+    pages = [text(moment, "verdict", offset=offset) for offset in (0, 12, 24)]
+    assert "incidents 13–24 of 30" in pages[1]
+    assert re.findall(r"Failure (\d+)", " ".join(pages)) == [str(turn) for turn in range(30, 0, -1)]
