@@ -3,6 +3,7 @@
 Garbage collection cannot do that, since `Out` keeps whatever a cell has displayed.
 """
 
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ class Run:
 
     cell: str
     id: str
+    page: str  # the front end's session, which is new after each load of its page
 
 
 _owned: dict[tuple[str, str], tuple[Run, list[Callable[[], None]]]] = {}
@@ -33,7 +35,26 @@ def current_run() -> Run | None:
     request = shell().get_parent() or {}
     # A front end that does not name its cells leaves only their text to go by.
     cell = request.get("metadata", {}).get("cellId") or request.get("content", {}).get("code", "")
-    return Run(cell, request.get("header", {}).get("msg_id", ""))
+    header = request.get("header", {})
+    return Run(cell, header.get("msg_id", ""), header.get("session", ""))
+
+
+def cell_number(filename: str) -> int | None:
+    """The execution count of the cell that code with this file name comes from."""
+    label = shell() and shell().compile.format_code_name(filename)  # such as ("Cell", "In[3]")
+    count = re.search(r"\d+", label[1]) if label else None
+    return int(count[0]) if count else None
+
+
+def dropped_lines(number: int, lines: list[str]) -> int:
+    """How many blank lines IPython took from the top of a cell before it compiled `lines`."""
+    history = shell().history_manager.input_hist_raw
+    typed = history[number].splitlines() if number < len(history) else []
+    return max(0, _blank_at_top(typed) - _blank_at_top(lines))
+
+
+def _blank_at_top(lines: list[str]) -> int:
+    return next((index for index, line in enumerate(lines) if line.strip()), 0)
 
 
 def end_earlier(kind: str) -> None:

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import CodeType
+from typing import NamedTuple
 
 import cloudpickle
 
@@ -29,11 +30,16 @@ function(*args)
 """
 
 
+class _Source(NamedTuple):
+    path: str
+    shift: int = 0  # lines by which code moves down, to be where the notebook's editor shows it
+
+
 class _Pickler(cloudpickle.Pickler):
     """Gives code from cells a real file, since nodes read source lines by file name."""
 
     folder: Path
-    files: dict[str, str]
+    files: dict[str, _Source]
 
     def reducer_override(self, item: object) -> object:
         if isinstance(item, CodeType):
@@ -42,20 +48,21 @@ class _Pickler(cloudpickle.Pickler):
 
     def _moved(self, code: CodeType) -> CodeType:
         inner = tuple(self._moved(item) if isinstance(item, CodeType) else item for item in code.co_consts)
-        return code.replace(co_filename=self._file(code.co_filename), co_consts=inner)
+        if code.co_filename not in self.files:
+            self.files[code.co_filename] = self._source(code.co_filename)
+        path, shift = self.files[code.co_filename]
+        return code.replace(co_filename=path, co_firstlineno=code.co_firstlineno + shift, co_consts=inner)
 
-    def _file(self, name: str) -> str:
-        if name not in self.files:
-            self.files[name] = name
-            label = cells.shell() and cells.shell().compile.format_code_name(
-                name
-            )  # such as ("Cell", "In[3]")
-            if (label or not os.path.exists(name)) and (lines := linecache.getlines(name)):
-                number = re.sub(r"\D", "", label[1]) if label else f"{len(self.files)}_"
-                path = self.folder / f"cell_{number}.py"
-                path.write_text("".join(lines), encoding="utf-8")
-                self.files[name] = str(path)
-        return self.files[name]
+    def _source(self, name: str) -> _Source:
+        number, lines = cells.cell_number(name), linecache.getlines(name)
+        if not lines or (number is None and os.path.exists(name)):
+            return _Source(name)
+        if number is None:
+            path, shift = self.folder / f"cell_{len(self.files) + 1}_.py", 0
+        else:
+            path, shift = self.folder / f"cell_{number}.py", cells.dropped_lines(number, lines)
+        path.write_text("\n" * shift + "".join(lines), encoding="utf-8")
+        return _Source(str(path), shift)
 
 
 class FunctionScript:

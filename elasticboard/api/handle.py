@@ -21,9 +21,11 @@ POLL = 0.2  # seconds, while waiting
 class Handle:
     """Each command blocks until it is carried out, returns what was done, or raises `CommandError`."""
 
-    def __init__(self, feed: Feed, past: float | None = None) -> None:
+    def __init__(self, feed: Feed, past: float | None = None, owner: "Handle | None" = None) -> None:
+        """`owner` is the cluster or job that this one comes from. It is kept alive, and has the dashboard."""
         self._feed = feed
         self._past = past
+        self._owner = owner
         self._dashboard: Dashboard | None = None
         self.views = Views(feed, past)
 
@@ -117,6 +119,8 @@ class Handle:
         In a cell it is reached through jupyter-server-proxy where that is installed. `proxy` overrides
         that: False, True, or the Jupyter server's base URL.
         """
+        if self._owner:
+            return self._owner.dashboard(height=height, proxy=proxy)
         if self._dashboard is None or not self._dashboard.running:
             self._dashboard = Dashboard(self._feed.log.location, job=self._feed.job_id)
             cells.own("dashboard", self._dashboard.close)

@@ -1,17 +1,19 @@
 """Views in a notebook's output. One thread updates them all: a kernel's own loop stops while a cell runs."""
 
 import logging
+import secrets
 import threading
 import time
 
 import panel as pn
 
 from elasticboard.api import cells
-from elasticboard.server.compat import is_shown, send_whole_messages
+from elasticboard.api.still import still_picture
+from elasticboard.server.compat import before_connecting, is_shown, send_whole_messages
 from elasticboard.views.surface import Surface
 from elasticboard.views.viewer import Viewer
 
-PERIOD = 1.0  # seconds; the browser needs a moment after `display` before it can take an update
+PERIOD = 1.0  # seconds between updates
 
 _log = logging.getLogger("elasticboard")
 
@@ -39,7 +41,7 @@ class Ticker:
         while True:
             time.sleep(PERIOD)
             with self._lock:
-                self._surfaces = {item for item in self._surfaces if not item.settled and is_shown(item)}
+                self._surfaces = {item for item in self._surfaces if item.is_live and is_shown(item)}
                 if not (surfaces := list(self._surfaces)):
                     self._running = False
                     return
@@ -56,23 +58,32 @@ _loaded_by: cells.Run | None = None
 
 
 def _load_panel() -> None:
-    """Panel's scripts go into one cell's output, inline so that no other host is asked for them."""
+    """Puts Panel's scripts into one cell's output, inline so that no other host is asked for them.
+
+    They are sent again when that cell runs again, and when the page has been loaded anew: the output that
+    held them may have been cleared, or never saved.
+    """
     global _loaded_by
-    run = cells.current_run()
-    cleared = _loaded_by and run and _loaded_by.cell == run.cell and _loaded_by != run
-    if _loaded_by is None or cleared:
+    run, last = cells.current_run(), _loaded_by
+    if not run or not last or run.page != last.page or (run.cell == last.cell and run != last):
         pn.extension(inline=True)
         _loaded_by = run
 
 
-def show(viewer: Viewer) -> None:
+def show(viewer: Viewer, summary: str) -> None:
+    """`summary` is for front ends that run no scripts."""
     from IPython.display import display
 
     _load_panel()
     send_whole_messages()
     surface = Surface(viewer)
-    surface.refresh()
-    display(surface)
-    surface.on_msg(lambda _: _ticker.add(surface))  # a click can wake a view that had settled
-    cells.own("view", lambda: _ticker.discard(surface))
-    _ticker.add(surface)
+    surface.still = f"elasticboard-{secrets.token_hex(8)}"
+    surface.draw_first()
+    # Registered after the surface's own answer, which decides whether it is live.
+    surface.on_msg(lambda _: _ticker.add(surface))
+    data, metadata = surface._repr_mimebundle_()
+    if "text/html" in data:
+        data["text/html"] = still_picture(surface.still, surface.html, summary) + data["text/html"]
+    before_connecting(surface, surface.await_browser)
+    display(data, metadata=metadata, raw=True)
+    cells.own("view", surface.await_browser)

@@ -30,10 +30,6 @@ class Findings(list[Finding]):
 class Job(Handle):
     """Every property and method reads what is new in the log first."""
 
-    def __init__(self, feed: Feed, past: float | None = None, owner: object = None) -> None:
-        super().__init__(feed, past)
-        self._owner = owner  # a cluster runs for as long as somebody holds its job
-
     @property
     def id(self) -> str:
         return self._feed.job_id

@@ -7,6 +7,7 @@ from typing import SupportsIndex
 import msgspec
 
 from elasticboard.api import cells
+from elasticboard.api.progress import summary
 from elasticboard.feed import Feed
 from elasticboard.views.catalog import Catalog
 from elasticboard.views.scene import Colour, Focus, Topic
@@ -29,7 +30,8 @@ class View:
         from elasticboard.views.viewer import Viewer
 
         home = None if self.whole else self.focus.view
-        show(Viewer(Catalog(self.feed.log, self.feed), self.focus, origin="notebook", home=home))
+        viewer = Viewer(Catalog(self.feed.log, self.feed), self.focus, origin="notebook", home=home)
+        show(viewer, summary(self.feed.refresh()))
 
     def __repr__(self) -> str:
         return f"<the {self.focus.view} view of {self.feed.job_id}; it shows itself in a notebook>"
@@ -77,9 +79,9 @@ class Views:
         """Each version's cause, changes and rank map."""
         return self._view("rendezvous", round=_plain(round))
 
-    def hang(self, round: int | None = None) -> View:
+    def hang(self, round: int | None = None, *, group: str | int = "") -> View:
         """Who waits for whom, collectives aligned across ranks, and grouped stacks."""
-        return self._view("hang", round=_plain(round))
+        return self._view("hang", round=_plain(round), group=str(group))
 
     def checkpoints(self) -> View:
         """The last good checkpoint, the work at risk, and every save and load."""

@@ -72,6 +72,17 @@ def is_shown(component: Viewable) -> bool:
     return bool(component._models)
 
 
+def before_connecting(component: Viewable, action: Callable[[], None]) -> None:
+    """Calls `action` whenever a browser connects to a component that a notebook shows, as after a reload."""
+    for _, from_browser in component._comms.values():
+        from_browser._on_open = functools.partial(_preceded, action, from_browser._on_open)
+
+
+def _preceded(action: Callable[[], None], on_open: Callable[[object], None], message: object) -> None:
+    action()
+    on_open(message)
+
+
 @functools.cache
 def send_whole_messages() -> None:
     """Panel sends a notebook's update in three parts, and two threads' parts must not mix."""

@@ -77,7 +77,7 @@ def _serve_for_owner(order: Order) -> int:
 
     try:
         serve(
-            None,
+            os.environ["ELASTICBOARD_LOG"],  # named, since only a named source may be dumps or text logs
             job=order.job,
             port=order.port,
             address=order.address,

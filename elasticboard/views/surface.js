@@ -3,6 +3,7 @@
 const SILENT_AFTER = 8000 // ms without a picture; they come every second
 const SLOW_AFTER = 1500 // ms without an answer to a click
 const TYPING_PAUSE = 150 // ms
+const FIRST_REPEAT = 2000 // ms until an inline view says again that it has drawn; it doubles each time
 const THEME = "elasticboard-theme"
 
 function followTheme(root, page) {
@@ -60,6 +61,30 @@ function valueOf(field) {
   return field.value
 }
 
+// Keeps the address equal to the picture. What the user does adds to the history, and Back asks for it again.
+function followAddress(open) {
+  let asked = false // the next change of the address comes from the user
+  let field = null // the field that is being typed into or dragged, which adds only one entry
+  let pushedFor = null
+  addEventListener("popstate", () => {
+    asked = false
+    pushedFor = null
+    open(Object.fromEntries(new URLSearchParams(location.search)))
+  })
+  const expect = (continuous) => {
+    asked = true
+    field = continuous
+  }
+  const show = (query) => {
+    // This also takes the token out of the address bar; a cookie has it by now.
+    if (query === location.search) return
+    const adds = asked && (field === null || field !== pushedFor)
+    history[adds ? "pushState" : "replaceState"](null, "", location.pathname + query)
+    if (adds) pushedFor = field
+  }
+  return { expect, show }
+}
+
 export function render({ model, el }) {
   const root = make("div", model.page ? "board page" : "board", el)
   const banner = make("div", "banner", root)
@@ -69,6 +94,7 @@ export function render({ model, el }) {
   const screen = () => stage.firstElementChild?.dataset ?? {}
   let heard = performance.now()
   let sent = model.handled
+  let answered = model.page // an inline view gets nothing until the kernel has heard that it is drawn
   let waitingSince = null
   let postponed = null
 
@@ -77,7 +103,16 @@ export function render({ model, el }) {
     sent = Math.max(sent + 1, Date.now()) // so that a reloaded notebook never repeats a number
     model.send_msg({ ...message, number: sent })
   }
-  const look = (changes) => send({ type: "look", changes })
+  const open = (query) => {
+    postponed = null
+    root.getRootNode().activeElement?.blur() // a field that has the focus keeps its text
+    send({ type: "open", query })
+  }
+  const address = model.page ? followAddress(open) : null
+  const look = (changes, continuous = null) => {
+    address?.expect(continuous)
+    send({ type: "look", changes })
+  }
 
   const watchLink = () => {
     const silent = performance.now() - heard > SILENT_AFTER && !("settled" in screen())
@@ -86,8 +121,11 @@ export function render({ model, el }) {
     const since = new Date(Date.now() - (performance.now() - heard)).toLocaleTimeString()
     const cure = model.page ? "Reload the page once it is back." : "Run the cell again."
     const busy = "The kernel is busy. Clicks wait for it, and a command that comes late is refused."
+    const unanswered =
+      "This picture is old. It goes live when the kernel is free; if the kernel was restarted, run the cell again."
     let text = slow ? (model.page ? "Waiting for the server…" : busy) : ""
     if (silent) text = `Disconnected: no word from the ${other} since ${since}, so this picture is old. ${cure}`
+    if (silent && !answered) text = unanswered
     if (banner.textContent !== text) banner.textContent = text
     root.classList.toggle("disconnected", silent)
     theme.apply()
@@ -95,12 +133,14 @@ export function render({ model, el }) {
 
   const draw = () => {
     patch(stage, model.html || '<p class="empty loading">Reading the log…</p>')
-    if (model.page && screen().query !== undefined) {
-      // This also takes the token out of the address bar; a cookie has it by now.
-      const query = screen().query && `?${screen().query}`
-      if (query !== location.search) history.replaceState(null, "", location.pathname + query)
-      document.title = screen().title
-    }
+    showAddress()
+  }
+
+  const showAddress = () => {
+    const { query, title } = screen()
+    if (!address || query === undefined) return
+    if (model.handled >= sent) address.show(query && `?${query}`)
+    document.title = title
   }
 
   const press = async (button) => {
@@ -116,7 +156,10 @@ export function render({ model, el }) {
     const question = button.dataset.confirm?.replace(/\{(\w+)\}/g, (_, name) => values[name])
     if (question && !(await confirmed(root, question, button.textContent))) return
     button.setAttribute("aria-busy", "true")
-    if ("scenario" in button.dataset) return send({ type: "start", scenario: values.scenario })
+    if ("scenario" in button.dataset) {
+      address?.expect(null)
+      return send({ type: "start", scenario: values.scenario })
+    }
     // Python's own time at the last picture, plus the time since: this machine's clock plays no part.
     const issued = model.beat + (performance.now() - heard) / 1000
     const { node, count } = values
@@ -136,15 +179,17 @@ export function render({ model, el }) {
 
   // While an answer is due, only the latest value waits: a dragged slider must not queue every position.
   let typing
+  let continuous = null
   const flush = () => {
     if (postponed && waitingSince === null) {
-      look(postponed)
+      look(postponed, continuous)
       postponed = null
     }
   }
   root.addEventListener("input", ({ target }) => {
     if (!target.dataset.field) return
     postponed = { ...postponed, [target.dataset.field]: valueOf(target) }
+    continuous = target.matches("select") ? null : target.dataset.field
     clearTimeout(typing)
     typing = setTimeout(flush, target.matches("select, [type=range]") ? 0 : TYPING_PAUSE)
   })
@@ -164,6 +209,7 @@ export function render({ model, el }) {
   model.on("html", draw)
   model.on("beat", () => {
     heard = performance.now()
+    answered = true
     watchLink()
   })
   model.on("handled", () => {
@@ -172,10 +218,26 @@ export function render({ model, el }) {
     waitingSince = null
     for (const button of root.querySelectorAll("[aria-busy]")) button.removeAttribute("aria-busy")
     watchLink()
+    showAddress()
     flush()
   })
   model.on("msg:custom", download)
   const timer = setInterval(watchLink, 500)
-  model.on("remove", () => clearInterval(timer))
+  let repeat
+  // It is repeated because the kernel may not be connected yet, as after a reload.
+  const sayDrawn = (pause) => {
+    if (answered) return
+    sent = Math.max(sent + 1, Date.now())
+    model.send_msg({ type: "drawn", number: sent })
+    repeat = setTimeout(sayDrawn, pause, 2 * pause)
+  }
+  model.on("remove", () => {
+    clearInterval(timer)
+    clearTimeout(repeat)
+  })
   draw()
+  if (!model.page) {
+    document.getElementById(model.still)?.remove()
+    sayDrawn(FIRST_REPEAT)
+  }
 }

@@ -6,13 +6,17 @@ The browser patches each picture into the one before, so scroll, selection, typi
 import asyncio
 import threading
 import time
+from dataclasses import replace
 from importlib.resources import files
+from typing import Any
 
 import msgspec
 import param
+from bokeh.models import ImportedStyleSheet
 from panel.custom import JSComponent
 from panel.models.esm import DataEvent
 
+from elasticboard.views.markup import Html
 from elasticboard.views.report import stylesheet
 from elasticboard.views.viewer import Download, Picture, Viewer
 
@@ -25,6 +29,7 @@ class Surface(JSComponent):
     beat = param.Number(0.0, doc="This process's time at the latest picture: proof of life, and a clock.")
     handled = param.Integer(0, doc="The number of the browser's latest message that the picture reflects.")
     page = param.Boolean(False, doc="It is the whole page, and so owns the URL and the title.")
+    still = param.String(doc="The id of the still picture that stands in for it until it is drawn.")
 
     # Panel's documented hooks for a custom component. Inline text needs no route and no request.
     _esm = "\n".join(
@@ -39,7 +44,18 @@ class Surface(JSComponent):
         self._turn = threading.RLock()
         self._async_turn = asyncio.Lock()
         self.settled = False
+        self._drawn = False
         self.on_msg(self._answer_async if page else self._answer)
+
+    def _process_param_change(self, params: dict[str, Any]) -> dict[str, Any]:
+        """Leaves out the style sheets that Panel links to, none of which the board uses.
+
+        They point at Panel's own host whenever a web socket has made the session, as on a slow connection.
+        """
+        properties = super()._process_param_change(params)
+        if sheets := properties.get("stylesheets"):
+            properties["stylesheets"] = [item for item in sheets if not isinstance(item, ImportedStyleSheet)]
+        return properties
 
     def _show(self, picture: Picture, number: object = None, download: Download | None = None) -> None:
         self.settled = picture.settled
@@ -50,15 +66,39 @@ class Surface(JSComponent):
         if download:
             self._send_msg(msgspec.to_builtins(download))
 
+    @property
+    def is_live(self) -> bool:
+        """Whether a browser has drawn this inline view, and its picture can still change."""
+        return self._drawn and not self.settled
+
+    def draw_first(self) -> None:
+        """Draw the picture that goes into a cell's output."""
+        self._show(self._viewer.draw())
+
     def refresh(self) -> None:
         """Draw in the calling thread, as a notebook does."""
         with self._turn:
-            self._show(self._viewer.draw())
+            if self._drawn:
+                self._show(self._viewer.draw())
+
+    def await_browser(self) -> None:
+        """Send nothing until the browser says that it has drawn.
+
+        Panel sends an update in three parts and drops those that come before the view exists. Once it has
+        dropped one, it takes every later part for another.
+        """
+        with self._turn:
+            self._drawn = False
 
     def _answer(self, event: DataEvent) -> None:
         with self._turn:
             download = self._viewer.handle(event.data)
-            self._show(self._viewer.draw(), _number(event), download)
+            picture = self._viewer.draw()
+            if not self._drawn:
+                # Only changes are sent, and a page that was reloaded has the notebook's saved picture.
+                picture = replace(picture, html=Html(f"{picture.html}<!-- {time.time()} -->"))
+            self._drawn = True
+            self._show(picture, _number(event), download)
 
     async def refresh_async(self) -> None:
         """Draw in another thread, so that a slow log holds up no other page of the server."""
