@@ -11,6 +11,9 @@ from tests.conftest import MARK, marked_processes
 from tests.waiting import wait_for
 
 PATIENCE = 60_000  # ms; it only bounds a failure
+LOOPBACK = ("127.0.0.1", "localhost")
+# No other host can be reached. Playwright's own routing would send each request through Python, uncached.
+OFFLINE = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"]
 expect.set_options(timeout=PATIENCE)
 
 
@@ -21,7 +24,7 @@ def browser():
     path = next(filter(None, map(shutil.which, names)), None)
     with sync_playwright() as playwright:
         try:
-            browser = playwright.chromium.launch(executable_path=path)
+            browser = playwright.chromium.launch(executable_path=path, args=OFFLINE)
         except Error as error:
             (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"no Chromium: {error.message}")
         yield browser
@@ -38,23 +41,24 @@ def visit(browser):
         contexts.append(context)
         context.set_default_timeout(PATIENCE)
 
-        def leaves(address):
-            parts = urlsplit(address)
-            return parts.scheme in ("http", "https") and parts.hostname not in ("127.0.0.1", "localhost")
+        def requested(request):
+            parts = urlsplit(request.url)
+            if parts.scheme not in ("data", "blob", "file") and parts.hostname not in LOOPBACK:
+                complaints.append(f"request to {request.url}")
 
-        def refuse(route):
-            complaints.append(f"request to {route.request.url}")
-            route.abort()
-
-        def logged(message):
-            text = f"{message.text} {message.location.get('url', '')}"
-            if message.type == "error" and not any(part in text for part in tolerated):
+        def complain(text):
+            if not any(part in text for part in tolerated):
                 complaints.append(text)
 
-        context.route(leaves, refuse)
+        def logged(message):
+            if message.type == "error":
+                complain(f"{message.text} {message.location.get('url', '')}")
+
+        context.on("request", requested)
         page = context.new_page()
+        page.on("websocket", requested)
         page.on("console", logged)
-        page.on("pageerror", lambda error: complaints.append(f"{error} {error.stack}"))
+        page.on("pageerror", lambda error: complain(f"{error} {error.stack}"))
         page.goto(url)
         return page
 

@@ -181,6 +181,7 @@ def test_the_names_that_the_server_borrows_are_still_there():
     from bokeh.server.tornado import BokehTornado
     from panel import Spacer
     from panel.io.server import Server
+    from pyviz_comms import Comm
 
     from elasticboard.server import compat
 
@@ -192,6 +193,7 @@ def test_the_names_that_the_server_borrows_are_still_there():
     assert not compat.is_shown(spacer)
     spacer.get_root()
     assert compat.is_shown(spacer)
+    assert (spacer._comms, Comm(on_open=print)._on_open) == ({}, print)
     assert set(compat.PAGE_HANDLERS) <= {
         route[1] for route in bokeh.server.urls.toplevel_patterns + bokeh.server.urls.per_app_patterns
     }

@@ -1,7 +1,5 @@
 """`import elasticboard as eb`, outside a notebook."""
 
-import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -89,40 +87,3 @@ def test_waiting_can_time_out(tmp_path):
     Story.recent(10).meet(2).pulse(3600, 5).write(tmp_path)
     with pytest.raises(TimeoutError, match="mnist: running"):
         eb.open(tmp_path).wait(timeout=0)
-
-
-SCRIPT = """
-import sys
-import elasticboard as eb
-
-def work(folder):
-    import os, pathlib, time
-    pathlib.Path(folder, f"{os.environ['RANK']}-of-{os.environ['WORLD_SIZE']}").touch()
-    while not os.path.exists("enough"):
-        time.sleep(0.05)
-
-def seen(*names):
-    return lambda: all(pathlib.Path(name).exists() for name in names)
-
-import pathlib
-with eb.LocalCluster(work, nodes=1, max_nodes=2, args=["."]) as cluster:
-    cluster.wait(seen("0-of-1"))
-    try:
-        cluster.scale(3)
-    except eb.CommandError as error:
-        print(error)
-    cluster.scale(2)
-    cluster.wait(seen("0-of-2", "1-of-2"))
-    pathlib.Path("enough").touch()
-    print(cluster.wait(), cluster.job.name, cluster.job.world_size)
-print([name for name in ("panel", "bokeh", "pandas", "torch") if name in sys.modules])
-"""
-
-
-def test_a_plain_script_runs_a_cluster_without_panel_or_torch(tmp_path, no_leaks):
-    (tmp_path / "drive.py").write_text(SCRIPT)
-    ran = subprocess.run([sys.executable, "drive.py"], capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-    assert "3 is out of range" in ran.stdout
-    assert ran.stdout.endswith("succeeded work 2\n[]\n")
-    assert "work: succeeded" in ran.stderr

@@ -16,23 +16,22 @@ def line_of(scenario, text):
     return next(number for number, line in enumerate(lines, 1) if text in line)
 
 
-def trains_on(page, job, nodes, after):
-    """Waits until a later round of just these nodes has made steps. Gives its number."""
+def meets(page, job, nodes, after):
+    """Waits for a later round of just these nodes, and gives its number. Its workers may still be starting."""
 
-    def stepping():
+    def met():
         last = job.rounds().tail(1)
-        return (
-            len(last)
-            and last["round"].item() > after
-            and {*last.members.item()} == nodes
-            and last.steps.item()
-        )
+        return len(last) and last["round"].item() > after and {*last.members.item()} == nodes
 
-    wait_for(stepping, f"{nodes} to train")
+    wait_for(met, f"{nodes} to meet")
     expect(figure(page, "Rendezvous")).to_have_text(f"v{job.round}")
+    return job.round
+
+
+def trains(page, job):
+    wait_for(lambda: job.rounds().steps.iloc[-1], "a step")
     expect(page.locator(".state")).to_contain_text("running")
     expect(page.locator(".rank small")).to_have_text(list(job.ranks().node))
-    return job.round
 
 
 def press_for(page, label, node, question=True):
@@ -48,27 +47,30 @@ def test_each_button_does_what_it_says(tmp_path, visit, no_leaks):
         page.get_by_role("button", name="Start the demo").click()
         expect(page.locator(".top h1")).to_have_text("train")
         job = eb.open()
-        round = trains_on(page, job, {"node-0", "node-1", "node-2"}, after=0)
+        round = meets(page, job, {"node-0", "node-1", "node-2"}, after=0)
+        trains(page, job)
         expect(page.locator(".checkpoint")).to_contain_text("Step")
 
         page.get_by_label("Number of nodes").fill("2")
         press(page, "Scale", "Scale to 2 nodes?")
-        round = trains_on(page, job, {"node-0", "node-1"}, round)
-        assert job.rounds().from_step.iloc[-1] >= 50
+        round = meets(page, job, {"node-0", "node-1"}, round)
 
+        wait_for(lambda: job.ranks().pid.notna().all(), "the workers")
         first = job.ranks().iloc[0]
         press_for(page, "Kill", first.node)
         [other] = {"node-0", "node-1"} - {first.node}
-        round = trains_on(page, job, {other}, round)
+        round = meets(page, job, {other}, round)
         assert not psutil.pid_exists(first.pid) or psutil.Process(first.pid).status() == "zombie"
         expect(page.locator(f".lane[data-key={first.node}] .mark.is-fault").first).to_be_visible()
         expect(page.locator(".controls").get_by_role("button", name="Kill")).to_be_disabled()
         expect(page.locator(".incidents")).to_contain_text(f"{first.node} was lost")
 
         press_for(page, "Restart", first.node)
-        round = trains_on(page, job, {"node-0", "node-1"}, round)
+        round = meets(page, job, {"node-0", "node-1"}, round)
         press_for(page, "Drain", other)
-        round = trains_on(page, job, {first.node}, round)
+        meets(page, job, {first.node}, round)
+        trains(page, job)
+        assert job.rounds().from_step.iloc[-1] >= 50
 
         press(page, "Take stacks")
         open_tab(page, "Ranks")

@@ -11,10 +11,13 @@ from playwright.sync_api import expect
 
 from elasticboard.log import open_log
 from elasticboard.server.process import Dashboard
-from tests.board.builder import START, Story, recovered
+from elasticboard.views.board import TABS
+from tests.board.builder import NASTY, START, Story, nasty_story, recovered, restarting
 from tests.board.conftest import no_module_leaks
 from tests.board.driving import figure, latest_result, open_tab, press, running
-from tests.board.test_views import NASTY, nasty_story
+
+PHONE = 320  # pixels
+SCROLLS_SIDEWAYS = "element => element.scrollWidth > element.clientWidth"
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +25,7 @@ def log(tmp_path_factory):
     folder = tmp_path_factory.mktemp("log")
     recovered().write(folder, "recovered")
     nasty_story().write(folder, "nasty")
+    restarting(30).write(folder, "restarting")
     return folder
 
 
@@ -139,10 +143,27 @@ def test_updates_leave_zoom_typing_selection_folds_and_scroll_alone(url, log, vi
     assert row.bounding_box()["y"] == pytest.approx(place, abs=2)
 
 
-def test_events_are_filtered_searched_and_exported(url, visit):
-    page = visit(f"{url}&job=recovered&view=events")
+def test_events_are_searched_and_exported_and_back_retraces_each_step(url, visit):
+    page = visit(f"{url}&job=recovered")
+    open_tab(page, "Events")
     page.get_by_role("button", name="Workers").click()
-    page.get_by_role("searchbox").fill("node-1 first")
+    expect(page).to_have_url(re.compile("topic=workers"))
+    for typed, rows in (("node-1", 4), ("node-1 first", 2)):
+        page.get_by_role("searchbox").fill(typed)
+        expect(page.locator("tbody tr")).to_have_count(rows)
+    expect(page).to_have_url(re.compile(r"\?job=recovered&view=events&search=node-1\+first&topic=workers$"))
+
+    page.go_back()  # all the typing is one step
+    expect(page.locator("tbody tr")).to_have_count(10)
+    expect(page.get_by_role("searchbox")).to_have_value("")
+    page.go_back()
+    page.go_back()
+    expect(page.get_by_role("tab", name="Overview")).to_have_attribute("aria-selected", "true")
+    assert query(page) == {"job": "recovered"}
+    for _ in range(3):
+        page.go_forward()
+    page.reload()
+    expect(page.get_by_role("searchbox")).to_have_value("node-1 first")
     expect(page.locator("tbody tr")).to_have_count(2)
     with page.expect_download() as download:
         page.get_by_role("button", name="Export CSV").click()
@@ -151,14 +172,25 @@ def test_events_are_filtered_searched_and_exported(url, visit):
     assert [(row["round"], row["text"]) for row in rows] == [("1", "First step"), ("2", "First step")]
 
 
-def test_users_text_stays_text_in_every_view_and_tooltip(url, visit):
+def test_older_incidents_can_be_reached_and_steps_lost_is_in_view_at_any_width(url, visit):
+    page = visit(f"{url}&job=restarting")
+    page.get_by_role("button", name="Next incidents").click()
+    expect(page.locator(".incidents tbody tr").first).to_contain_text("Failure 18.")
+    for width in (PHONE, 560, 830, 900, 1010, 1150):
+        page.set_viewport_size({"width": width, "height": 768})
+        assert not page.locator(".incidents .scroll").evaluate(SCROLLS_SIDEWAYS), width
+
+
+def test_on_a_phone_no_tab_scrolls_sideways_and_users_text_stays_text(url, visit):
     page = visit(f"{url}&job=nasty")
+    page.set_viewport_size({"width": PHONE, "height": 640})
     page.locator("h1").hover()
     expect(page.get_by_role("tooltip")).to_have_text(NASTY)
-    for name in ("Hang", "Ranks", "Rendezvous", "Checkpoints", "Events", "Output", "Jobs"):
-        open_tab(page, name)
+    for name in TABS:
+        open_tab(page, name.capitalize())
         expect(page.locator("main")).to_contain_text(NASTY)
         expect(page.locator(".board img, .board script")).to_have_count(0)
+        assert not page.locator("html").evaluate(SCROLLS_SIDEWAYS), name
     page.get_by_role("row").filter(has_text="recovered").get_by_role("button").click()
     expect(page.locator(".title .id")).to_have_text("recovered")
 
@@ -192,6 +224,7 @@ def test_under_a_prefix_the_page_works_and_tells_when_its_server_is_gone(log, tm
         page = visit(url, tolerated=["WebSocket", "Failed to connect"])
         expect(page.locator(".notices")).to_contain_text("Stale: nothing has reached the log")
         expect(page).to_have_url(re.compile(r"/a/b/\?job=recovered$"))
+    page.clock.fast_forward("10:00")
     expect(page.get_by_role("alert")).to_contain_text("Disconnected")
 
 
