@@ -8,6 +8,9 @@ import pytest
 
 import elasticboard as eb
 from elasticboard import events as ev
+from elasticboard.api.views import Views
+from elasticboard.views.catalog import Catalog
+from elasticboard.views.viewer import Viewer
 from tests.board.builder import START, Story, recovered
 
 TABLES = ("events", "ranks", "rounds", "checkpoints", "incidents", "pulses")
@@ -53,6 +56,15 @@ def test_a_job_can_be_taken_back_to_a_time_from_a_table(job):
     assert (then.state, then.world_size, len(then.rounds())) == ("running", 3, 1)
     with pytest.raises(eb.CommandError, match="earlier time"):
         then.stop()
+
+
+@pytest.mark.parametrize("name", [name for name in vars(Views) if not name.startswith("_")])
+def test_each_view_can_be_drawn_alone(job, name, caplog):
+    view = getattr(job.views, name)()
+    home = None if view.whole else view.focus.view
+    picture = Viewer(Catalog(view.feed.log, view.feed), view.focus, origin="notebook", home=home).draw()
+    assert 'class="card' in picture.html
+    assert not caplog.records
 
 
 def test_views_take_numbers_from_tables(job):

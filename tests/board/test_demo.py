@@ -17,7 +17,7 @@ def line_of(scenario, text):
 
 
 def meets(page, job, nodes, after):
-    """Waits for a later round of just these nodes, and gives its number. Its workers may still be starting."""
+    """Waits for a later round of just these nodes, and gives its number. Its workers may be starting."""
 
     def met():
         last = job.rounds().tail(1)

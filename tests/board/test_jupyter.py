@@ -29,16 +29,14 @@ cluster""",
     "page": "cluster.dashboard()",
     "wait": "cluster.wait()",
     "threads": "print('threads:', [t.name for t in threading.enumerate() if 'elasticboard' in t.name])",
-    "views": """
-names = "jobs header verdict timeline ranks rendezvous hang checkpoints events output replay controls"
-for name in names.split():
-    display(getattr(cluster.job.views, name)())""",
+    "views": "views = cluster.job.views\ndisplay(views.header(), views.ranks(), views.rendezvous())",
 }
 SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none"},
 }
 UPDATE = '\\"msgtype\\": \\"PATCH-DOC'  # the first of its three parts, as the kernel quotes it
+BINARY = 2  # the kind of web socket frame that carries a kernel's messages
 SLOWDOWN = 4  # of the browser's CPU, so that the first drawing takes several of the kernel's updates
 
 
@@ -128,7 +126,8 @@ def test_an_inline_view_goes_live_in_a_slow_browser_after_a_reload_and_after_out
         expect(output.get_by_role("alert")).to_have_count(0)
 
     def note(frame, word):
-        if word.encode() in base64.b64decode(frame["response"]["payloadData"]):
+        message = frame["response"]
+        if message["opcode"] == BINARY and word.encode() in base64.b64decode(message["payloadData"]):
             traffic.append(word)
 
     traffic, throttle = [], notebook.page.context.new_cdp_session(notebook.page)
@@ -193,10 +192,10 @@ def test_the_board_in_jupyterlab(lab, visit):
     wait_for(lambda: job.state == "running", "the job to go on")
 
     views = run("views").locator(".board")
-    expect(views).to_have_count(12)
-    expect(views.nth(5)).to_contain_text("Rank map of version 2")
-    views.nth(4).get_by_role("button", name="Memory").click()
-    expect(views.nth(4).locator(".rank")).to_contain_text("MiB")
+    expect(views).to_have_count(3)
+    expect(views.nth(2)).to_contain_text("Rank map of version 2")
+    views.nth(1).get_by_role("button", name="Memory").click()
+    expect(views.nth(1).locator(".rank")).to_contain_text("MiB")
 
     # Running the first cell again replaces the cluster, and its dashboard goes with it.
     page.locator(".jp-CodeCell iframe").evaluate("frame => frame.remove()")
@@ -204,5 +203,5 @@ def test_the_board_in_jupyterlab(lab, visit):
     wait_for(lambda: eb.open(log).id != job.id, "a new job")
     expect(board.locator(".title .id")).to_have_text(eb.open(log).id)
     assert job.state == "stopped"
-    expect(views.nth(1)).to_contain_text("stopped")
+    expect(views.nth(0)).to_contain_text("stopped")
     expect(run("threads")).to_contain_text("threads: ['elasticboard-views']")
