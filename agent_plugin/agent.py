@@ -210,6 +210,8 @@ class BoardAgent(LocalElasticAgent):
 
     def _log_ending(self, session: Session, decision: Decision) -> None:
         assert session.roster
+        # The others' account then stands: they have ended the job first, and that is why they are gone.
+        woke_alone = session.host_was_stopped and len(decision.gone) == len(session.seats.ids) - 1
         self._node.recorder.emit(
             RoundEnded(
                 reason=decision.reason,
@@ -219,7 +221,7 @@ class BoardAgent(LocalElasticAgent):
                 restarts=decision.restarts,
                 gone=tuple(session.roster.nodes[rank] for rank in decision.gone),
                 noticed_ago=round(time.monotonic() - session.noticed, 3),
-                alone=decision.alone,
+                alone=decision.alone or woke_alone,
             )
         )
 

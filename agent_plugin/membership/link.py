@@ -74,6 +74,8 @@ class Link:
             except Exception as error:  # the agent must learn that nobody watches any more
                 self.broken = f"{type(error).__name__}: {error}"
                 raise
+            if session and self.is_host and time.monotonic() - self.heard > self._timing.silence:
+                session.host_was_stopped = True
             self.heard = time.monotonic()
             urgent = session and session.cause and not session.decision
             self._wake.wait(self._timing.poll if urgent else self._timing.idle_poll)
@@ -105,7 +107,8 @@ class Link:
             return
         # A node that died with its work done is missed only if the round has to be repeated.
         gone = self._lost if session.cause else self._lost | self._retired
-        for loss in self._liveness.look(session.seats.ids, gone, session.training):
+        round = session.roster.round if session.roster else 0
+        for loss in self._liveness.look(session.seats.ids, gone, round, spare=session.training):
             self._on_loss(session, loss)
         due = time.monotonic() - self._looked >= max(NEWCOMERS_EVERY, self._timing.poll)
         if session.rank == 0 and session.roster and not session.cause and due:

@@ -104,10 +104,12 @@ class Liveness:
         self._peers: dict[str, _Peer] = {}
         self._beaten = float("-inf")
 
-    def look(self, ring: Collection[str], gone: Collection[str], training: int = 0) -> list[Loss]:
+    def look(
+        self, ring: Collection[str], gone: Collection[str], round: int = 0, spare: bool = False
+    ) -> list[Loss]:
         """Beat, and name the watched nodes that are found lost by this look.
 
-        `training` is the round whose workers may go on without their agents; 0 when the agents are needed.
+        A silent node is asked after its workers of `round`. With `spare`, it is not lost while they go on.
         """
         order = sorted(ring, key=lambda id: (id <= self._id, id))
         # A silent node watches nobody, so its watchers look further.
@@ -132,20 +134,20 @@ class Liveness:
                 peer.beats = beats
             if self._refuses(id, peer):
                 losses.append(Loss(id, peer.card, "its agent's process is gone", 0.0))
-            elif loss := self._judge_silence(id, peer, training):
+            elif loss := self._judge_silence(id, peer, round, spare):
                 losses.append(loss)
         for loss in losses:
             self._peers.pop(loss.id).hang_up()
         return losses
 
-    def _judge_silence(self, id: str, peer: _Peer, training: int) -> Loss | None:
+    def _judge_silence(self, id: str, peer: _Peer, round: int, spare: bool) -> Loss | None:
         if peer.silent_for < ASK_AFTER * self._timing.silence:
             peer.stop_asking()
             return None
-        if training and peer.card:
-            peer.silent = peer.silent or SilentPeer(peer.card.responder, training, self._vitals, self._timing)
+        if round and peer.card:
+            peer.silent = peer.silent or SilentPeer(peer.card.responder, round, self._vitals, self._timing)
             peer.silent.look(peer.card.node, peer.silent_for)
-            if peer.silent.reprieve.holds:
+            if spare and peer.silent.reprieve.holds:
                 return None
         if peer.silent_for < self._timing.silence:
             return None

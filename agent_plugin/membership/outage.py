@@ -51,7 +51,7 @@ class Outage:
             if self._host:
                 self._host.close()
             self._host = None
-        elif told and session.training and told.store_host not in (None, session.rank):
+        elif told and told.store_host not in (None, session.rank):
             self._host = self._host or SilentPeer(
                 told.store_responder, told.round, self._vitals, self._timing
             )

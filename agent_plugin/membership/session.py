@@ -52,15 +52,16 @@ class Session:
         self.own_report: Report | None = None
         self.noticed = 0.0
         self.finished = False
+        self.host_was_stopped = False  # this node hosts the store, and the others may have given up on it
         self.changed = threading.Event()
         self._wake = wake
         self._notes: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._recounted = 0.0
 
     @property
-    def training(self) -> int:
-        """The round's number while nobody has a reason to end it, else 0."""
-        return self.roster.round if self.roster and not self.cause else 0
+    def training(self) -> bool:
+        """Whether the round has begun, and nobody has a reason to end it."""
+        return bool(self.roster) and not self.cause
 
     # For the agent, from any thread.
 

@@ -136,8 +136,8 @@ class Reprieve:
 
     @property
     def trained_on(self) -> bool:
-        """Whether its workers were seen to go on at some time in the silence."""
-        return self._sign >= 0
+        """Whether its workers have outlived its agent's silence, if only to fail for lack of a peer."""
+        return self._sign >= 0 or self._answer == responder.FAILED
 
     @property
     def succeeded(self) -> bool:

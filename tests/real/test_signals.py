@@ -82,10 +82,14 @@ def test_a_worker_that_fails_while_an_agent_is_stopped_is_the_cause(site):
     host.agent.send_signal(signal.SIGCONT)
 
     workers_of(site, 3)
-    (site.folder / "stop").touch()
-    assert (site.exit_codes(), site.moment.job.restarts) == ([0, 0], 2)
-    endings = [(round.ending.reason, round.ending.gone) for round in site.moment.job.rounds[:2]]
-    assert endings == [("worker_failed", ("guest",)), ("worker_failed", ("host",))]
+    host.agent.send_signal(signal.SIGSTOP)
+    (site.folder / "fail-1").touch()
+    assert site.exit_codes(guest) == [1]  # with the budget spent
+    host.agent.send_signal(signal.SIGCONT)
+    assert site.exit_codes(host) == [1]
+
+    endings = [(round.ending.reason, *round.ending.gone) for round in site.moment.job.rounds]
+    assert endings == [("worker_failed", "guest"), ("worker_failed", "host"), ("worker_failed", "host")]
     assert {item.kind for item in site.moment.findings} == {"worker_exception"}
 
 
