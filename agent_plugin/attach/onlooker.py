@@ -103,7 +103,7 @@ class Onlooker:
         if not rank.seen or (reason == "stall" and (calm or not rank.needs_evidence(now))):
             return None
         resting = not waiting and now - rank.pace.stack_changed >= 1
-        return evidence.snapshot(rank, reason, rank.answer(resting or reason == "request"), "")
+        return evidence.snapshot(rank, reason, rank.answer(resting or reason == "request"), "", now)
 
     def _pulse(self, live: list[Sampled]) -> None:
         now = time.monotonic()

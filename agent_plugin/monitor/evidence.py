@@ -13,15 +13,24 @@ import psutil
 from msgspec.structs import replace
 
 from agent_plugin.monitor import outside
+from agent_plugin.monitor.folders import inspect_resume
 from agent_plugin.monitor.messages import Report
 from agent_plugin.monitor.sources import complete
 from agent_plugin.monitor.worker import Taken, Worker
 from agent_plugin.probe.contract import crash_file, stack_file
 from agent_plugin.probe.frames import Place
 from elasticboard import events as ev
+from elasticboard.diagnosis import is_effect
 
 Reason = Literal["stall", "request", "crash", "exit", "stop"]
-ProbeEvent = ev.CheckpointBegan | ev.CheckpointEnded | ev.CheckpointMoved | ev.WorkerRaised
+ProbeEvent = (
+    ev.CheckpointBegan
+    | ev.CheckpointEnded
+    | ev.CheckpointMoved
+    | ev.CheckpointRemoved
+    | ev.StepNumbered
+    | ev.WorkerRaised
+)
 
 MAX_CHILDREN = 8  # whose stacks are taken
 MEMORY_POINTS = 12
@@ -40,21 +49,37 @@ def _frames(worker: Worker, places: list[Place]) -> tuple[ev.Frame, ...]:
     )
 
 
-def reported(worker: Worker, report: Report) -> ev.Event:
+def reported(worker: Worker, report: Report, now: float) -> list[ev.Event]:
+    """The events that are to be logged now for what a probe has reported."""
     fields = complete(report.event) | {"rank": worker.rank, "round": worker.round}
     event: ev.Event = msgspec.convert(fields, ProbeEvent)
     match event:
         case ev.CheckpointBegan():
             worker.saving[event.id] = event
+            worker.last_load = event.path if event.op == "load" else worker.last_load
         case ev.CheckpointEnded():
             worker.saving.pop(event.id, None)
+        case ev.StepNumbered() if worker.rank:
+            return []
         case ev.WorkerRaised():
             worker.error = worker.error or event.error
-    return event
+            worker.failed_at = worker.failed_at or time.monotonic()
+            return [*worker.throttle.release(now), *_inspection(worker, event), event]
+    return worker.throttle.admit(event, now)
+
+
+def _inspection(worker: Worker, raised: ev.WorkerRaised) -> list[ev.Event]:
+    if raised.step or is_effect(raised.error):
+        return []
+    cwd = ""
+    with contextlib.suppress(psutil.Error):
+        cwd = worker.process.cwd() if worker.process else ""
+    found = inspect_resume(worker.rank, raised.error, worker.last_load, cwd)
+    return [replace(found, round=worker.round)] if found else []
 
 
 def _from_outside(worker: Worker, folder: str, state: str) -> dict[str, Any]:
-    pid = worker.process.pid if worker.process else worker.pid
+    pid = worker.rank_pid
     via, places = "signal", []
     # A stopped process would answer only when it wakes, and one that is exiting is about to drop its handler.
     if worker.connection and state not in ("stopped", "disk-sleep"):
@@ -86,9 +111,11 @@ def _brief(taken: ev.Snapshot) -> ev.Snapshot:
     )
 
 
-def snapshot(worker: Worker, reason: Reason, answer: dict[str, Any] | None, folder: str) -> ev.Snapshot:
+def snapshot(
+    worker: Worker, reason: Reason, answer: dict[str, Any] | None, folder: str, now: float
+) -> ev.Snapshot:
     """`answer` is the probe's, or None where it gave none."""
-    now, tick, cpu_time = time.monotonic(), worker.pace.tick, worker.cpu_time()
+    tick, cpu_time = worker.pace.tick, worker.cpu_time()
     state = _STATES.get(worker.status(), "sleeping")
     if answer and reason == "exit" and worker.ending:  # by then the script's own frames are gone
         answer["stacks"] = [{"frames": worker.ending.frames}]
@@ -121,7 +148,7 @@ def snapshot(worker: Worker, reason: Reason, answer: dict[str, Any] | None, fold
 
 def crash_report(worker: Worker, folder: str) -> str:
     try:
-        return Path(crash_file(folder, worker.token)).read_text(errors="replace")
+        return Path(crash_file(folder, worker.rank_pid)).read_text(errors="replace")
     except OSError:
         return ""
 
@@ -150,12 +177,34 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def exit_events(worker: Worker, returncode: int | None, stopped: bool, folder: str) -> list[ev.Event]:
+def _repeat_crash(worker: Worker, crash: str) -> None:
+    """Writes the stacks of a fatal signal to where the script has asked for them, or else to our stderr."""
+    asked = worker.fault_output
+    with contextlib.suppress(OSError):
+        if asked and os.path.isfile(asked) and not os.path.samefile(asked, "/proc/self/fd/2"):
+            with open(asked, "a", encoding="utf-8") as file:
+                file.write(crash)
+        else:
+            print(crash if asked else f"[rank {worker.rank}] {crash}", end="", file=sys.stderr, flush=True)
+
+
+def _memory_trend(worker: Worker, now: float) -> tuple[tuple[float, int], ...]:
+    """Some samples from the first step on, or else from after the imports, which take memory by right."""
+    pace = worker.pace
+    if not pace.first_step and worker.probed and pace.tick.importing:
+        return ()
+    samples = [sample for sample in worker.memory if sample[0] >= (pace.first_step or pace.set_up)]
+    thinned = samples[:: len(samples) // MEMORY_POINTS + 1][:-1] + samples[-1:]
+    return tuple((round(now - when, 1), size) for when, size in thinned)
+
+
+def exit_events(
+    worker: Worker, returncode: int | None, stopped: bool, folder: str, now: float
+) -> list[ev.Event]:
     """The last is the WorkerExited. `returncode` is None where it vanished, and nobody has said how."""
-    now, ending = time.monotonic(), worker.ending
+    ending = worker.ending
     if crash := crash_report(worker, folder):
-        with contextlib.suppress(OSError):
-            print(f"[rank {worker.rank}] {crash.rstrip()}", file=sys.stderr)
+        _repeat_crash(worker, crash)
     own_signal = ending is not None and ending.signal != 0 and -ending.signal == returncode
     frames, exact = _frames(worker, outside.parse_dump(crash)), True
     if not frames and ending and (own_signal or not ending.signal):
@@ -165,8 +214,6 @@ def exit_events(worker: Worker, returncode: int | None, stopped: bool, folder: s
     if not frames and worker.pace.tick.where:
         frames, exact = _frames(worker, [worker.pace.tick.where]), False
     killed = returncode in (-signal.SIGKILL, None) and not stopped
-    samples = [sample for sample in worker.memory if sample[0] >= worker.pace.first_step] if killed else []
-    thinned = samples[:: len(samples) // MEMORY_POINTS + 1][:-1] + samples[-1:]
     oom_kills = outside.oom_kills() if killed else None
     exited = ev.WorkerExited(
         rank=worker.rank,
@@ -175,14 +222,16 @@ def exit_events(worker: Worker, returncode: int | None, stopped: bool, folder: s
         signal="an unknown signal" if returncode is None else signal_name(-returncode) * (returncode < 0),
         stopped=stopped and not crash and not own_signal,
         own_signal=own_signal,
-        step=worker.pace.tick.step,
+        step=worker.final_step(),
         frames=frames,
         exact=exact,
-        memory=tuple((round(now - when, 1), size) for when, size in thinned),
+        memory=_memory_trend(worker, now) if killed else (),
         oom_kills=None if oom_kills is None or worker.oom_kills is None else oom_kills - worker.oom_kills,
         output=worker.output(),
         round=worker.round,
     )
-    for path in (crash_file(folder, worker.token), stack_file(folder, worker.token)):
+    for path in (crash_file(folder, worker.rank_pid), stack_file(folder, worker.token)):
         Path(path).unlink(missing_ok=True)
-    return [*_unfinished_checkpoints(worker), exited]
+    if exited.failed:
+        worker.failed_at = worker.failed_at or time.monotonic()
+    return [*worker.throttle.release(now), *_unfinished_checkpoints(worker), exited]

@@ -32,8 +32,22 @@ class Script(Message):
     folder: str
 
 
+class Stderr(Message):
+    """The script has asked faulthandler to write to its stderr."""
+
+    path: str  # of that stream
+
+
 class Tick(Message):
+    time: float = 0.0  # like `first_step` and `last_step`, by the host's monotonic clock
     step: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    first_step: float = 0.0
+    last_step: float = 0.0
+    training: float = 0.0  # these two as in `TimeSpent`
+    saves: float = 0.0
+    paused: bool = False  # for a save, an evaluation, or whatever makes this step unusually long
     enqueued: int = 0
     completed: int = 0
     calls: int = 0
@@ -41,7 +55,9 @@ class Tick(Message):
     stack: int = 0  # a hash of the training thread's stack
     where: Place | None = None
     waiting: bool = False
+    pending_at: Place | None = None  # its innermost line, if a collective is pending and that is not torch's
     importing: bool = True
+    joining: bool = False  # inside init_process_group
     dropped: int = 0
 
     @property
@@ -63,9 +79,8 @@ class Ending(Message):
     frames: list[dict[str, Any]]
     signal: int = 0
     code: int | None = None
-    fallback: bool = False  # from atexit, which knows less than the call that ended the script
 
 
 decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(
-    Hello | Joining | Script | Tick | Evidence | Report | Ending
+    Hello | Joining | Script | Stderr | Tick | Evidence | Report | Ending
 )

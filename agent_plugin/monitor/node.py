@@ -9,19 +9,24 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from agent_plugin.monitor import evidence, messages, sources
+from agent_plugin.monitor.awake import AwakeClock
 from agent_plugin.monitor.pace import STALL_AFTER, Pace
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.monitor.switchboard import Switchboard
 from agent_plugin.monitor.worker import Worker
 from agent_plugin.probe import contract
+from agent_plugin.probe.patches import PATCHES
 from elasticboard import events as ev
 from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY
 from elasticboard.log import Recorder
+from elasticboard.stderr import warn
 
 LOOK_EVERY = 0.1  # seconds between looks for stalls and aborts
 CALM_LOOK_EVERY = 0.4  # the same while all ranks train; waking up is most of what a look costs
@@ -29,7 +34,7 @@ MEMORY_EVERY = 0.25  # seconds; fine enough to show a trend before a kill
 PULSE_EVERY = 1.0  # seconds
 ANSWER_PATIENCE = 1.5  # seconds for a probe's snapshot; a full recorder takes 50 ms on an idle core
 EVIDENCE_DEADLINE = 2.5  # seconds for all snapshots of a node; recovery waits no longer
-MAX_TASKS = 2_000
+MAX_TASKS = 20_000  # messages that wait for the desk
 _BOOT = str(Path(contract.__file__).with_name("boot"))
 
 
@@ -39,6 +44,12 @@ def _scratch() -> str:
     return os.path.realpath(tempfile.mkdtemp(prefix="elasticboard-", dir=parent))
 
 
+def _tells_of_an_end(message: messages.Message) -> bool:
+    if isinstance(message, messages.Evidence):
+        return message.reason != "request"
+    return isinstance(message, messages.Report) and message.event["kind"] == "worker_raised"
+
+
 class NodeMonitor:
     """Three threads: the switchboard hears probes, the desk makes events, and the pulse keeps time."""
 
@@ -46,16 +57,20 @@ class NodeMonitor:
         """With `admit`, a foreign launcher starts the workers: any probe may call, and `seat` names it."""
         self._admit = admit
         self.folder = _scratch()
+        self.clock = AwakeClock()
         self._recorder = recorder
         self._workers: dict[str, Worker] = {}
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._closed = threading.Event()
         self._pulsing = threading.Lock()
-        self._began = self._changed = self._kept = self._sampled = time.monotonic()
+        self._began = self._changed = self._kept = self._sampled = self.clock.now()
         self._stalled = self._unusual = self._trained = self._stopping = False
-        self._switchboard = Switchboard(
-            f"{self.folder}/{contract.SOCKET}", recorder, self._find, self._deliver
-        )
+        self._switchboard = Switchboard(recorder, self.clock, self._find, self._deliver)
+        self._socket = f"{self.folder}/{contract.SOCKET}"
+        self._switchboard.listen(self._socket)
+        if unknown := contract.switched_off() - {"all", *(patch.name for patch in PATCHES)}:
+            names = ", ".join(patch.name for patch in PATCHES)
+            warn(f"{contract.OFF_VARIABLE} names no patch {min(unknown)!r}. There are: {names}.")
         for name, loop in (("desk", self._run_desk), ("pulse", self._run_pulse)):
             threading.Thread(target=loop, name=f"elasticboard-{name}", daemon=True).start()
 
@@ -63,14 +78,24 @@ class NodeMonitor:
         """What brings the probe into every Python that is started with it."""
         path = os.pathsep.join(filter(None, (_BOOT, os.environ.get("PYTHONPATH"))))
         watched = {contract.WATCH_VARIABLE: self.folder} if self._admit else {}
-        # The Flight Recorder is off by default in torch 2.9. A size that the user has chosen stands.
-        chosen = os.environ.keys() & {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}
-        recorder = {} if chosen else {"TORCH_FR_BUFFER_SIZE": "2000"}
-        return {"PYTHONPATH": path, contract.FOLDER_VARIABLE: self.folder} | watched | recorder
+        return {"PYTHONPATH": path, contract.FOLDER_VARIABLE: self.folder} | watched
+
+    def _keep_folder(self) -> None:
+        """Makes the temporary folder again if it has been deleted. The probes then reopen their files."""
+        with self._pulsing:
+            if os.path.exists(self._socket) or self._closed.is_set():
+                return
+            os.makedirs(self.folder, mode=0o700, exist_ok=True)
+            if os.lstat(self.folder).st_uid != os.getuid():
+                raise PermissionError(f"{self.folder} has been deleted, and is now another user's")
+            self._switchboard.listen(self._socket)
+            warn(f"The temporary folder {self.folder} was deleted. It has been made again.")
 
     def expect(self, round: int, ranks: list[int]) -> list[dict[str, str]]:
         """Begin a round. Gives each worker's own environment."""
-        now = time.monotonic()
+        with harmless(self._recorder, "keep the temporary folder"):
+            self._keep_folder()
+        now = self.clock.now()
         workers = [Worker(f"{round}-{rank}", round, rank, Pace(now)) for rank in ranks]
         self._workers = {worker.token: worker for worker in workers}
         self._began, self._trained, self._stopping = now, False, False
@@ -107,7 +132,11 @@ class NodeMonitor:
         events: list[ev.Event] = []
 
         def record() -> None:
-            events.extend(evidence.exit_events(worker, returncode, stopped, self.folder))
+            self._note_first_step([worker])
+            for message in worker.last_words:
+                if (returncode and not stopped) or isinstance(message, messages.Evidence):
+                    self._log(worker, message)
+            events.extend(evidence.exit_events(worker, returncode, stopped, self.folder, self.clock.now()))
             self._pulse(keep=True)
             worker.recorded = True
             for event in events:
@@ -165,7 +194,8 @@ class NodeMonitor:
         self._switchboard.close()
 
     def _find(self, hello: messages.Hello) -> Worker | None:
-        return self._admit(hello) if self._admit else self._workers.get(hello.worker)
+        known = self._workers.get(hello.worker)
+        return self._admit(hello) if self._admit and not (known and not known.exited) else known
 
     def _worker(self, rank: int) -> Worker:
         return next(worker for worker in self._workers.values() if worker.rank == rank)
@@ -188,12 +218,27 @@ class NodeMonitor:
     def _record(self, worker: Worker, message: messages.Message) -> None:
         if not worker.round:
             worker.held.append(message)
-        elif isinstance(message, messages.Report):
-            if message.event["kind"] == "worker_raised" and worker.dismissed():
-                return
-            self._recorder.emit(evidence.reported(worker, message))
-        elif isinstance(message, messages.Evidence) and not worker.dismissed():
-            self._recorder.emit(evidence.snapshot(worker, message.reason, message.snapshot, self.folder))
+        elif worker.is_in_doubt and _tells_of_an_end(message) and not worker.exited:
+            worker.last_words.append(message)
+        else:
+            self._log(worker, message)
+
+    def _log(self, worker: Worker, message: messages.Message) -> None:
+        if _tells_of_an_end(message) and worker.dismissed():
+            return
+        if isinstance(message, messages.Report):
+            self._recorder.emit(*evidence.reported(worker, message, self.clock.now()))
+            self._recorder.dropped += worker.throttle.dropped
+            worker.throttle.dropped = 0
+        elif isinstance(message, messages.Evidence):
+            self._recorder.emit(self._snapshot(worker, message.reason, message.snapshot))
+
+    def _snapshot(
+        self, worker: Worker, reason: evidence.Reason, answer: dict[str, Any] | None
+    ) -> ev.Snapshot:
+        if held := worker.throttle.release(self.clock.now()):  # a save explains what the snapshot shows
+            self._recorder.emit(*held)
+        return evidence.snapshot(worker, reason, answer, self.folder, self.clock.now())
 
     def _take(self, workers: list[Worker], reason: evidence.Reason) -> None:
         workers = [
@@ -203,7 +248,7 @@ class NodeMonitor:
             workers = [worker for worker in workers if worker.connection or not worker.probed]
         if not workers:
             return
-        began = time.monotonic()
+        began = self.clock.now()
         answers = self._switchboard.ask(workers, ANSWER_PATIENCE)
         pairs = list(zip(workers, answers, strict=True))
         # Together, equal evidence is stored once. A stack from outside can take seconds, so it goes alone.
@@ -211,27 +256,27 @@ class NodeMonitor:
             snapshots = []
             for worker, answer in batch:
                 # It has moved on, or is only slow to answer: it will be asked again if need be.
-                spoiled = worker.pace.moved > began or not (answer or worker.silent(time.monotonic()))
+                spoiled = worker.pace.moved > began or not (answer or worker.silent(self.clock.now()))
                 if not (reason == "stall" and (spoiled or self._stopping)):
                     with harmless(self._recorder, "take evidence"):
-                        snapshots.append(evidence.snapshot(worker, reason, answer, self.folder))
+                        snapshots.append(self._snapshot(worker, reason, answer))
             self._recorder.emit(*snapshots)
 
     def _look(self) -> None:
         for worker in self._live():
             with contextlib.suppress(OSError):
-                if not worker.aborting and os.path.getsize(contract.crash_file(self.folder, worker.token)):
+                if not worker.aborting and os.path.getsize(contract.crash_file(self.folder, worker.rank_pid)):
                     self._see_abort_through(worker)
-        now = time.monotonic()
+            if worker.throttle.is_due(self.clock.now()):
+                self._recorder.emit(*worker.throttle.release(self.clock.now()))
+        now = self.clock.now()
         due = [
             worker
             for worker in self._live()
             if worker.probed and not worker.aborting and worker.needs_evidence(now)
         ]
         self._take([] if self._stopping else due, "stall")
-        if not self._trained and any(worker.pace.tick.step for worker in self._live()):
-            self._trained = True
-            self._recorder.emit(ev.TrainingBegan())
+        self._note_first_step(self._live())
         stalled = any(worker.stalled_on() for worker in self._live())
         # The history is dense after news, and a pause that comes on schedule and ends in time is none.
         unusual = any(worker.stalled_on() and not worker.pace.in_routine(now) for worker in self._live())
@@ -241,8 +286,15 @@ class NodeMonitor:
             self._stalled = stalled
             self._pulse(keep=unusual or not stalled)
 
+    def _note_first_step(self, workers: list[Worker]) -> None:
+        if self._trained or not (ticks := [worker.pace.tick for worker in workers if worker.pace.tick.step]):
+            return
+        self._trained = True
+        first = min(tick.first_step for tick in ticks)
+        self._recorder.emit(ev.TrainingBegan(round(time.monotonic() - first, 2) if first else 0.0))
+
     def _see_abort_through(self, worker: Worker) -> None:
-        """The worker holds its abort back for this; see `probe.signals.CrashReport`."""
+        """Takes the evidence for which a worker holds an abort back, and ends it; see `probe.crashes`."""
         report = evidence.crash_report(worker, self.folder)
         if "\n" not in report:
             return
@@ -250,7 +302,7 @@ class NodeMonitor:
         if "Aborted" in report.partition("\n")[0] and worker.process:
             try:
                 if answer := self._switchboard.ask([worker], ANSWER_PATIENCE)[0]:
-                    self._recorder.emit(evidence.snapshot(worker, "crash", answer, self.folder))
+                    self._recorder.emit(self._snapshot(worker, "crash", answer))
                 if self._admit:  # a foreign launcher ends the others without asking them
                     self._take([other for other in self._live() if not other.aborting], "stop")
             finally:
@@ -259,7 +311,7 @@ class NodeMonitor:
 
     def _is_calm(self) -> bool:
         """No stall can come due before the next look."""
-        recently = time.monotonic() - (STALL_AFTER - CALM_LOOK_EVERY)
+        recently = self.clock.now() - (STALL_AFTER - CALM_LOOK_EVERY)
         return self._trained and all(worker.pace.moved > recently for worker in self._live())
 
     def _run_desk(self) -> None:
@@ -268,32 +320,53 @@ class NodeMonitor:
             with harmless(self._recorder, "take evidence"):
                 with contextlib.suppress(queue.Empty):
                     self._tasks.get(timeout=CALM_LOOK_EVERY if self._is_calm() else LOOK_EVERY)()
-                if time.monotonic() - looked >= LOOK_EVERY:
-                    looked = time.monotonic()
+                if self.clock.now() - looked >= LOOK_EVERY:
+                    looked = self.clock.now()
                     self._look()
 
     def _run_pulse(self) -> None:
         while not self._closed.wait(MEMORY_EVERY):
+            with harmless(self._recorder, "keep the temporary folder"):
+                self._keep_folder()
             with harmless(self._recorder, "take the pulse"):
-                now = time.monotonic()
+                now = self.clock.now()
                 for worker in self._live():
                     worker.sample_memory(now)
+                self._tell_suspensions()
                 if now - self._sampled >= PULSE_EVERY - MEMORY_EVERY / 2:
                     self._pulse()
 
+    def _tell_suspensions(self) -> None:
+        for pause in self.clock.take_suspensions():
+            if any(worker.connection for worker in self._live()):
+                lasted, ago = pause.ended - pause.began, time.monotonic() - pause.ended
+                self._recorder.emit(ev.NodeResumed(round(lasted, 1), round(ago, 1), pause.workers_ran))
+
     def _pulse(self, keep: bool = False) -> None:
         with self._pulsing:
-            now = self._sampled = time.monotonic()
+            now = self._sampled = self.clock.now()
             # The gaps grow slowly from a round's start, and double from a stall's start or end.
             gap = min(KEPT_AT_LEAST_EVERY, (now - self._began) / 10, (now - self._changed) / 2)
             keep = keep or now - self._kept >= gap
             if keep:
                 self._kept = now
-            workers = [worker for worker in self._workers.values() if worker.pid]
+            workers = sorted(
+                (worker for worker in self._workers.values() if worker.pid), key=attrgetter("rank")
+            )
             if all(worker.recorded for worker in workers):
                 workers = []
             ranks = []
             for worker in workers:
                 with harmless(self._recorder, "take the pulse"):  # the pulse also carries the count of losses
                     ranks.append(worker.pulse(now))
-            self._recorder.pulse(ev.Pulse(tuple(ranks), kept=keep, round=workers[0].round if workers else 0))
+            spent = next(filter(None, (worker.time_spent() for worker in workers)), None)
+            failures = [time.monotonic() - worker.failed_at for worker in workers if worker.failed_at]
+            self._recorder.pulse(
+                ev.Pulse(
+                    tuple(ranks),
+                    kept=keep,
+                    spent=spent,
+                    failed_ago=round(max(failures), 2) if failures else None,
+                    round=workers[0].round if workers else 0,
+                )
+            )

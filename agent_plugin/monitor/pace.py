@@ -1,6 +1,6 @@
 """How one rank gets on: its step time, its pauses, and how much it waits for others.
 
-All times are this node's monotonic clock.
+All times are by this node's monotonic clock, without the time for which it was suspended.
 """
 
 from bisect import bisect_left
@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from agent_plugin.monitor.messages import Tick
+from agent_plugin.monitor.sources import may_wait
 from agent_plugin.probe.frames import Place
 
 STALL_AFTER = 1.0  # seconds without progress before evidence is taken, for a job with quick steps
@@ -18,6 +19,7 @@ IMPORT_PATIENCE = 10.0  # seconds; importing torch is no stall
 PAUSE_MEMORY = 600.0  # seconds for which a pause counts towards "recurring"
 ROUTINE_APART = 20.0  # seconds; pauses that are closer together are part of the steps
 ROUTINE_SLACK = 1.5  # times its usual length that a scheduled pause may take
+SET_UP_PATIENCE = 10.0  # seconds after the last import before a script with no steps counts as running
 WINDOW = 6.0  # seconds of samples behind `share_waiting`, and at least WINDOW_STEPS steps
 WINDOW_STEPS = 6
 
@@ -26,6 +28,18 @@ class Share(NamedTuple):
     waiting: float
     samples: int
     busy_at: Place | None  # the commonest place of the other samples
+
+
+class Sample(NamedTuple):
+    time: float
+    step: int
+    waiting: bool  # or paused: a save or an evaluation does not make a rank slow
+    pending_at: Place | None
+    where: Place | None
+
+    @property
+    def busy(self) -> bool:
+        return not self.waiting and not (self.pending_at and may_wait(self.pending_at))
 
 
 class Pause(NamedTuple):
@@ -39,16 +53,20 @@ class Pace:
         self.tick = Tick()
         self.heard = self.moved = self.stack_changed = now
         self.first_step = 0.0
+        self.set_up = now  # when it was last seen in an import or in init_process_group
+        self._has_run = False
         self._synced = self.tick
         self._steps: deque[tuple[float, int]] = deque(maxlen=16)  # when each new count was first seen
         self._pauses: deque[Pause] = deque(maxlen=16)
         self._stalls: deque[Pause] = deque(maxlen=16)  # apart, since a slow step is a pause too
-        self._samples: deque[tuple[float, int, bool, Place | None]] = deque(maxlen=2_000)
+        self._samples: deque[Sample] = deque(maxlen=2_000)
 
     def add(self, tick: Tick, now: float) -> None:
         last, self.tick, self.heard = self.tick, tick, now
         if tick.stack != last.stack:
             self.stack_changed = now
+        if last.importing or last.joining:
+            self.set_up = now
         imported = last.importing and not tick.importing and not tick.step
         if (tick.issued, tick.completed) != (last.issued, last.completed) or imported:
             if last.step and now - self.moved > STALL_AFTER / 2:
@@ -66,7 +84,15 @@ class Pace:
             self._steps.append((now, tick.step))
             self.first_step = self.first_step or now
         if tick.step:
-            self._samples.append((now, tick.step, tick.waiting, tick.where))
+            self._samples.append(
+                Sample(now, tick.step, tick.waiting or tick.paused, tick.pending_at, tick.where)
+            )
+
+    def runs_uncounted(self, now: float) -> bool:
+        """Whether the script has been under way for a while without a step that could be counted."""
+        setting_up = self.tick.time and (self.tick.importing or self.tick.joining)
+        self._has_run |= now - self.set_up > SET_UP_PATIENCE and not setting_up
+        return self._has_run and not self.tick.step
 
     @property
     def unsynced(self) -> int:
@@ -116,9 +142,9 @@ class Pace:
         if not samples or now - samples[0][0] < span:
             return None
         samples = samples[bisect_left(samples, now - span, key=itemgetter(0)) :]
-        longest_step = max(Counter(step for _, step, _, _ in samples).values(), default=0)
+        longest_step = max(Counter(sample.step for sample in samples).values(), default=0)
         if len(samples) < 16 or longest_step > len(samples) / 3:
             return None
-        busy = Counter(where for _, _, waiting, where in samples if not waiting)
+        busy = Counter(sample.where for sample in samples if sample.busy)
         place = next((where for where, _ in busy.most_common(1)), None)
         return Share(1 - busy.total() / len(samples), len(samples), place)

@@ -5,9 +5,11 @@ import functools
 import os
 import re
 import tokenize
+import traceback
 import warnings
 from typing import Any
 
+from agent_plugin.probe.frames import Place
 from elasticboard.events.text import pack_ranks
 
 MAX_FILE = 2 << 20  # bytes; anything larger is generated
@@ -15,6 +17,8 @@ MAX_JUMPS = 6
 _JUMPS = ast.Break | ast.Continue | ast.Return | ast.Raise | ast.Expr
 _JUMP = re.compile(r"(break|continue|return|raise SystemExit|exit|quit)\b")
 MAX_SOURCE = 200  # characters of a line
+_WAIT = re.compile(r"\b(wait|item|cpu|tolist|synchronize)\(")
+MAX_TRACEBACK = 8_000  # characters; the end says the most
 _RANK_TEST = re.compile(
     r"rank|is_(main|master|primary|leader|chief|root)|global_zero|process_(index|zero)", re.I
 )
@@ -83,6 +87,21 @@ def source_line(file: str, line: int) -> str:
     return lines[line - 1].strip()[:MAX_SOURCE] if 0 < line <= len(lines) else ""
 
 
+def may_wait(place: Place) -> bool:
+    """Whether the line has a call that waits for a pending collective."""
+    return bool(_WAIT.search(source_line(place[0], place[1])))
+
+
+def _traceback(error: dict[str, Any]) -> str:
+    """An exception as Python prints it, after those that led to it."""
+    parts = []
+    for link in (*reversed(error.get("causes", ())), error):
+        places = [(frame["file"], frame["line"], frame["function"]) for frame in reversed(link["frames"])]
+        lines = traceback.format_list([(*place, source_line(*place[:2])) for place in places])
+        parts.append(f"Traceback (most recent call last):\n{''.join(lines)}{link['type']}: {link['message']}")
+    return "\n\nThat led to this exception:\n\n".join(parts)[-MAX_TRACEBACK:]
+
+
 def annotate(frame: dict[str, Any]) -> dict[str, Any]:
     line = frame["line"]
     if source := source_line(frame["file"], line):
@@ -106,6 +125,8 @@ def complete(data: Any) -> Any:
             ]
         elif key in ("where", "left_at"):
             data[key] = annotate(value) if value else None
+        elif key in ("error", "printed") and isinstance(value, dict):
+            data[key] = complete(value) | {"traceback": _traceback(value)}
         elif key == "jumps":
             data[key] = _jumps(value)
         elif key == "members":

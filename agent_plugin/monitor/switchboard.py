@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import selectors
 import socket
 import threading
@@ -9,50 +10,59 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
 from agent_plugin.monitor import messages
+from agent_plugin.monitor.awake import AwakeClock
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.monitor.worker import Worker
 from elasticboard.log import Recorder
 
 MAX_MESSAGE = 64 << 20  # bytes
+IDS_A_PROCESS = 10**9  # keeps the ids of saves and loads apart where several processes are one rank in turn
 
 
 @dataclass
 class _Line:
+    """One probe's connection."""
+
     worker: Worker | None = None
+    hello: messages.Hello | None = None
+    shared_count: BinaryIO | None = None
     buffer: bytearray = field(default_factory=bytearray)
 
 
 class Switchboard:
     def __init__(
         self,
-        path: str,
         recorder: Recorder,
+        clock: AwakeClock,
         find: Callable[[messages.Hello], Worker | None],
         deliver: Callable[[Worker, messages.Message], None],
     ) -> None:
         self._recorder = recorder
+        self._clock = clock
         self._find = find
         self._deliver = deliver
         self._ids = itertools.count(1)
         self._asked: dict[int, Future[dict[str, Any]]] = {}
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(path)
-        self._listener.listen(1024)
         self._selector = selectors.DefaultSelector()
-        self._selector.register(self._listener, selectors.EVENT_READ)
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="elasticboard-probes", daemon=True)
         self._thread.start()
+
+    def listen(self, path: str) -> None:
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(path)
+        listener.listen(1024)
+        self._selector.register(listener, selectors.EVENT_READ)
 
     def ask(self, workers: list[Worker], patience: float) -> list[dict[str, Any] | None]:
         """Each probe's snapshot, or None where it does not answer in time."""
         deadline, requests = time.monotonic() + patience, []
         for worker in workers:
             request = next(self._ids)
-            if worker.connection and not worker.silent(time.monotonic()):
+            if worker.connection and not worker.silent(self._clock.now()):
                 with contextlib.suppress(OSError):
                     self._asked[request] = Future()
                     worker.connection.send(b"%d\n" % request)
@@ -73,13 +83,15 @@ class Switchboard:
 
     def _run(self) -> None:
         while not self._closed:
+            self._clock.now()  # no other thread is sure to read it in time
             for key, _ in self._selector.select(0.25):
+                assert isinstance(key.fileobj, socket.socket)
                 with harmless(self._recorder, "read from a probe"):
                     if key.data is None:
-                        connection, _ = self._listener.accept()
+                        connection, _ = key.fileobj.accept()
                         connection.setblocking(False)
                         self._selector.register(connection, selectors.EVENT_READ, _Line())
-                    elif isinstance(key.fileobj, socket.socket):
+                    else:
                         self._read(key.fileobj, key.data)
         for key in list(self._selector.get_map().values()):
             if isinstance(key.fileobj, socket.socket):
@@ -88,9 +100,12 @@ class Switchboard:
 
     def _read(self, connection: socket.socket, line: _Line) -> None:
         try:
-            data = connection.recv(1 << 16)
+            data, descriptors, _, _ = socket.recv_fds(connection, 1 << 16, 1)
         except OSError:
-            data = b""
+            data, descriptors = b"", []
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+            line.shared_count = os.fdopen(descriptor, "rb", buffering=0)
         line.buffer += data
         if not data or len(line.buffer) > MAX_MESSAGE:
             self._selector.unregister(connection)
@@ -105,23 +120,40 @@ class Switchboard:
                     self._handle(messages.decoder.decode(text), connection, line)
 
     def _handle(self, message: messages.Message, connection: socket.socket, line: _Line) -> None:
+        now = self._clock.now()
         if isinstance(message, messages.Hello):
-            line.worker = self._find(message)
-            if line.worker:
-                line.worker.greet(connection, message)
-        elif line.worker and line.worker.connection is connection:  # else a child has taken its place
-            match message:
-                case messages.Tick():
-                    self._recorder.dropped += max(0, message.dropped - line.worker.pace.tick.dropped)
-                    line.worker.pace.add(message, time.monotonic())
-                case messages.Joining():
-                    line.worker.joining = message
-                case messages.Script():
-                    line.worker.ownership.main = message.folder
-                case messages.Ending():
-                    line.worker.note_ending(message)
-                case messages.Evidence() if message.request:
-                    if answer := self._asked.get(message.request):
-                        answer.set_result(message.snapshot)
-                case _:
-                    self._deliver(line.worker, message)
+            worker = self._find(message)
+            if worker and (not worker.is_taken or worker.rank_pid == message.pid):
+                line.worker, line.hello = worker, message
+                worker.greet(connection, message, line.shared_count, now)
+            else:
+                connection.shutdown(socket.SHUT_RDWR)
+        elif line.worker and line.hello:
+            trains = isinstance(message, messages.Tick) and message.step and not line.worker.connection
+            if line.worker.connection is not connection and (trains or isinstance(message, messages.Joining)):
+                line.worker.greet(connection, line.hello, line.shared_count, now)  # the child was a helper
+            if line.worker.connection is connection:  # else a child has taken its place
+                self._apply(message, line.worker, now)
+
+    def _apply(self, message: messages.Message, worker: Worker, now: float) -> None:
+        match message:
+            case messages.Tick():
+                self._recorder.dropped += max(0, message.dropped - worker.pace.tick.dropped)
+                self._clock.note_worker_ran(message.time)
+                worker.pace.add(message, now)
+            case messages.Joining():
+                worker.joining = message
+            case messages.Script():
+                worker.ownership.main = message.folder
+            case messages.Stderr():
+                worker.fault_output = message.path
+            case messages.Ending():
+                worker.ending = message
+            case messages.Evidence() if message.request:
+                if answer := self._asked.get(message.request):
+                    answer.set_result(message.snapshot)
+            case messages.Report() if "id" in message.event:
+                message.event["id"] += IDS_A_PROCESS * worker.successors
+                self._deliver(worker, message)
+            case _:
+                self._deliver(worker, message)

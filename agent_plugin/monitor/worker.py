@@ -3,9 +3,12 @@
 import contextlib
 import os
 import socket
+import sys
 import threading
+import time
 from collections import deque
 from dataclasses import dataclass, field
+from typing import BinaryIO
 
 import psutil
 from msgspec import convert
@@ -13,9 +16,10 @@ from msgspec import convert
 from agent_plugin.monitor import outside
 from agent_plugin.monitor.messages import Ending, Hello, Joining, Message
 from agent_plugin.monitor.pace import STALL_AFTER, Pace
+from agent_plugin.monitor.saves import SaveThrottle
 from agent_plugin.monitor.sources import annotate
 from agent_plugin.probe.frames import Ownership
-from elasticboard.events import CheckpointBegan, Error, Frame, RankPulse, Snapshot
+from elasticboard.events import CheckpointBegan, Error, Frame, RankPulse, Snapshot, TimeSpent
 
 CONFIRM_AFTER = 0.6  # seconds between the two snapshots that a proof needs
 SILENT_AFTER = 1.0  # seconds without a tick before the probe counts as unable to run
@@ -49,6 +53,7 @@ class Worker:
     connection: socket.socket | None = None
     hung_up: threading.Event = field(default_factory=threading.Event)
     probed: bool = False
+    successors: int = 0  # how often another process has become the rank
     exited: bool = False
     recorded: bool = False  # its exit is in the log
     aborting: bool = False
@@ -58,6 +63,12 @@ class Worker:
     joining: Joining | None = None
     held: deque[Message] = field(default_factory=lambda: deque(maxlen=256))  # until its rank is known
     saving: dict[int, CheckpointBegan] = field(default_factory=dict)  # and loading
+    last_load: str = ""
+    throttle: SaveThrottle = field(default_factory=SaveThrottle)
+    last_words: list[Message] = field(default_factory=list)  # of a process that may not be the rank
+    failed_at: float | None = None  # by `time.monotonic`
+    fault_output: str = ""  # where the script has asked faulthandler to write, if to its stderr
+    shared_count: BinaryIO | None = None  # see probe/shared_count.py
     oom_kills: int | None = field(default_factory=outside.oom_kills)
     memory: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=240))
     _cpu: tuple[float, float] = (0.0, 0.0)
@@ -67,19 +78,47 @@ class Worker:
         with contextlib.suppress(psutil.Error):
             self.process = psutil.Process(pid)
 
-    def greet(self, connection: socket.socket, hello: Hello) -> None:
+    @property
+    def rank_pid(self) -> int:
+        return self.process.pid if self.process else self.pid
+
+    @property
+    def is_taken(self) -> bool:
+        """Whether a live process has shown itself to be the rank, so that no child can take its place."""
+        return bool(self.connection and (self.joining or self.pace.tick.step))
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the process may be a helper of the worker's, whose failure would not be the rank's."""
+        return self.rank_pid != self.pid and not (self.joining and self.joining.world_size > 1)
+
+    def greet(self, connection: socket.socket, hello: Hello, count: BinaryIO | None, now: float) -> None:
+        """This process is the rank from now on. It may also be the same one, calling again."""
+        if self.probed and hello.pid != self.rank_pid:
+            self.pace, self.joining, self.ending, self.taken = Pace(now), None, None, None
+            self.last_words, self.fault_output, self.aborting = [], "", False
+            self.successors += 1
         self.attach(hello.pid)
-        self.connection, self.probed, self.ending = connection, True, None
+        self.connection, self.probed = connection, True
+        self.shared_count = count or self.shared_count
         self.ownership.stdlib = hello.stdlib
         self.hung_up.clear()
+
+    def final_step(self) -> int:
+        """The exact count of a process whose probe no longer runs."""
+        shared = os.pread(self.shared_count.fileno(), 8, 0) if self.shared_count else b""
+        return max(self.pace.tick.step, int.from_bytes(shared, sys.byteorder))
+
+    def time_spent(self) -> TimeSpent | None:
+        tick = self.pace.tick
+        if not tick.step and not tick.saves:
+            return None
+        since_step = time.monotonic() - tick.last_step if tick.step else 0.0
+        return TimeSpent(round(tick.training, 2), round(tick.saves, 2), round(since_step, 2))
 
     def dismissed(self) -> bool:
         """Whether a foreign launcher has told it to end, so that what it raises is no fault."""
         return False
-
-    def note_ending(self, ending: Ending) -> None:
-        if not (ending.fallback and self.ending and not self.ending.signal):
-            self.ending = ending
 
     def sample_memory(self, now: float) -> None:
         with contextlib.suppress(psutil.Error):
@@ -145,7 +184,7 @@ class Worker:
             busy_at = None
         return RankPulse(
             rank=self.rank,
-            step=tick.step,
+            step=self.final_step() if self.exited or self.silent(now) else tick.step,
             collectives=tick.enqueued,
             completed=tick.completed,
             issued=tick.issued,
@@ -159,4 +198,7 @@ class Worker:
             cpu=round(max(0.0, cpu_time - spent) / (now - then), 2) if then and now > then else 0.0,
             memory=self.memory[-1][1] if self.memory else 0,
             output=self.output(),
+            skipped=tick.skipped,
+            skipped_in_a_row=tick.skipped_in_a_row,
+            uncounted=self.pace.runs_uncounted(now),
         )

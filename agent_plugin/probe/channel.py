@@ -2,105 +2,134 @@
 
 import contextlib
 import json
-import select
 import socket
 import sys
-import threading
+from _thread import allocate_lock
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from select import POLLIN, POLLOUT, poll
+
+from .descriptor import Descriptor
 
 Message = dict[str, object]
 
-BACKLOG = 256  # messages that wait while the monitor does not read
-_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+BACKLOG = 256  # messages that wait while the monitor does not read; the oldest give way
+_encoder = json.JSONEncoder(ensure_ascii=False, check_circular=False)
+
+
+def _encode(message: Message) -> bytes:
+    return _encoder.encode(message).encode(errors="replace") + b"\n"
+
+
+def _ready(connection: socket.socket, events: int, timeout: float) -> bool:
+    poller = poll()
+    poller.register(connection, events)
+    return bool(poller.poll(timeout * 1000))
 
 
 class Channel:
     def __init__(self) -> None:
-        self._socket: socket.socket | None = None
-        self._backlog: deque[bytes] = deque()
-        self._sending = threading.Lock()
+        self._line: tuple[socket.socket, Descriptor] | None = None
+        self._path = ""
+        self._hello: Message = {}
+        self._backlog: deque[bytes] = deque(maxlen=BACKLOG)
+        self._unsent = b""  # the rest of the message that is on its way
+        self._sending = allocate_lock()
         self._warned: set[str] = set()
+        self.open = False
         self.dropped = 0
 
-    @property
-    def open(self) -> bool:
-        return self._socket is not None
-
-    def connect(self, path: str) -> bool:
-        connection = socket.socket(socket.AF_UNIX)
-        connection.setblocking(False)
+    def connect(self, path: str, hello: Message, descriptors: Sequence[int] = ()) -> bool:
+        """Calls the monitor, and passes it these descriptors."""
+        self._path, self._hello, self._unsent = path, hello, b""
         try:
+            descriptor = Descriptor(socket.socket(socket.AF_UNIX).detach())
+            connection = socket.socket(fileno=descriptor.number)
+            self._line = connection, descriptor
+            connection.setblocking(False)
             connection.connect(path)
+            rights = b"".join(number.to_bytes(4, sys.byteorder) for number in descriptors)
+            attached = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if rights else []
+            connection.sendmsg([_encode(hello)], attached, socket.MSG_NOSIGNAL)
+            self.open = True
         except OSError:
-            connection.close()
-            return False
-        self._socket = connection
-        return True
+            self.close()
+        return self.open
 
     def close(self) -> None:
-        connection, self._socket = self._socket, None
-        if connection:
-            connection.close()
+        self.open = False
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        line, self._line = self._line, None
+        if line:
+            line[0].detach()  # the number may be the script's by now
+            line[1].close()
 
     def forget(self) -> None:
         """After a fork: the messages are the parent's, and so is the thread that may hold the lock."""
         self.close()
         self._backlog.clear()
-        self._sending = threading.Lock()
+        self._sending = allocate_lock()
 
     def send(self, message: Message) -> None:
         """Written at once where there is room, so that it survives a SIGKILL that follows."""
-        if len(self._backlog) >= BACKLOG:
-            self.dropped += 1
-        elif self._socket:
-            self._backlog.append(_encode(message).encode(errors="replace") + b"\n")
-        self.flush()
+        if self.open:
+            self.dropped += len(self._backlog) == BACKLOG
+            self._backlog.append(_encode(message))
+            self.flush()
+
+    def send_event(self, kind: str, fields: Message) -> None:
+        """Sends an event of the log's, which the monitor completes."""
+        self.send({"type": "event", "event": {"kind": kind, **fields}})
 
     def flush(self, patience: float = 0.0) -> None:
         # Not waiting for the lock keeps this safe in a signal handler; its holder sends our message too.
         if not self._sending.acquire(timeout=patience):
             return
         try:
-            while self._backlog and (connection := self._socket):
+            if self._line and not self._line[1].is_ours():  # the script has closed it
+                self._hang_up()
+                self.connect(self._path, self._hello)
+            while (self._unsent or self._backlog) and (line := self._line):
+                self._unsent = self._unsent or self._backlog.popleft()
                 try:
-                    sent = connection.send(self._backlog[0], getattr(socket, "MSG_NOSIGNAL", 0))
+                    self._unsent = self._unsent[line[0].send(self._unsent, socket.MSG_NOSIGNAL) :]
                 except BlockingIOError:
-                    if self._ready(connection, select.POLLOUT, patience):
-                        continue
-                    return
-                if sent == len(self._backlog[0]):
-                    self._backlog.popleft()
-                else:
-                    self._backlog[0] = self._backlog[0][sent:]
+                    if not _ready(line[0], POLLOUT, patience):
+                        return
         except OSError:
-            self.close()
+            if self._line and self._line[1].is_ours():
+                self.close()
         finally:
             self._sending.release()
 
     def requests(self, timeout: float) -> list[int]:
-        connection = self._socket
-        if not connection or not self._ready(connection, select.POLLIN, timeout):
+        """Waits for the ids of snapshots that the monitor wants."""
+        line = self._line
+        if not line or not _ready(line[0], POLLIN, timeout) or not line[1].is_ours():
             return []
         try:
-            data = connection.recv(4096)
+            data = line[0].recv(4096)
         except OSError:
             data = b""
-        if not data:
+        if not data and line[1].is_ours():
             self.close()
         return [int(word) for word in data.split()]
 
     def wake(self) -> None:
-        """End the wait in `requests`, for good."""
-        if self._socket:
+        """Ends the wait in `requests`, for good."""
+        if (line := self._line) and line[1].is_ours():
             with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RD)
+                line[0].shutdown(socket.SHUT_RD)
 
-    @staticmethod
-    def _ready(connection: socket.socket, events: int, timeout: float) -> bool:
-        poller = select.poll()
-        poller.register(connection, events)
-        return bool(poller.poll(timeout * 1000))
+    def complain(self, what: str, error: Exception) -> None:
+        """Counts an observation as lost, and says so the first time."""
+        self.dropped += 1
+        if what not in self._warned:
+            self._warned.add(what)
+            with contextlib.suppress(Exception):  # stderr is the script's to close or replace
+                sys.stderr.write(f"[elasticboard] Cannot observe {what}: {error!r}. Training goes on.\n")
 
     @contextlib.contextmanager
     def harmless(self, what: str) -> Iterator[None]:
@@ -108,8 +137,4 @@ class Channel:
         try:
             yield
         except Exception as error:
-            self.dropped += 1
-            if what not in self._warned:
-                self._warned.add(what)
-                with contextlib.suppress(Exception):  # stderr is the script's to close or replace
-                    sys.stderr.write(f"[elasticboard] Cannot observe {what}: {error!r}. Training goes on.\n")
+            self.complain(what, error)

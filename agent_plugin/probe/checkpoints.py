@@ -1,41 +1,57 @@
 """Notes saves and loads: torch.save and torch.load, torch.distributed.checkpoint, safetensors."""
 
-import contextlib
-import functools
 import io
 import itertools
 import os
-import sys
-import threading
-import time
+from _thread import get_ident
 from collections.abc import Callable
-from dataclasses import dataclass
+from time import monotonic, time
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .channel import Channel, Message
-from .frames import Ownership, in_torch, walk
+from .contents import content, step_in
+from .frames import Ownership, calling_file, in_torch
+from .paths import folder_size, inode_of, is_open, modified, on_one_device, path_of, pattern_of, size_of
 from .progress import Progress
+from .wrapping import Finish, observe
 
-# A dataset may call torch.load for every sample. Past the burst, one in this many seconds is reported.
-BURST = 200
-REFILL = 5.0
+# A dataset may call torch.load for every sample. Past the burst, one load in this many seconds is reported.
+# Every save is: the monitor thins those, and keeps the newest.
+LOAD_BURST = 200
+LOAD_REFILL = 5.0
+REMEMBERED = 256  # paths whose renames and deletions are followed
 BUFFER_LIFETIME = 30.0  # seconds in which a file that is opened for writing is taken to be the buffer's
 _NOT_CHECKPOINTS = (".log", ".txt", ".json", ".jsonl", ".csv", ".yaml", ".yml", ".lock", ".py", ".png")
 
-Target = Callable[[tuple[Any, ...], dict[str, Any]], object]
+# Picks one argument of a call.
+Argument = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
-@dataclass
-class _Operation:
+class _Operation(NamedTuple):
     id: int
     op: str
     path: str
     began: float
-    expected: int | None = None  # bytes, where a buffer is being written out
 
 
-def _argument(index: int, name: str) -> Target:
+class _ByHand(NamedTuple):
+    """A buffer that the script is writing to a file."""
+
+    operation: _Operation
+    size: int
+    blocking_since: float | None  # by the wall clock, if it holds training up
+
+
+class _Buffer(NamedTuple):
+    """A save into memory, which the script may yet write to a file."""
+
+    size: int
+    time: float
+    facts: Message  # about what was saved
+
+
+def _argument(index: int, name: str) -> Argument:
     return lambda args, kwargs: args[index] if len(args) > index else kwargs.get(name)
 
 
@@ -44,39 +60,8 @@ def _dcp_target(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     return kwargs.get("checkpoint_id") or getattr(storage, "path", None)
 
 
-def _path(target: object) -> str:
-    name = target if isinstance(target, str | bytes | os.PathLike) else getattr(target, "name", None)
-    if not isinstance(name, str | bytes | os.PathLike):
-        return ""
-    path = os.fsdecode(name)
-    if "://" in path:  # without credentials and signatures
-        scheme, _, rest = path.partition("://")
-        return f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"
-    return os.path.abspath(path)
-
-
-def _size(path: str, rank: int) -> int | None:
-    """Of a distributed checkpoint, this rank's part: listing the folder would cost every rank all files."""
-    try:
-        if not os.path.isdir(path):
-            return os.stat(path).st_size
-    except (OSError, ValueError):
-        return None
-    total = 0
-    with contextlib.suppress(OSError):
-        for part in itertools.count():
-            total += os.stat(f"{path}/__{rank}_{part}.distcp").st_size
-    return total or None
-
-
-def _is_open(path: str) -> bool:
-    real = os.path.realpath(path)
-    with contextlib.suppress(OSError):
-        for descriptor in os.listdir("/proc/self/fd"):
-            with contextlib.suppress(OSError):
-                if os.readlink(f"/proc/self/fd/{descriptor}") == real:
-                    return True
-    return False
+def _facts(item: object) -> Message:
+    return {"content": content(item), "own_step": step_in(item)}
 
 
 class Checkpoints:
@@ -85,142 +70,211 @@ class Checkpoints:
         self._ownership = ownership
         self._progress = progress
         self._ids = itertools.count(1)
-        self._allowance = {op: (float(BURST), time.monotonic()) for op in ("save", "load")}
-        self._buffers: dict[int, tuple[int, float]] = {}  # by thread: the size and time of a save to memory
-        self._by_hand: dict[int, _Operation] = {}  # buffers that the script is writing out itself
-        self._saved: dict[str, int] = {}  # the latest paths, to follow a rename
+        self._loads_allowed = float(LOAD_BURST), monotonic()
+        self._buffers: dict[int, _Buffer] = {}  # by thread
+        self._by_hand: dict[int, _ByHand] = {}
+        self._saved: dict[str, tuple[int, Message]] = {}  # the id and the facts of each recent path's save
+        self._patterns: set[str] = set()  # of the paths that were saved or loaded, and of their folders
+        self.blocked_since = 0.0  # when the training thread entered the save that it is in
 
     def watch_serialization(self, module: ModuleType) -> None:
-        self._wrap(module, "save", "save", "torch.save", _argument(1, "f"))
-        self._wrap(module, "load", "load", "torch.load", _argument(0, "f"))
+        self._watch_save(module, "save", "torch.save", _argument(0, "obj"), _argument(1, "f"))
+        self._watch_load(module, "load", "torch.load", _argument(0, "f"))
 
     def watch_dcp_saver(self, module: ModuleType) -> None:
         for name in ("save", "async_save", "save_state_dict"):
-            self._wrap(module, name, "save", f"dcp.{name}", _dcp_target)
+            if hasattr(module, name):
+                self._watch_save(module, name, f"dcp.{name}", _argument(0, "state_dict"), _dcp_target)
 
     def watch_dcp_loader(self, module: ModuleType) -> None:
         for name in ("load", "load_state_dict"):
-            self._wrap(module, name, "load", f"dcp.{name}", _dcp_target)
+            if hasattr(module, name):
+                self._watch_load(module, name, f"dcp.{name}", _dcp_target)
 
     def watch_safetensors(self, module: ModuleType) -> None:
-        self._wrap(module, "save_file", "save", "safetensors", _argument(1, "filename"))
-        self._wrap(module, "load_file", "load", "safetensors", _argument(0, "filename"))
+        self._watch_save(
+            module, "save_file", "safetensors", _argument(0, "tensors"), _argument(1, "filename")
+        )
+        self._watch_load(module, "load_file", "safetensors", _argument(0, "filename"))
 
-    def _wrap(self, module: ModuleType, name: str, op: str, api: str, find_target: Target) -> None:
-        if not (function := getattr(module, name, None)):
-            return
+    def _is_the_scripts_call(self) -> bool:
+        """torch calls these itself, to pickle a tensor or to write one part of a larger checkpoint."""
+        return self._channel.open and not in_torch(calling_file())
 
-        @functools.wraps(function)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            # torch calls these itself, to pickle a tensor or to write one part of a larger checkpoint.
-            if not self._channel.open or in_torch(sys._getframe(1).f_code.co_filename):
-                return function(*args, **kwargs)
-            operation = target = None
-            with self._channel.harmless(api):
-                target = find_target(args, kwargs)
-                if not (op == "save" and isinstance(target, io.BytesIO)):
-                    path = _path(target)
-                    operation = self._begin(op, api, path, self._size(path) if op == "load" else None)
-            try:
-                result = function(*args, **kwargs)
-            except BaseException as error:
-                with self._channel.harmless(api):
-                    self._end(operation or self._begin(op, api, _path(target), None, force=True), error)
-                raise
-            with self._channel.harmless(api):
-                self._finish(operation, op, target, result)
-            return result
+    def _watch_save(self, module: ModuleType, name: str, api: str, saved: Argument, target: Argument) -> None:
+        def saving(*args: Any, **kwargs: Any) -> Finish | None:
+            if not self._is_the_scripts_call():
+                return None
+            file, facts = target(args, kwargs), _facts(saved(args, kwargs))
+            if isinstance(file, io.BytesIO):
+                return self._timed(self._to_buffer(file, facts))
+            return self._timed(self._to_file(api, path_of(file), facts))
 
-        setattr(module, name, wrapper)
+        observe(module, name, saving, self._channel)
 
-    def _finish(self, operation: _Operation | None, op: str, target: object, result: object) -> None:
-        upload = getattr(result, "upload_completion", result) if op == "save" else None
-        if op == "save" and isinstance(target, io.BytesIO):
-            self._buffers[threading.get_ident()] = target.tell(), time.monotonic()
-        elif operation and hasattr(upload, "add_done_callback"):
-            upload.add_done_callback(lambda done: self._end(operation, done.exception()))
-        else:
-            self._end(operation, None)
+    def note_folder_save(self, api: str, folder: str) -> Finish | None:
+        """Notes a framework's call that writes a whole checkpoint, through other saves and by hand."""
+        if not self._channel.open:
+            return None
+        operation = self._begin("save", api, path_of(folder), {"content": "folder"})
+
+        def finish(_: object, error: BaseException | None) -> None:
+            self._end(
+                operation, error, {"size": None if self._progress.rank else folder_size(operation.path)}
+            )
+
+        return self._timed(finish)
+
+    def _to_buffer(self, buffer: io.BytesIO, facts: Message) -> Finish:
+        def finish(_: object, error: BaseException | None) -> None:
+            if not error:
+                self._buffers[get_ident()] = _Buffer(buffer.tell(), monotonic(), facts)
+
+        return finish
+
+    def _to_file(self, api: str, path: str, facts: Message) -> Finish:
+        operation = self._begin("save", api, path, facts)
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            upload = getattr(result, "upload_completion", result)
+            if hasattr(upload, "add_done_callback"):
+                upload.add_done_callback(lambda done: self._end(operation, done.exception()))
+            else:
+                self._end(operation, error)
+
+        return finish
+
+    def _timed(self, finish: Finish) -> Finish:
+        """Adds the time for which a save holds training up to the account of saves."""
+        steps = self._progress.steps
+        if self.blocked_since or get_ident() != steps.thread:
+            return finish
+        self.blocked_since = monotonic()
+
+        def finish_timed(result: object, error: BaseException | None) -> None:
+            began, self.blocked_since = self.blocked_since, 0.0
+            steps.times.add_save(began, monotonic() - began)
+            finish(result, error)
+
+        return finish_timed
+
+    def _watch_load(self, module: ModuleType, name: str, api: str, target: Argument) -> None:
+        def loading(*args: Any, **kwargs: Any) -> Finish | None:
+            if not self._is_the_scripts_call():
+                return None
+            path = path_of(target(args, kwargs))
+            operation = self._begin_load(api, path, least=1)
+            in_place = _argument(0, "state_dict")(args, kwargs) if api.startswith("dcp.") else None
+
+            def finish(result: object, error: BaseException | None) -> None:
+                if operation:
+                    self._end(operation, error, None if error else _facts(in_place or result))
+                elif not error:
+                    self._channel.dropped += 1
+                elif failed := self._begin_load(api, path, least=1 - LOAD_BURST):
+                    self._end(failed, error)
+
+            return finish
+
+        observe(module, name, loading, self._channel)
+
+    def _begin_load(self, api: str, path: str, least: int) -> _Operation | None:
+        """None unless at least so many loads may still be reported."""
+        (allowed, then), now = self._loads_allowed, monotonic()
+        allowed = min(LOAD_BURST, allowed + (now - then) / LOAD_REFILL)
+        if allowed < least:
+            return None
+        self._loads_allowed = allowed - 1, now
+        return self._begin("load", api, path, {"size": self._size(path)})
 
     def _size(self, path: str) -> int | None:
-        return _size(path, int((self._progress.init or {}).get("rank", 0)))  # type: ignore[call-overload]
+        return size_of(path, self._progress.rank)
 
-    def _begin(
-        self, op: str, api: str, path: str, size: int | None, force: bool = False
-    ) -> _Operation | None:
-        allowance, then = self._allowance[op]
-        now = time.monotonic()
-        allowance = min(BURST, allowance + (now - then) / REFILL)
-        if allowance < (1 - BURST if force else 1):
-            self._channel.dropped += 1
-            return None
-        self._allowance[op] = allowance - 1, now
-        operation = _Operation(next(self._ids), op, path, now)
-        where = self._ownership.where(walk(sys._getframe()))
-        fields = {
-            "op": op,
-            "api": api,
-            "path": path,
-            "step": self._progress.steps,
-            "size": size,
-            "where": where,
-        }
-        self._send("checkpoint_began", operation.id, fields)
+    def _begin(self, op: str, api: str, path: str, facts: Message) -> _Operation:
+        operation = _Operation(next(self._ids), op, path, monotonic())
+        fields = {"id": operation.id, "op": op, "api": api, "path": path, "where": self._ownership.here()}
+        self._channel.send_event("checkpoint_began", {**fields, "step": self._progress.steps.count, **facts})
         if op == "save" and path:
-            self._saved[path] = operation.id
-            if len(self._saved) > 64:
-                self._saved.pop(next(iter(self._saved)), None)
+            self._remember(path, operation.id, facts)
+        elif path:
+            self._remember_pattern(path)
         return operation
 
-    def _end(self, operation: _Operation | None, error: BaseException | None) -> None:
-        if operation is None:
-            return
-        inode = 0
-        with contextlib.suppress(OSError, ValueError):
-            inode = os.stat(operation.path).st_ino
+    def _remember(self, path: str, id: int, facts: Message) -> None:
+        self._saved.pop(path, None)
+        self._saved[path] = id, facts
+        if len(self._saved) > REMEMBERED:
+            self._saved.pop(next(iter(self._saved)), None)
+        self._remember_pattern(path)
+
+    def _remember_pattern(self, path: str) -> None:
+        if len(self._patterns) > 2 * REMEMBERED:
+            self._patterns.clear()
+        self._patterns |= {pattern_of(path), pattern_of(path.rpartition(os.sep)[0])}
+
+    def _end(self, operation: _Operation, error: BaseException | None, facts: Message | None = None) -> None:
         fields: Message = {
+            "id": operation.id,
             "op": operation.op,
             "path": operation.path,
             "outcome": "failed" if error else "ok",
-            "duration": round(time.monotonic() - operation.began, 4),
+            "duration": round(monotonic() - operation.began, 4),
             "size": self._size(operation.path),
-            "inode": inode,
+            "inode": inode_of(operation.path),
             "error": f"{type(error).__name__}: {str(error)[:300]}" if error else "",
         }
-        self._send("checkpoint_ended", operation.id, fields)
-
-    def _send(self, kind: str, id: int, fields: Message) -> None:
-        self._channel.send({"type": "event", "event": {"kind": kind, "id": id, **fields}})
+        self._channel.send_event("checkpoint_ended", fields | (facts or {}))
 
     def opened(self, target: object, flags: int) -> None:
         """Lightning, and many scripts, save into memory and then write the bytes to a file themselves."""
         if not self._buffers or flags & os.O_APPEND or not flags & (os.O_WRONLY | os.O_RDWR):
             return
-        path = _path(target)
+        path = path_of(target)
         if not path or path.endswith(_NOT_CHECKPOINTS) or "__pycache__" in path or path.startswith("/dev/"):
             return
-        size, when = self._buffers.pop(threading.get_ident(), (0, float("-inf")))
-        if time.monotonic() - when < BUFFER_LIFETIME:
+        buffer = self._buffers.pop(get_ident(), None)
+        if buffer and monotonic() - buffer.time < BUFFER_LIFETIME:
             self.poll()
-            if operation := self._begin("save", "torch.save", path, size):
-                operation.expected = size
-                self._by_hand[operation.id] = operation
+            operation = self._begin("save", "torch.save", path, buffer.facts | {"size": buffer.size})
+            blocking = get_ident() == self._progress.steps.thread and not self.blocked_since
+            self._by_hand[operation.id] = _ByHand(operation, buffer.size, time() if blocking else None)
+
+    def _end_by_hand(self, id: int) -> None:
+        if not (written := self._by_hand.pop(id, None)):
+            return
+        began = written.operation.began
+        if written.blocking_since:  # the file's own time tells when the writing ended
+            took = modified(written.operation.path) - written.blocking_since
+            self._progress.steps.times.add_save(began, max(0.0, min(took, monotonic() - began)))
+        self._end(written.operation, None)
 
     def renamed(self, source: object, destination: object) -> None:
         if not self._saved:
             return
-        old, new = _path(source), _path(destination)
-        for path, id in list(self._saved.items()):
+        old, new = path_of(source), path_of(destination)
+        for path, (id, facts) in list(self._saved.items()):
             if path == old or path.startswith(old + os.sep):
-                self._end(self._by_hand.pop(id, None), None)
+                self._end_by_hand(id)
+                if path == old and not on_one_device(old, new):  # it fails, and `shutil.move` then copies
+                    self._buffers[get_ident()] = _Buffer(self._size(old) or 0, monotonic(), facts)
+                    continue
                 moved = new + path[len(old) :]
-                self._saved[moved] = self._saved.pop(path)
-                self._send("checkpoint_moved", id, {"path": moved})
+                self._saved.pop(path, None)
+                self._remember(moved, id, facts)
+                self._channel.send_event("checkpoint_moved", {"id": id, "path": moved})
+
+    def removed(self, target: object) -> None:
+        """Tells of a deleted file or folder that is named like a checkpoint of this process, or holds one."""
+        if not self._patterns or not (path := path_of(target)) or not inode_of(path):
+            return
+        inside = path + os.sep
+        if pattern_of(path) in self._patterns or any(saved.startswith(inside) for saved in list(self._saved)):
+            self._channel.send_event("checkpoint_removed", {"path": path, "step": self._progress.steps.count})
 
     def poll(self, final: bool = False) -> None:
         """Nothing tells when a file is closed, so this looks."""
-        for operation in list(self._by_hand.values()):
-            whole = (self._size(operation.path) or 0) >= (operation.expected or 0)
-            settled = final or time.monotonic() - operation.began > 1  # the note comes before the opening
-            if (whole or (settled and not final)) and not _is_open(operation.path):
-                self._end(self._by_hand.pop(operation.id, None), None)
+        for operation, size, _ in list(self._by_hand.values()):
+            whole = (self._size(operation.path) or 0) >= size
+            settled = monotonic() - operation.began > 1  # the note comes before the opening
+            if (whole or (settled and not final)) and not is_open(operation.path):
+                self._end_by_hand(operation.id)

@@ -1,16 +1,19 @@
 """What the probe and the node monitor agree on.
 
-They talk in lines of JSON over a Unix socket. The probe sends `hello`, `tick`, `snapshot`, `event` and
-`ending` messages, and `joining` under `watch`; the monitor sends the id of a snapshot that it wants.
+They talk in lines of JSON over a Unix socket. `monitor/messages.py` defines what the probe sends; the
+monitor sends the id of a snapshot that it wants.
 """
 
+import os
 import signal
 
 FOLDER_VARIABLE = "ELASTICBOARD_PROBE"  # the monitor's private folder
 WORKER_VARIABLE = "ELASTICBOARD_WORKER"  # names one worker of one round; its children inherit it
 CLAIMED_VARIABLE = "ELASTICBOARD_CLAIMED"  # set by a rank, so that its children know they are not one
+RANK_PID_VARIABLE = "ELASTICBOARD_RANK_PID"  # by which a rank knows itself again after an exec
 SPARE_VARIABLE = "ELASTICBOARD_SPARE"  # the descriptor on which a warm spare waits
 WATCH_VARIABLE = "ELASTICBOARD_WATCH"  # equals the folder where no agent of ours names the workers
+OFF_VARIABLE = "ELASTICBOARD_PROBE_OFF"  # the user's: names of patches to leave out, or `all`
 SOCKET = "socket"
 
 # (number, count) of a scheduler's tasks. Each may be a rank, or a launcher of ranks.
@@ -41,14 +44,19 @@ REAPED, SIGNALLED = "reaped", "signalled"
 STACK_SIGNAL = int(getattr(signal, "SIGRTMIN", signal.SIGXFSZ - 9)) + 9
 
 
+def switched_off() -> set[str]:
+    """The names of the patches that the user has switched off."""
+    return set(os.environ.get(OFF_VARIABLE, "").replace(",", " ").split())
+
+
 def stack_file(folder: str, worker: str) -> str:
     """Where a worker and its children write their stack on STACK_SIGNAL."""
     return f"{folder}/{worker}.stack"
 
 
-def crash_file(folder: str, worker: str) -> str:
-    """Where a worker writes its stacks on a fatal signal."""
-    return f"{folder}/{worker}.crash"
+def crash_file(folder: str, pid: int) -> str:
+    """Where a process writes its stacks on a fatal signal."""
+    return f"{folder}/{pid}.crash"
 
 
 def fate_file(folder: str, target: int) -> str:

@@ -2,8 +2,9 @@
 
 import os
 import sys
-import traceback
 from collections.abc import Iterable, Iterator
+from os import getcwd
+from os.path import join, normpath
 from types import FrameType
 
 from .channel import Message
@@ -12,9 +13,17 @@ Place = tuple[str, int, str]  # file, line, function
 
 MAX_FRAMES = 100
 MAX_CAUSES = 4
-MAX_TEXT = 8_000  # characters of a traceback; the end says the most
+MAX_MESSAGE = 2_000  # characters of an exception's text
 _PLUGIN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _PACKAGES = ("/site-packages/", "/dist-packages/")
+
+
+def absolute(path: str) -> str:
+    """The absolute path, or the path as it is if the working folder has been deleted."""
+    try:
+        return normpath(path if path.startswith(os.sep) else join(getcwd(), path))
+    except OSError:
+        return path
 
 
 def is_ours(file: str) -> bool:
@@ -44,7 +53,7 @@ class Ownership:
 
     def frame(self, place: Place) -> Message:
         file, line, function = place
-        path = file if file.startswith("<") else os.path.abspath(file)
+        path = file if file.startswith("<") else absolute(file)
         return {"file": path, "line": line, "function": function, "user": self.is_user(file)}
 
     def frames(self, places: Iterable[Place]) -> list[Message]:
@@ -56,26 +65,46 @@ class Ownership:
     def where(self, places: Iterable[Place]) -> Message | None:
         return next((self.frame(place) for place in places if self.is_user(place[0])), None)
 
+    def here(self) -> Message | None:
+        """The innermost line of the user's that the calling thread is in."""
+        return self.where(walk(sys._getframe()))
+
     def error(self, error: BaseException) -> Message:
+        """An exception with those that led to it. The monitor makes the traceback's text of this."""
         causes: list[Message] = []
-        link = error
-        while len(causes) < MAX_CAUSES and (cause := link.__cause__ or link.__context__):
-            causes.append(self._one_error(link := cause))
-        text = "".join(traceback.format_exception(error))[-MAX_TEXT:]
-        return self._one_error(error) | {"traceback": text, "causes": causes}
+        cause = _cause(error)
+        while cause and len(causes) < MAX_CAUSES:
+            causes.append(self._one_error(cause))
+            cause = _cause(cause)
+        return self._one_error(error) | {"causes": causes}
 
     def _one_error(self, error: BaseException) -> Message:
-        steps = traceback.walk_tb(error.__traceback__)
-        places = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in steps]
-        return {
-            "type": type(error).__name__,
-            "message": str(error)[:2_000],
-            "frames": self.frames(reversed(places)),
-        }
+        places, link = [], error.__traceback__
+        while link:
+            code = link.tb_frame.f_code
+            places.append((code.co_filename, link.tb_lineno or 0, code.co_name))
+            link = link.tb_next
+        try:
+            message = str(error)[:MAX_MESSAGE]
+        except Exception:  # its own __str__ is at fault
+            message = ""
+        return {"type": type(error).__name__, "message": message, "frames": self.frames(reversed(places))}
+
+
+def _cause(error: BaseException) -> BaseException | None:
+    """What it was raised from or during, or the first exception of a group."""
+    if type(error).__name__.endswith("ExceptionGroup"):
+        return next(iter(getattr(error, "exceptions", ())), None)
+    return error.__cause__ or error.__context__
+
+
+def calling_file() -> str:
+    """The file of the code that has called into the probe."""
+    return next((file for file, _, _ in walk(sys._getframe()) if not is_ours(file)), "")
 
 
 def walk(frame: FrameType | None) -> Iterator[Place]:
-    """Innermost first."""
+    """The calling thread's own frames, innermost first. `sampling.py` reads those of other threads."""
     while frame:
         code = frame.f_code
         yield code.co_filename, frame.f_lineno or 0, code.co_name

@@ -5,15 +5,16 @@ launcher. That adds a line to the rank's fate file, which only ranks have.
 """
 
 import contextlib
-import functools
 import os
 import signal
 import sys
-from collections.abc import Callable
+from os import close, getpid, write
+from os import open as open_file
 from typing import Any
 
 from . import contract
-from .stand_ins import stand_in
+from .channel import Channel
+from .wrapping import Finish, observe
 
 _ENDING = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -35,36 +36,39 @@ def may_be_rank() -> bool:
 
 
 def await_fate(folder: str) -> None:
-    for target in (os.getpid(), -os.getpgrp()):
+    for target in (getpid(), -os.getpgrp()):
         with contextlib.suppress(OSError):
-            os.close(os.open(contract.fate_file(folder, target), os.O_WRONLY | os.O_CREAT, 0o600))
+            close(open_file(contract.fate_file(folder, target), os.O_WRONLY | os.O_CREAT, 0o600))
 
 
 def _note(folder: str, target: int, what: str, number: int) -> None:
     with contextlib.suppress(OSError):
-        file = os.open(contract.fate_file(folder, target), os.O_WRONLY | os.O_APPEND)
+        file = open_file(contract.fate_file(folder, target), os.O_WRONLY | os.O_APPEND)
         try:
-            os.write(file, f"{what} {number}\n".encode())
+            write(file, f"{what} {number}\n".encode())
         finally:
-            os.close(file)
+            close(file)
 
 
-def note_fates(folder: str) -> None:
-    waitpid = os.waitpid
+def note_fates(folder: str, channel: Channel) -> None:
+    """Notes the exit codes that this process collects, and the signals that it sends."""
 
-    def noting_status(*args: Any) -> tuple[int, int]:
-        pid, status = waitpid(*args)
-        with contextlib.suppress(Exception):  # also called while the interpreter is torn down
-            if pid > 0 and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
-                _note(folder, pid, contract.REAPED, os.waitstatus_to_exitcode(status))
-        return pid, status
+    def reaped(result: Any, error: BaseException | None) -> None:
+        pid, status = (0, 0) if error else result
+        if pid > 0 and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
+            _note(folder, pid, contract.REAPED, os.waitstatus_to_exitcode(status))
 
-    def noting_sender(send: Callable[..., None], sign: int, *args: Any) -> None:
-        with contextlib.suppress(Exception):
-            if args[1] in _ENDING:
-                _note(folder, sign * args[0], contract.SIGNALLED, os.getpid())
-        send(*args)
+    def waiting(*_: object) -> Finish:
+        return reaped
 
-    os.waitpid = stand_in(waitpid, noting_status)
-    os.kill = stand_in(os.kill, functools.partial(noting_sender, os.kill, 1))
-    os.killpg = stand_in(os.killpg, functools.partial(noting_sender, os.killpg, -1))
+    def signalling(target: object = 0, number: object = 0) -> None:
+        if isinstance(target, int) and number in _ENDING:
+            _note(folder, target, contract.SIGNALLED, getpid())
+
+    def signalling_group(group: object = 0, number: object = 0) -> None:
+        if isinstance(group, int):
+            signalling(-group, number)
+
+    observe(os, "waitpid", waiting, channel)
+    observe(os, "kill", signalling, channel)
+    observe(os, "killpg", signalling_group, channel)

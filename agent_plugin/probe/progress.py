@@ -1,21 +1,19 @@
-"""Steps, process groups, sends and receives. Collectives are not wrapped: torch records those."""
+"""Process groups, sends and receives. Collectives are not wrapped: torch records those."""
 
-import functools
-import inspect
 import os
 import sys
-import threading
-import traceback
+from _thread import get_ident
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, NamedTuple
-from urllib.parse import parse_qs, urlparse
 
 from . import torch_compat
 from .channel import Channel, Message
 from .frames import Ownership, Place, walk
+from .steps import Steps
+from .wrapping import Finish, Observer, observe
 
 GROUP_CALLS_KEPT = 16
 
@@ -37,14 +35,15 @@ class Progress:
         self._channel = channel
         self._ownership = ownership
         self._on_init = on_init
-        self._stepped: set[int] = set()
         self._printed: tuple[int, Message | None] = 0, None
         self._sizes: dict[tuple[str, str, int], int] = {}
         self._countable = True
-        self.steps = 0
+        self._only_gloo = True
+        self.on_group: Callable[[bool], None] | None = None  # is told whether all groups so far use gloo
+        self.steps = Steps(channel)
+        self.rank = 0
         self.forwards = 0
         self.calls = 0  # sends, receives and group creations, begun or ended
-        self.thread = threading.main_thread().ident  # the one that trains
         self.init: Message | None = None
         self.launcher_address = ""
         self.left_at: Message | None = None  # the call of destroy_process_group
@@ -72,36 +71,25 @@ class Progress:
         pairs = self.counters().values()
         return sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)
 
-    def watch_optimizers(self, optimizer: ModuleType) -> None:
-        def count(stepped: object, *_: object) -> None:
-            # Several optimizers make one step together: the next begins when one of them comes round again.
-            if not self._stepped or id(stepped) in self._stepped or len(self._stepped) > 64:
-                self.steps += 1
-                self.thread = threading.get_ident()
-                self._stepped.clear()
-            self._stepped.add(id(stepped))
+    def mark(self) -> tuple[int, int]:
+        """A value that changes with every step and collective."""
+        return self.steps.count, self.collectives()[0]
 
-        with self.harmless("optimizer steps"):
-            optimizer.register_optimizer_step_post_hook(torch_compat.outside_graphs(count))
+    def watch_printed_errors(self, traceback: ModuleType) -> None:
+        """`traceback.print_exc` and `logging.exception` both end in `print_exception`."""
 
-    def watch_printed_errors(self) -> None:
-        """`traceback.print_exc` and `logging.exception` both end here."""
-        print_exception = traceback.print_exception
-
-        @functools.wraps(print_exception)
-        def wrapper(*args: Any, **kwargs: Any) -> None:
+        def printing(*args: Any, **_: Any) -> None:
             error = next((item for item in args[:2] if isinstance(item, Exception)), None)
-            if error and self._channel.open and threading.get_ident() == self.thread:
-                with self._channel.harmless("an exception"):
-                    self._printed = self.steps, self._ownership.error(error)
-            print_exception(*args, **kwargs)
+            if error and self._channel.open and get_ident() == self.steps.thread:
+                self._printed = self.steps.count, self._ownership.error(error)
 
-        traceback.print_exception = wrapper
+        if (traceback.__file__ or "").startswith(self._ownership.stdlib + os.sep):  # not the script's own
+            observe(traceback, "print_exception", printing, self._channel)
 
     @property
     def printed(self) -> Message | None:
         step, error = self._printed
-        return error if step == self.steps else None
+        return error if step == self.steps.count else None
 
     def watch_groups(self, c10d: ModuleType) -> None:
         for name, note in (
@@ -109,47 +97,35 @@ class Progress:
             (torch_compat.NEW_GROUP_HELPER, self._note_group),
             ("destroy_process_group", self._note_destroy),
         ):
-            with self._channel.harmless(name):
-                setattr(c10d, name, self._noting(getattr(c10d, name), note))
-        native = torch_compat.native()
-        with self.harmless("collectives"):
-            if missing := torch_compat.missing_dumps():
-                raise AttributeError(f"torch has no {', '.join(missing)}")
-        with self.harmless("sends and receives"):
-            for name in ("send", "recv", "recv_anysource"):  # gloo's recorder leaves these out
-                setattr(native.ProcessGroup, name, self._counting(getattr(native.ProcessGroup, name), name))
-        with self.harmless("DDP's forward passes"):
-            prepare = native.Reducer.prepare_for_backward
+            with self.harmless(name):
+                observe(c10d, name, _by_name(getattr(c10d, name), note), self._channel)
+        if missing := torch_compat.missing_dumps():
+            raise AttributeError(f"torch has no {', '.join(missing)}")
 
-            def prepare_for_backward(*args: object, **kwargs: object) -> object:
-                self.forwards += 1
-                return prepare(*args, **kwargs)
+    def watch_transfers(self, _c10d: ModuleType) -> None:
+        """gloo's recorder leaves sends and receives out."""
+        for name in ("send", "recv", "recv_anysource"):
+            observe(torch_compat.native().ProcessGroup, name, self._counting(name), self._channel)
 
-            native.Reducer.prepare_for_backward = prepare_for_backward
+    def watch_forwards(self, _c10d: ModuleType) -> None:
+        def preparing(*_: object, **__: object) -> None:
+            self.forwards += 1
 
-    def _noting(
-        self, function: Callable[..., Any], note: Callable[[dict[str, Any]], Message | None]
-    ) -> Callable[..., Any]:
-        signature = inspect.signature(function)
+        observe(torch_compat.native().Reducer, "prepare_for_backward", preparing, self._channel)
 
-        @functools.wraps(function)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            call = None
-            with self._channel.harmless(function.__name__):
-                call = note(signature.bind_partial(*args, **kwargs).arguments)
-            self.calls += call is not None
-            result = function(*args, **kwargs)
-            if call is not None:
+    def _until_done(self, call: Message) -> Finish:
+        self.calls += 1
+
+        def finish(_: object, error: BaseException | None) -> None:
+            if not error:
                 self.calls += 1
                 call["done"] = True
-            return result
 
-        return wrapper
+        return finish
 
-    def _here(self) -> Message | None:
-        return self._ownership.where(walk(sys._getframe()))
+    def _note_init(self, arguments: dict[str, Any]) -> Finish | None:
+        from urllib.parse import parse_qs, urlparse  # torch has imported it
 
-    def _note_init(self, arguments: dict[str, Any]) -> Message | None:
         if self.init and self.init["done"] and not self.left_at:
             return None  # torch refuses a second call
         url = urlparse(arguments.get("init_method") or "env://")
@@ -157,67 +133,97 @@ class Progress:
 
         def resolved(name: str) -> int:
             given = arguments.get(name, -1)
-            return int(
-                given if given not in (-1, None) else query.get(name, [os.environ.get(name.upper(), -1)])[0]
-            )
+            if given in (-1, None):
+                given = query.get(name, [os.environ.get(name.upper(), -1)])[0]
+            return int(given) if str(given).lstrip("-").isdecimal() else -1
 
         addresses = {"env": master_address(), "tcp": url.netloc}
+        backend = str(arguments.get("backend") or "")
+        torch_compat.open_recorders(backend)
         self.retired_groups = set(self.counters())
         self.transfers, self.transfer, self.left_at = {}, None, None
         self.group_calls.clear()
+        self.rank = max(0, resolved("rank"))
         init: Message = {
             "rank": resolved("rank"),
             "world_size": resolved("world_size"),
-            "backend": str(arguments.get("backend") or ""),
+            "backend": backend,
             "address": addresses.get(url.scheme, "") if arguments.get("store") is None else "",
             "done": False,
-            "where": self._here(),
+            "where": self._ownership.here(),
         }
         self._on_init(init, f"file://{url.path}" if url.scheme == "file" else "")
         self.init = init
-        return init
+        return self._until_done(init)
 
-    def _note_group(self, arguments: dict[str, Any]) -> Message:
+    def _note_group(self, arguments: dict[str, Any]) -> Finish:
         name = str(arguments["group_name"])
         members = list(arguments["global_ranks_in_group"] or range(arguments["group_size"]))
         member = arguments["group_rank"] is not None
         if member:
             self.groups[name] = members
+        backend = str(arguments["backend"])
+        torch_compat.open_recorders(backend)
+        self._only_gloo &= torch_compat.is_gloo(backend)
+        if self.on_group:
+            self.on_group(self._only_gloo)
         call: Message = {
             "name": name,
             "members": members,
             "member": member,
             "done": False,
-            "where": self._here(),
+            "where": self._ownership.here(),
         }
         self.group_calls.append(call)
         self.group_call_count += 1
-        return call
+        return self._until_done(call)
 
     def _note_destroy(self, arguments: dict[str, Any]) -> None:
         if arguments.get("group") in (None, sys.modules[torch_compat.C10D].GroupMember.WORLD):
-            self.left_at = self._here() or {}
+            self.left_at = self._ownership.here() or {}
 
-    def _counting(self, method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def _counting(self, name: str) -> Observer:
         op, column = ("send", 0) if name == "send" else ("recv", 1)
 
-        def wrapper(group: Any, *args: Any, **kwargs: Any) -> Any:
-            work = method(group, *args, **kwargs)
-            try:
-                peer, tag = (-1, args[1]) if name == "recv_anysource" else args[1:3]
-                self.transfers.setdefault((group.group_name, peer), [0, 0])[column] += 1
-                size, usual = args[0][0].nbytes, self._sizes.get((op, group.group_name, peer), 0)
-                self._sizes[op, group.group_name, peer] = size
-                place = next(
-                    (place for place in walk(sys._getframe(1)) if self._ownership.is_user(place[0])), None
-                )
-                self.transfer = Transfer(op, group.group_name, peer, tag, size, usual, place)
-            except Exception:  # called in an unusual way, or a group with no name
-                self._channel.dropped += 1
-            self.calls += 1
-            return work
+        def count(group: Any, args: tuple[Any, ...]) -> None:
+            peer, tag = (-1, args[1]) if name == "recv_anysource" else args[1:3]
+            self.transfers.setdefault((group.group_name, peer), [0, 0])[column] += 1
+            size, usual = args[0][0].nbytes, self._sizes.get((op, group.group_name, peer), 0)
+            self._sizes[op, group.group_name, peer] = size
+            place = next(
+                (place for place in walk(sys._getframe()) if self._ownership.is_user(place[0])), None
+            )
+            self.transfer = Transfer(op, group.group_name, peer, tag, size, usual, place)
 
-        return wrapper
+        def posting(group: Any, *args: Any, **_: Any) -> Finish:
+            def finish(_: object, error: BaseException | None) -> None:
+                if error:
+                    return
+                self.calls += 1
+                try:
+                    count(group, args)
+                except Exception:  # called in an unusual way, or a group with no name
+                    self._channel.dropped += 1
+
+            return finish
+
+        return posting
+
+
+def _by_name(function: Callable[..., object], note: Callable[[dict[str, Any]], Finish | None]) -> Observer:
+    """An observer that gives `note` the call's arguments by their names."""
+    import inspect  # torch has imported it
+
+    signature = inspect.signature(function)
+
+    def observer(*args: Any, **kwargs: Any) -> Finish | None:
+        try:
+            arguments = signature.bind(*args, **kwargs).arguments
+        except TypeError:  # the call itself is about to say so
+            return None
+        return note(arguments)
+
+    return observer
 
 
 def master_address() -> str:

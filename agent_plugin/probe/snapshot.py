@@ -2,13 +2,11 @@
 
 import re
 import sys
-import threading
 
-from . import torch_compat
+from . import sampling, torch_compat
 from .channel import Message
-from .frames import Ownership, Place, in_torch, is_ours, walk
+from .frames import Ownership, Place, in_torch, is_ours
 from .progress import Progress
-from .thread import HIDDEN_START
 from .torch_compat import Entry
 
 RECENT = 16  # finished collectives that are reported
@@ -86,7 +84,7 @@ def _operations(progress: Progress, stack: list[Place], owner: Ownership) -> Mes
     calls = [collective(entry, stack, groups, owner) for entry in shown]
     for call in calls:
         if call["awaited"]:
-            call["root"] = torch_compat.root_of(sys._current_frames().get(progress.thread or 0))
+            call["root"] = torch_compat.root_of(sampling.blocked_frame(progress.steps.thread))
     found: Message = {
         "collectives": calls,
         "jumps": _training_step(entries, owner),
@@ -106,23 +104,33 @@ def _operations(progress: Progress, stack: list[Place], owner: Ownership) -> Mes
     return found
 
 
-def take(progress: Progress, owner: Ownership) -> Message:
-    places = {thread: list(walk(frame)) for thread, frame in sys._current_frames().items()}
-    stack = [place for place in places.pop(progress.thread or 0, []) if not is_ours(place[0])]
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    stacks = [{"frames": owner.frames(stack), "thread": names.get(progress.thread, "")}]
-    for thread, frames in list(places.items())[:MAX_THREADS]:
-        if frames and frames[-1][0] != HIDDEN_START:
-            stacks.append({"frames": owner.frames(frames), "thread": names.get(thread, "")})
-    handled = sys._current_exceptions().get(progress.thread or 0)
-    error = handled[1] if isinstance(handled, tuple) else handled  # a tuple until Python 3.12
+def _thread_names() -> dict[int | None, str]:
+    threading = sys.modules.get("threading")
+    if not threading or not hasattr(threading, "enumerate"):  # not imported, or the script's own
+        return {}
+    return {thread.ident: thread.name for thread in threading.enumerate()}
+
+
+def _handled(thread: int, owner: Ownership) -> Message | None:
+    error = sampling.handled_exception(thread)
+    return owner.error(error) if error else None
+
+
+def take(progress: Progress, owner: Ownership, probe_thread: int = 0) -> Message:
+    training, names = progress.steps.thread, _thread_names()
+    stack = sampling.stack_of(training)
+    stacks = [{"frames": owner.frames(stack), "thread": names.get(training, "")}]
+    others = [thread for thread in sampling.threads() if thread not in (training, probe_thread)]
+    for thread in others[:MAX_THREADS]:
+        stacks.append({"frames": owner.frames(sampling.stack_of(thread)), "thread": names.get(thread, "")})
     operations: Message = {}
     with progress.harmless("recorded collectives"):
         operations = _operations(progress, stack, owner)
     return {
         "forwards": progress.forwards,
         "stacks": stacks,
-        "error": owner.error(error) if error else None,
+        "error": _handled(training, owner),
+        "evaluating": progress.steps.times.evaluating,
         "printed": progress.printed,
         "group_calls": list(progress.group_calls),
         "group_call_count": progress.group_call_count,

@@ -21,7 +21,7 @@ def wait_for_orders() -> list[str]:
         os.dup2(descriptor, number)
         os.close(descriptor)
     os.environ.update(orders["env"])
-    if (probe := sys.modules.get("_elasticboard_probe.probe")) and probe.current:
+    if (probe := sys.modules.get("_elasticboard_probe")) and probe.current:
         probe.current.claim()
     return orders["argv"]
 

@@ -1,7 +1,7 @@
 """A thread that the script cannot notice."""
 
-import _thread
 import signal
+from _thread import allocate_lock, start_new_thread
 from collections.abc import Callable
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
@@ -14,17 +14,15 @@ class HiddenThread:
     """
 
     def __init__(self, run: Callable[[], None]) -> None:
-        self._running = _thread.allocate_lock()
+        self._running = allocate_lock()
         self._running.acquire()
-        self.native_id = 0
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
         try:
-            _thread.start_new_thread(self._run, (run,))
+            self.ident = start_new_thread(self._run, (run,))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _run(self, run: Callable[[], None]) -> None:
-        self.native_id = _thread.get_native_id()
         try:
             run()
         finally:
@@ -32,6 +30,3 @@ class HiddenThread:
 
     def join(self, timeout: float) -> None:
         self._running.acquire(timeout=timeout)
-
-
-HIDDEN_START = HiddenThread._run.__code__.co_filename  # of its outermost frame

@@ -1,19 +1,20 @@
 """Every private name of torch that the worker's side uses."""
 
 import contextlib
-import functools
 import json
-import pickle
+import os
 import sys
-import threading
+from _thread import RLock, get_ident
 from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from .frames import Place
+from .frames import Place, walk
 
 C10D = "torch.distributed.distributed_c10d"
 DYNAMO = "torch._dynamo"
+DCP_SAVER = "torch.distributed.checkpoint.state_dict_saver"
+DCP_LOADER = "torch.distributed.checkpoint.state_dict_loader"
 SPAWN = "torch.multiprocessing.spawn"
 SPAWN_ENTRY = "_wrap"  # (fn, i, ...): what every process of mp.spawn runs
 NEW_GROUP_HELPER = "_new_process_group_helper"  # every way of creating a group leads here, on every rank
@@ -23,7 +24,13 @@ _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 # There are two Flight Recorders, and no test on a CPU notices when the second is forgotten.
 RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")
 
-_dumping = threading.RLock()
+RECORDER_SIZE = "2000"  # entries; torch's own default from 2.13 on
+_SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_DUMMY_STEP = "_init_optim_state"  # of torch.distributed.checkpoint, which steps to create the state
+
+_dumping = RLock()
+_guard_inductor = False
+_unopened: set[str] = set()  # recorders that the script has not used yet
 
 
 class Entry(NamedTuple):
@@ -47,7 +54,32 @@ def native() -> Any:
 
 def _dumps(suffix: str) -> list[tuple[str, Callable[..., bytes]]]:
     module = native()
-    return [(name, dump) for name in RECORDERS if (dump := getattr(module, name + suffix, None))]
+    names = (name for name in RECORDERS if name not in _unopened)
+    return [(name, dump) for name in names if (dump := getattr(module, name + suffix, None))]
+
+
+def leave_recorders_alone() -> None:
+    """A recorder reads its settings when it is first used, and the script may yet change them."""
+    _unopened.update(RECORDERS)
+
+
+def open_recorders(backend: str) -> None:
+    """Allows the recorders that a group with this backend is about to use."""
+    _unopened.difference_update(RECORDERS[:1] if is_gloo(backend) else RECORDERS)
+
+
+def is_gloo(backend: str) -> bool:
+    """Whether a backend's name, such as `cpu:gloo,cuda:nccl`, stands for gloo alone."""
+    if backend in ("", "undefined"):  # torch chooses by the accelerator that it was built for
+        return not hasattr(native(), "ProcessGroupNCCL") and not hasattr(native(), "ProcessGroupXCCL")
+    return all(part.rpartition(":")[2].lower() == "gloo" for part in backend.split(","))
+
+
+def switch_recorder_on() -> None:
+    """Gives the recorder a size where torch's default may be 0, unless the user has chosen one."""
+    version = tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
+    if version < (2, 13) and not any(name in os.environ for name in _SIZE_VARIABLES):
+        os.putenv(_SIZE_VARIABLES[0], RECORDER_SIZE)
 
 
 def missing_dumps() -> list[str]:
@@ -67,13 +99,18 @@ def counters() -> dict[tuple[str, int], tuple[int, int]]:
     return found
 
 
+def keep_inductor_lazy() -> None:
+    global _guard_inductor
+    _guard_inductor = True
+
+
 @contextlib.contextmanager
 def _without_inductor() -> Iterator[None]:
     """To name frames, the recorder asks for `torch._inductor`, whose lazy import takes 1 s and 70 MB."""
-    names, thread = vars(sys.modules["torch"]), threading.get_ident()
+    names, thread = vars(sys.modules["torch"]), get_ident()
 
     def guarded(name: str) -> object:
-        if name == "_inductor" and threading.get_ident() == thread:
+        if name == "_inductor" and get_ident() == thread:
             raise AttributeError(name)
         return lazy(name)
 
@@ -90,8 +127,9 @@ def entries() -> tuple[list[Entry], dict[str, list[int]]]:
     found, groups = [], {}
     imported = "__getattr__" in vars(sys.modules.get("torch", sys))  # torch defines it near its end
     for name, dump in _dumps("") if imported else ():
-        with _without_inductor():
-            trace = pickle.loads(dump(True, True, False))  # made in this process a moment ago
+        with _without_inductor() if _guard_inductor else contextlib.nullcontext():
+            data = dump(True, True, False)
+        trace = sys.modules["pickle"].loads(data)  # torch's own import; made in this process a moment ago
         for group, config in trace.get("pg_config", {}).items():
             if ranks := json.loads(config.get("ranks") or "[]"):
                 groups[group] = ranks
@@ -137,12 +175,31 @@ def hide_from_dynamo(_dynamo: ModuleType) -> None:
     sys.modules[f"{DYNAMO}.trace_rules"].add(__package__)
 
 
-def on_spawned(tell: Callable[[int], None], spawn: ModuleType) -> None:
-    entry = getattr(spawn, SPAWN_ENTRY)
+def trace_as(original: Callable[..., object], wrapper: Any) -> None:
+    """Makes torch.compile trace the original in place of its wrapper, which would break the graph."""
+    wrapper._torchdynamo_inline = original
 
-    @functools.wraps(entry)
-    def wrapper(function: object, index: int, *args: object) -> object:
-        tell(index)
-        return entry(function, index, *args)
 
-    setattr(spawn, SPAWN_ENTRY, wrapper)
+def is_dummy_step() -> bool:
+    """Whether the calling thread is in a step that torch itself takes, with no learning rate."""
+    return any(function == _DUMMY_STEP for _, _, function in walk(sys._getframe()))
+
+
+def step_in_state(optimizer: Any) -> int | None:
+    """The number of steps that an optimizer such as Adam has made, over all restarts.
+
+    A fused optimizer keeps it on the GPU, so reading it waits for the GPU, once.
+    """
+    states = (state for state in optimizer.state.values() if isinstance(state, dict))
+    step = next(states, {}).get("step", optimizer.param_groups[0].get("step"))
+    torch = sys.modules["torch"]
+    is_number = type(step) is torch.Tensor and step.numel() == 1
+    if is_number and (step.is_cpu or (step.is_cuda and not torch.cuda.is_current_stream_capturing())):
+        step = step.item()
+    return int(step) if type(step) in (int, float) else None
+
+
+def fused_step_overflowed(optimizer: Any) -> bool:
+    """Whether GradScaler has told a fused optimizer to skip this step. On a GPU only the GPU knows."""
+    found = vars(optimizer).get("found_inf")
+    return found is not None and getattr(found, "is_cpu", False) and bool(found)

@@ -31,9 +31,9 @@ _EXIT_CODE_FIELD = 49  # of /proc/PID/stat, counted from the one after the name
 class Arrival(Worker):
     """It may be a rank, a launcher, or a helper that has inherited a rank's environment."""
 
-    def __init__(self, hello: Hello, folder: str, interrupted: Callable[[], bool]) -> None:
+    def __init__(self, hello: Hello, folder: str, pace: Pace, interrupted: Callable[[], bool]) -> None:
         self.arrived = time.monotonic()
-        super().__init__(hello.worker, 0, -1, Pace(self.arrived), pid=hello.pid)
+        super().__init__(hello.worker, 0, -1, pace, pid=hello.pid)
         self._hello = hello
         self._folder = folder
         self._interrupted = interrupted
@@ -119,7 +119,7 @@ class Arrival(Worker):
     def forget(self) -> None:
         for path in (
             contract.fate_file(self._folder, self.pid),
-            contract.crash_file(self._folder, self.token),
+            contract.crash_file(self._folder, self.pid),
             contract.stack_file(self._folder, self.token),
         ):
             Path(path).unlink(missing_ok=True)

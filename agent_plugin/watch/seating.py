@@ -11,8 +11,19 @@ PEERS_PATIENCE = 3.0  # seconds for a process to say its rank before that is wor
 
 def _said(arrival: Arrival, seated: Mapping[int, Arrival]) -> Claim | None:
     """The launcher's word comes first, as the script's may be the mistake. Below a rank it is inherited."""
-    below_a_rank = any(other.pid in arrival.ancestors and not other.exited for other in seated.values())
-    return arrival.joined if below_a_rank else arrival.launched or arrival.joined
+    above = [other for other in seated.values() if other.pid in arrival.ancestors and not other.exited]
+    if not above:
+        return arrival.launched or arrival.joined
+    claim = arrival.joined
+    for parent in above:
+        # Lightning's first rank starts the rest. Any other child of a rank has a world of its own.
+        if (
+            claim
+            and parent.joined
+            and (claim.world.size != parent.joined.world.size or claim.rank == parent.rank)
+        ):
+            return None
+    return claim
 
 
 def _worked_out(arrival: Arrival, known: Mapping[Arrival, Claim]) -> Claim | None:

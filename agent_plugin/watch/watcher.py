@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from agent_plugin.monitor import EVIDENCE_DEADLINE, NodeMonitor
 from agent_plugin.monitor.messages import Hello
+from agent_plugin.monitor.pace import Pace
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.observer.command import read_launch
 from agent_plugin.observer.placement import Claim, World, seat, task_of
@@ -94,7 +95,9 @@ class Watcher:
         self._recorder.close()
 
     def _admit(self, hello: Hello) -> Arrival:
-        arrival = Arrival(hello, self.monitor.folder, lambda: self._interruption is not None)
+        arrival = Arrival(
+            hello, self.monitor.folder, Pace(self.monitor.clock.now()), lambda: self._interruption is not None
+        )
         self._called.put(arrival)
         return arrival
 

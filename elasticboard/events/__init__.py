@@ -1,7 +1,13 @@
 """The typed vocabulary of the log: events, pulses and commands."""
 
 from elasticboard.events.base import Event, Record, order
-from elasticboard.events.checkpoints import CheckpointBegan, CheckpointEnded, CheckpointMoved
+from elasticboard.events.checkpoints import (
+    CheckpointBegan,
+    CheckpointEnded,
+    CheckpointInspected,
+    CheckpointMoved,
+    CheckpointRemoved,
+)
 from elasticboard.events.commands import Command, CommandResult, Verb
 from elasticboard.events.evidence import (
     Call,
@@ -33,6 +39,7 @@ from elasticboard.events.lifecycle import (
     NodeExited,
     NodeFrozen,
     NodeLost,
+    NodeResumed,
     NodeStarted,
     NodeThawed,
     NoNodesLeft,
@@ -47,8 +54,9 @@ from elasticboard.events.lifecycle import (
     WorkerRaised,
     WorkerStarted,
 )
-from elasticboard.events.pulses import Pulse, RankPulse
+from elasticboard.events.pulses import Pulse, RankPulse, TimeSpent
 from elasticboard.events.stacks import Error, Frame, Stack, user_frame
+from elasticboard.events.steps import StepNumbered
 
 __all__ = [
     "DEFAULT_HANG_TIMEOUT",
@@ -57,7 +65,9 @@ __all__ = [
     "Call",
     "CheckpointBegan",
     "CheckpointEnded",
+    "CheckpointInspected",
     "CheckpointMoved",
+    "CheckpointRemoved",
     "ClockSkewed",
     "Collective",
     "Command",
@@ -80,6 +90,7 @@ __all__ = [
     "NodeExited",
     "NodeFrozen",
     "NodeLost",
+    "NodeResumed",
     "NodeStarted",
     "NodeThawed",
     "OnHang",
@@ -98,6 +109,8 @@ __all__ = [
     "Stack",
     "StallBegan",
     "StallEnded",
+    "StepNumbered",
+    "TimeSpent",
     "TrainingBegan",
     "Transfer",
     "Transfers",

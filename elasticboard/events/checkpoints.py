@@ -16,6 +16,10 @@ class CheckpointBegan(Event, frozen=True):
     step: int = 0
     size: int | None = None  # of the file that is loaded, or of the buffer that is written out
     where: Frame | None = None
+    # What is saved: `weights`, `optimizer`, `state` for both, `other`, or `folder` for a framework's call
+    # that writes a whole checkpoint through other saves. Empty where that is not known.
+    content: str = ""
+    own_step: int | None = None  # what the saved dictionary has under a key such as `step`
 
     def describe(self) -> str:
         return f"Rank {self.rank} began to {self.op} {self.path or 'an unnamed file'} ({self.api})"
@@ -31,6 +35,8 @@ class CheckpointEnded(Event, frozen=True):
     size: int | None = None
     inode: int = 0  # tells one file on a shared mount from equal paths on local disks
     error: str = ""
+    content: str = ""  # these two as in `CheckpointBegan`, of what was loaded
+    own_step: int | None = None
 
     def describe(self) -> str:
         what = f"Rank {self.rank}'s {self.op} of {self.path or 'an unnamed file'}"
@@ -49,3 +55,26 @@ class CheckpointMoved(Event, frozen=True):
 
     def describe(self) -> str:
         return f"Rank {self.rank} moved its checkpoint to {self.path}"
+
+
+class CheckpointRemoved(Event, frozen=True):
+    """A rank deleted a file or folder that it had saved, or one that is named alike."""
+
+    rank: int
+    path: str
+    step: int = 0
+
+    def describe(self) -> str:
+        return f"Rank {self.rank} deleted {self.path}"
+
+
+class CheckpointInspected(Event, frozen=True):
+    """A rank failed before its first step, and the folder that it read lacks files that an older one has."""
+
+    rank: int
+    path: str
+    missing: tuple[str, ...]
+    older: str
+
+    def describe(self) -> str:
+        return f"{self.path} lacks {', '.join(self.missing)}, unlike {self.older}"

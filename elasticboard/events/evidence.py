@@ -99,6 +99,7 @@ class Snapshot(Event, frozen=True):
     children: tuple[Stack, ...] = ()
     error: Error | None = None  # being handled or unwound by the training thread
     printed: Error | None = None  # caught and printed or logged since the last step
+    evaluating: bool = False  # a model has been put into eval mode since the last step
     collectives: tuple[Collective, ...] = ()  # the pending and the latest ones, oldest first
     positions: dict[str, int] = {}  # "backend:group" -> position of the latest collective
     groups: dict[str, str] = {}  # name -> members, see `pack_ranks`
@@ -133,6 +134,7 @@ class StallBegan(Event, frozen=True):
     arrived: tuple[int, ...] = ()
     missing: tuple[int, ...] = ()
     waited: float = 0.0
+    expected: bool = False  # the missing ranks are saving or evaluating
 
     def describe(self) -> str:
         return (

@@ -100,6 +100,18 @@ class NoNodesLeft(Event, frozen=True):
         return f"No node is running: {self.last} was the last"
 
 
+class NodeResumed(Event, frozen=True):
+    """A node runs again after it was suspended or frozen."""
+
+    lasted: float  # seconds
+    ago: float = 0.0  # seconds between its waking and this record
+    workers_ran: bool = False  # only the agent stood still
+
+    def describe(self) -> str:
+        who = "Its agent alone was" if self.workers_ran else "It was"
+        return f"{who} frozen for {format_duration(self.lasted)}"
+
+
 class ClockSkewed(Event, frozen=True):
     """A writer has found its host's clock to differ from the job's, and makes up for that."""
 
@@ -169,6 +181,8 @@ class WorkerStarted(Event, frozen=True):
 class TrainingBegan(Event, frozen=True):
     """The first optimizer step on a node in this round."""
 
+    ago: float = 0.0  # seconds between the end of that step and this record
+
     def describe(self) -> str:
         return "First step"
 
@@ -178,6 +192,7 @@ class WorkerRaised(Event, frozen=True):
 
     rank: int
     error: Error
+    step: int = 0
 
     def describe(self) -> str:
         return f"Rank {self.rank} raised {self.error.headline}"

@@ -24,12 +24,30 @@ class RankPulse(Value, frozen=True):
     cpu: float = 0.0  # cores
     memory: int = 0  # resident bytes
     output: str = ""  # the last lines, where captured; left out of the history
+    skipped: int = 0  # of its steps, by GradScaler
+    skipped_in_a_row: int = 0  # the latest ones
+    uncounted: bool = False  # it is past its imports and its set-up, and no step has been seen
+
+    @property
+    def under_way(self) -> bool:
+        """Whether the script has got past its start."""
+        return bool(self.step or self.completed or self.uncounted)
+
+
+class TimeSpent(Value, frozen=True):
+    """What a rank has done with its time in this round, by its own clock. All are seconds."""
+
+    training: float = 0.0  # in steps, without saves, evaluations and unusual pauses
+    saves: float = 0.0  # in which a save held the training thread up
+    since_step: float = 0.0  # from the end of its latest step to the pulse
 
 
 class Pulse(Record, frozen=True):
     ranks: tuple[RankPulse, ...] = ()
     dropped: int = 0  # observations that this writer had to give up, in all
     kept: bool = False  # part of the thinned history
+    spent: TimeSpent | None = None  # by the first of the ranks that has made a step or a save
+    failed_ago: float | None = None  # seconds since one of the ranks first raised or died
 
     def for_history(self) -> "Pulse":
         """Without output. Where none of the ranks is held up, each place is named by the first rank there."""

@@ -30,7 +30,7 @@ from elasticboard.cli import main
 def bug(*_):
     raise RuntimeError("a bug")
 
-node.NodeMonitor._look = worker.Worker.pulse = worker.Worker.note_ending = evidence.exit_events = bug
+node.NodeMonitor._look = worker.Worker.pulse = switchboard.Switchboard._apply = evidence.exit_events = bug
 reporter.Reporter._look = commands.Commands._look = bug
 main(["run", *sys.argv[1:]])
 """

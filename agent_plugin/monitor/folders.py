@@ -1,0 +1,48 @@
+"""Looks at the checkpoint folder that a worker failed to resume from, which another job may have left."""
+
+import contextlib
+import os
+import re
+
+from agent_plugin.probe.paths import pattern_of
+from elasticboard import events as ev
+
+MOST_SIBLINGS = 5  # older folders that are looked into
+MOST_NAMED = 6  # missing files
+_PATH = re.compile(r"[^\s'\"`(]*/[^\s'\"`),]+")
+_NUMBER = re.compile(r"\d+")
+
+
+def _numbers(name: str) -> list[int]:
+    return [int(digits[:18]) for digits in _NUMBER.findall(name)]
+
+
+def _files(folder: str) -> set[str]:
+    return {entry.name for entry in os.scandir(folder) if entry.is_dir() or entry.stat().st_size}
+
+
+def _compare(rank: int, folder: str) -> ev.CheckpointInspected | None:
+    """Compares a numbered folder with those before it."""
+    parent, name = os.path.split(folder)
+    siblings = [other for other in os.listdir(parent) if pattern_of(other) == pattern_of(name)]
+    older = sorted((other for other in siblings if _numbers(other) < _numbers(name)), key=_numbers)
+    own = _files(folder)
+    contents = {other: _files(os.path.join(parent, other)) for other in reversed(older[-MOST_SIBLINGS:])}
+    # Sizes of the world differ, and with them the number of shards.
+    kinds = {other: set(map(pattern_of, files)) for other, files in contents.items()}
+    fullest = max(kinds, key=lambda other: len(kinds[other]), default=None)
+    if fullest is None or not kinds[fullest] > set(map(pattern_of, own)):
+        return None
+    missing = tuple(sorted(contents[fullest] - own)[:MOST_NAMED])
+    return ev.CheckpointInspected(rank, folder, missing, os.path.join(parent, fullest))
+
+
+def inspect_resume(rank: int, error: ev.Error, last_load: str, cwd: str) -> ev.CheckpointInspected | None:
+    """The folder that the error or the last load names, if it lacks files that an older one has."""
+    named = [os.path.join(cwd, path.rstrip(".:")) for path in _PATH.findall(error.message)[:3]]
+    for path in filter(None, (*named, last_load)):
+        folder = os.path.normpath(path if os.path.isdir(path) else os.path.dirname(path))
+        with contextlib.suppress(OSError, ValueError):
+            if _numbers(os.path.basename(folder)) and (found := _compare(rank, folder)):
+                return found
+    return None

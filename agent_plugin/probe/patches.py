@@ -1,0 +1,182 @@
+"""Everything that the probe changes in a worker. `ELASTICBOARD_PROBE_OFF=NAME,NAME` leaves patches out.
+
+docs/probe.md has the same table, and a test compares the two.
+"""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
+
+from . import frameworks, torch_compat
+from .torch_compat import C10D
+
+if TYPE_CHECKING:
+    from .probe import Probe
+
+Apply = Callable[["Probe", ModuleType], object]
+
+
+class Patch(NamedTuple):
+    name: str
+    changes: str
+    gives: str
+    # By their moment: "start" of any Python below a worker, becoming a "rank", the "init" of a process
+    # group, or the import of the module with that name.
+    parts: dict[str, Apply]
+
+
+def _lightning(probe: "Probe", module: ModuleType) -> None:
+    frameworks.watch_lightning(module, probe.progress.steps, probe.channel)
+
+
+PATCHES = (
+    Patch(
+        "thread",
+        "Starts a thread that `threading` does not list",
+        "Progress, stacks and recorded collectives",
+        {"rank": lambda probe, _: probe.start_thread()},
+    ),
+    Patch(
+        "imports",
+        "Adds a finder to `sys.meta_path`",
+        "The moment for each patch of torch or of a framework",
+        {"start": lambda probe, _: probe.after_import.install()},
+    ),
+    Patch(
+        "audit",
+        "Adds an audit hook",
+        "Uncaught exceptions, signals to itself; renamed, deleted and hand-written checkpoints",
+        {"rank": lambda probe, _: sys.addaudithook(probe.audit_hook())},
+    ),
+    Patch(
+        "exits",
+        "Wraps `sys.exit`, `exit`, `quit` and `os._exit`",
+        "The line of an early exit",
+        {"rank": lambda probe, _: probe.endings.watch_exits()},
+    ),
+    Patch(
+        "printed_errors",
+        "Wraps `traceback.print_exception`",
+        "Exceptions that were caught and printed",
+        {"traceback": lambda probe, module: probe.progress.watch_printed_errors(module)},
+    ),
+    Patch(
+        "stack_signal",
+        "Handles SIGRTMIN+9 until the script does, and wraps `signal.signal` to know when",
+        "Stacks while the GIL is held, and of child processes",
+        {"start": lambda probe, _: probe.stack_requests.patch(probe.channel)},
+    ),
+    Patch(
+        "crash_stacks",
+        "Enables `faulthandler`, and wraps its `enable`, `disable` and `is_enabled`, and `signal.signal`",
+        "The line of a segfault or abort",
+        {"start": lambda probe, _: probe.crash_report.patch()},
+    ),
+    Patch(
+        "gloo_abort",
+        "Handles SIGABRT while all groups use gloo, and holds gloo's own thread for up to 6 s",
+        "The collectives of a rank that gloo aborts",
+        {"start": lambda probe, _: probe.hold_gloo_aborts()},
+    ),
+    Patch(
+        "groups",
+        "Wraps `init_process_group`, `destroy_process_group` and the creation of groups",
+        "Ranks, groups and everything from the Flight Recorder",
+        {C10D: lambda probe, module: probe.progress.watch_groups(module)},
+    ),
+    Patch(
+        "recorder_size",
+        "Before torch 2.13, sets `TORCH_FR_BUFFER_SIZE=2000` in `init_process_group` unless a size is set",
+        "A Flight Recorder where it is off by default",
+        {"init": lambda *_: torch_compat.switch_recorder_on()},
+    ),
+    Patch(
+        "transfers",
+        "Wraps `ProcessGroup.send`, `recv` and `recv_anysource`",
+        "Sends and receives on gloo",
+        {C10D: lambda probe, module: probe.progress.watch_transfers(module)},
+    ),
+    Patch(
+        "forwards",
+        "Wraps `Reducer.prepare_for_backward`",
+        "DDP forward passes that lack their backward",
+        {C10D: lambda probe, module: probe.progress.watch_forwards(module)},
+    ),
+    Patch(
+        "steps",
+        "Registers a global optimizer hook, and wraps `GradScaler.step`",
+        "Steps, and those that were skipped",
+        {
+            "torch.optim.optimizer": lambda probe, module: probe.progress.steps.watch_optimizers(module),
+            "torch.amp.grad_scaler": lambda probe, module: probe.progress.steps.watch_grad_scaler(module),
+        },
+    ),
+    Patch(
+        "evaluation",
+        "Wraps `nn.Module.eval`",
+        "The time spent on evaluation",
+        {"torch.nn.modules.module": lambda probe, module: probe.progress.steps.watch_evaluation(module)},
+    ),
+    Patch(
+        "torch_save",
+        "Wraps `torch.save` and `torch.load`",
+        "Checkpoints",
+        {"torch.serialization": lambda probe, module: probe.checkpoints.watch_serialization(module)},
+    ),
+    Patch(
+        "dcp",
+        "Wraps the saves and loads of `torch.distributed.checkpoint`",
+        "Distributed checkpoints",
+        {
+            torch_compat.DCP_SAVER: lambda probe, module: probe.checkpoints.watch_dcp_saver(module),
+            torch_compat.DCP_LOADER: lambda probe, module: probe.checkpoints.watch_dcp_loader(module),
+        },
+    ),
+    Patch(
+        "safetensors",
+        "Wraps `safetensors.torch.save_file` and `load_file`",
+        "Checkpoints in that format",
+        {"safetensors.torch": lambda probe, module: probe.checkpoints.watch_safetensors(module)},
+    ),
+    Patch(
+        "transformers",
+        "Wraps three methods of `CallbackHandler`, and `Trainer._save_checkpoint`",
+        "The Trainer's own step, and when its checkpoint folder is complete",
+        {
+            frameworks.TRAINER_CALLBACKS: lambda probe, module: frameworks.watch_trainer_steps(
+                module, probe.progress.steps, probe.channel
+            ),
+            frameworks.TRAINER: lambda probe, module: frameworks.watch_trainer_saves(
+                module, probe.checkpoints, probe.channel
+            ),
+        },
+    ),
+    Patch(
+        "lightning",
+        "Wraps Lightning's `_call_callback_hooks`",
+        "Lightning's own step",
+        dict.fromkeys(frameworks.LIGHTNING, _lightning),
+    ),
+    Patch(
+        "dynamo",
+        "Adds the probe to the folders that `torch.compile` skips",
+        "Compiled code that does not trace the probe",
+        {torch_compat.DYNAMO: lambda _, module: torch_compat.hide_from_dynamo(module)},
+    ),
+    Patch(
+        "lazy_inductor",
+        "Replaces `torch.__getattr__` while the recorder is read",
+        "A reading that does not import Inductor, which takes 1 s and 70 MB",
+        {"start": lambda *_: torch_compat.keep_inductor_lazy()},
+    ),
+    Patch(
+        "launcher",
+        "Under `watch`, wraps `os.waitpid`, `os.kill`, `os.killpg` and the entry of `mp.spawn`",
+        "Ranks' exit codes, who signalled them, and spawned ranks",
+        {
+            "start": lambda probe, _: probe.watch_launcher(),
+            torch_compat.SPAWN: lambda probe, module: probe.watch_spawn(module),
+        },
+    ),
+)

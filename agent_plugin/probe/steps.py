@@ -1,0 +1,117 @@
+"""Counts this process's steps, and finds the script's own number for them."""
+
+import ctypes
+import sys
+from _thread import get_ident
+from time import monotonic
+from types import ModuleType
+from typing import Any
+
+from . import torch_compat
+from .channel import Channel
+from .step_times import StepTimes
+from .wrapping import Finish, observe
+
+MOST_OPTIMIZERS = 4_096  # that are remembered; an optimizer in the backward pass has one for each parameter
+FRAMEWORK_SILENT = 256  # optimizer steps without one of the framework's, after which its loop has ended
+
+
+class Steps:
+    """A step is one of the optimizers', one that GradScaler skips, or what a framework calls one."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self.count = 0
+        self.shared = ctypes.c_int64()  # a copy of `count`
+        self.skipped = self.skipped_in_a_row = 0
+        self.times = StepTimes()
+        self.thread = get_ident()  # the one that trains
+        self._known: set[int] = set()  # ids of the optimizers that have stepped
+        self._stepped: set[int] = set()  # those of the latest step
+        self._updates = 0  # calls of any optimizer's `step` that changed weights
+        self._skipping = False  # an optimizer was skipped, and that is not counted yet
+        self._framework_step: int | None = None  # set while a framework's loop runs
+        self._unconfirmed = 0  # optimizer steps since the framework's last
+
+    def watch_optimizers(self, optimizer: ModuleType) -> None:
+        def hook(stepped: Any, *_: object) -> None:
+            try:
+                self._optimizer_stepped(stepped)
+            except Exception as error:
+                self._channel.complain("optimizer steps", error)
+
+        optimizer.register_optimizer_step_post_hook(torch_compat.outside_graphs(hook))
+
+    def watch_grad_scaler(self, grad_scaler: ModuleType) -> None:
+        observe(grad_scaler.GradScaler, "step", self._scaler_stepping, self._channel)
+
+    def watch_evaluation(self, module: ModuleType) -> None:
+        original = module.Module.eval
+        observe(module.Module, "eval", self._evaluating, self._channel)
+        torch_compat.trace_as(original, module.Module.eval)
+
+    def _evaluating(self, *_: object) -> None:
+        if get_ident() == self.thread:
+            self.times.note_evaluation()
+
+    def _optimizer_stepped(self, optimizer: Any) -> None:
+        is_new = id(optimizer) not in self._known
+        if is_new and torch_compat.is_dummy_step():
+            return
+        self._updates += 1
+        self._note_optimizer(optimizer, skipped=torch_compat.fused_step_overflowed(optimizer))
+        first = self._updates == 1 and self._framework_step is None
+        if first and (step := torch_compat.step_in_state(optimizer)) is not None:
+            self._tell_number(step + self.skipped, "optimizer")
+
+    def _scaler_stepping(self, _: object, optimizer: object = None, *__: object, **___: object) -> Finish:
+        updates = self._updates
+
+        def finish(_: object, error: BaseException | None) -> None:
+            countable = isinstance(optimizer, sys.modules["torch"].optim.Optimizer)
+            if not error and self._updates == updates and countable:
+                self._note_optimizer(optimizer, skipped=True)
+
+        return finish
+
+    def _note_optimizer(self, optimizer: object, skipped: bool) -> None:
+        """Several optimizers make one step together: the next begins when one of them comes round again."""
+        key = id(optimizer)
+        takes_over = key not in self._known and self.count > 1  # as after unfreezing a layer
+        begins_step = not self._stepped or key in self._stepped or takes_over
+        if len(self._known) > MOST_OPTIMIZERS:
+            self._known.clear()
+        self._known.add(key)
+        if self._framework_step is not None and self._unconfirmed < FRAMEWORK_SILENT:
+            self._unconfirmed += begins_step
+            self._skipping |= skipped
+        elif begins_step:
+            self._framework_step = None
+            self._advance(1, skipped)
+        if begins_step:
+            self._stepped.clear()
+        self._stepped.add(key)
+
+    def _advance(self, steps: int, skipped: bool) -> None:
+        self.times.add(monotonic())
+        self.count = self.shared.value = self.count + steps
+        self.skipped += steps if skipped else 0
+        self.skipped_in_a_row = self.skipped_in_a_row + steps if skipped else 0
+        self.thread = get_ident()
+
+    def _tell_number(self, step: int, source: str) -> None:
+        self._channel.send_event("step_numbered", {"counted": self.count, "step": step, "source": source})
+
+    def framework_began(self, step: int, source: str) -> None:
+        """From now on, only the framework's own count moves ours."""
+        self._framework_step, self._unconfirmed = step, 0
+        self._tell_number(step, source)
+
+    def framework_stepped(self, step: int) -> None:
+        if self._framework_step is not None and step > self._framework_step:
+            self._advance(step - self._framework_step, self._skipping)
+            self._framework_step, self._unconfirmed, self._skipping = step, 0, False
+
+    def framework_ended(self) -> None:
+        self._framework_step = None
+        self._stepped.clear()

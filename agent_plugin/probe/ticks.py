@@ -1,0 +1,56 @@
+"""What the probe tells the monitor a few times a second, and when."""
+
+from time import monotonic
+
+from . import sampling
+from .channel import Message
+from .frames import Ownership, in_torch
+from .progress import Progress
+
+TICK = 0.23  # seconds, on average. Waking up is most of a tick's 0.4 ms, so this sets the probe's cost
+_GOLDEN = 0.6180339887
+
+
+def until_next_tick(now: float) -> float:
+    """Seconds to wait. They are uneven, so that samples do not fall into step with the training loop.
+
+    All ranks of a host tick at the same instants: they delay one step together instead of one each, and
+    wake the monitor once.
+    """
+    slot = int(now / TICK)
+    instants = ((number + number * _GOLDEN % 1) * TICK for number in range(slot, slot + 3))
+    return next(instant for instant in instants if instant > now + TICK / 16) - now
+
+
+def take_tick(progress: Progress, ownership: Ownership, saving_since: float) -> Message:
+    """The fields are those of `monitor.messages.Tick`."""
+    steps, now = progress.steps, monotonic()
+    places = sampling.stack_of(steps.thread)
+    enqueued, completed = progress.collectives()
+    top, _, function = places[0] if places else ("", 0, "")
+    pending = enqueued > completed and "/utils/data/" not in top
+    waiting = (
+        top.endswith("distributed_c10d.py") or function == "_wait_batch_p2p" or (pending and in_torch(top))
+    )
+    return {
+        "type": "tick",
+        "time": now,
+        "step": steps.count,
+        "skipped": steps.skipped,
+        "skipped_in_a_row": steps.skipped_in_a_row,
+        "first_step": steps.times.first_step,
+        "last_step": steps.times.last_step,
+        "training": steps.times.training,
+        "saves": steps.times.saves + (now - saving_since if saving_since else 0.0),
+        "paused": bool(saving_since) or steps.times.is_paused(now),
+        "enqueued": enqueued,
+        "completed": completed,
+        "calls": progress.calls,
+        "forwards": progress.forwards,
+        "stack": hash(tuple(places)),
+        "where": next((place for place in places if ownership.is_user(place[0])), None),
+        "waiting": waiting,
+        "pending_at": places[0] if pending and places and not waiting else None,
+        "importing": any(place[0].startswith("<frozen importlib") for place in places),
+        "joining": bool(progress.init and not progress.init["done"]),
+    }

@@ -1,0 +1,9 @@
+"""Crashes with faulthandler on."""
+
+import ctypes
+import faulthandler
+import resource
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+faulthandler.enable(all_threads=False)
+ctypes.string_at(0)

@@ -1,0 +1,52 @@
+"""Uses what the probe wraps in torch, and sizes the Flight Recorder after the import."""
+
+import os
+import pickle
+import time
+import traceback
+import warnings
+
+import torch
+import torch.distributed as dist
+
+results = open("results.csv", "w")
+time.sleep(0.6)
+os.environ["TORCH_FR_BUFFER_SIZE"] = "2500"
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+for _ in range(2600):
+    dist.all_reduce(torch.zeros(1))
+print(len(pickle.loads(torch._C._distributed_c10d._dump_fr_trace(True, False, False))["entries"]))
+torch.manual_seed(0)
+model = torch.nn.Linear(2, 1)
+optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cpu")
+
+
+@torch.compile(backend="eager", fullgraph=True)
+def evaluate(batch):
+    model.eval()
+    return model(batch)
+
+
+for scale in (1.0, float("nan"), 1.0):
+    scaler.scale(evaluate(torch.ones(2)).sum() * scale).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+results.write(f"{model.weight.tolist()}\n")
+torch.save(model.state_dict(), "old.pt", pickle_protocol=3)
+warnings.simplefilter("always")
+torch.load("old.pt")
+torch.jit.script(model).save("old.pt")
+torch.load("old.pt", weights_only=False)  # its warning names this line
+os.remove("old.pt")
+print(pickle.loads(pickle.dumps(torch.save)) is torch.save, torch.jit.script(model).eval().training)
+for call in (
+    lambda: torch.load("missing.pt"),
+    lambda: torch.save(1, "no/folder.pt"),
+    lambda: dist.init_process_group(wrong=1),
+):
+    try:
+        call()
+    except Exception:
+        traceback.print_exc()
+dist.destroy_process_group()
