@@ -83,7 +83,7 @@ class Simulation:
     def ranks(self, node: int) -> range:
         return range(RANKS * node, RANKS * (node + 1))
 
-    def pulse(self, node: int, kept: bool, idle: float = 0.0) -> ev.Pulse:
+    def pulse(self, node: int, kept: bool, idle: float = 0.0, **more) -> ev.Pulse:
         step, noise = int((self.now - idle - self._began) / STEP), self._chance.random()
         shared = {"step_time": round(STEP + noise / 50, 4), "idle": round(idle or noise, 1), "samples": 90}
         shared |= {
@@ -96,16 +96,16 @@ class Simulation:
             ev.RankPulse(rank, *counts, memory=9_000_000_000 + 4096 * rank, **shared)
             for rank in self.ranks(node)
         )
-        return ev.Pulse(tuple(ranks), kept=kept)
+        return ev.Pulse(tuple(ranks), kept=kept, **more)
 
-    def publish(self, node: int, kept: bool = False, idle: float = 0.0) -> None:
-        pulse = self._stamp(node, self.pulse(node, kept, idle))
+    def publish(self, node: int, kept: bool = False, idle: float = 0.0, **more) -> None:
+        pulse = self._stamp(node, self.pulse(node, kept, idle, **more))
         self._writers[node].append([*self._unwritten.pop(node, []), *[pulse] * kept])
         self._writers[node].publish(pulse)
 
-    def publish_all(self, idle: float = 0.0) -> None:
+    def publish_all(self, idle: float = 0.0, **more) -> None:
         for node in range(self.nodes):
-            self.publish(node, kept=True, idle=idle)
+            self.publish(node, kept=True, idle=idle, **more)
 
     def _checkpoints(self, op: str, number: int) -> None:
         where, step = line(80, f"dcp.{op}(state, checkpoint_id=path)"), self.step * (op == "save")
@@ -243,7 +243,7 @@ class Simulation:
             time=self.now,
         )
         self.add(0, ev.FindingRaised(told))
-        self.publish_all()
+        self.publish_all(failed_ago=0.0)
 
     def weeks(self, days: float, restarts: int) -> None:
         for number in range(restarts + 1):

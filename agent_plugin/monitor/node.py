@@ -20,7 +20,7 @@ from agent_plugin.monitor.awake import AwakeClock
 from agent_plugin.monitor.pace import STALL_AFTER, Pace
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.monitor.switchboard import Switchboard
-from agent_plugin.monitor.worker import Worker
+from agent_plugin.monitor.worker import Worker, time_spent
 from agent_plugin.probe import contract
 from agent_plugin.probe.patches import PATCHES
 from elasticboard import events as ev
@@ -359,13 +359,12 @@ class NodeMonitor:
             for worker in workers:
                 with harmless(self._recorder, "take the pulse"):  # the pulse also carries the count of losses
                     ranks.append(worker.pulse(now))
-            spent = next(filter(None, (worker.time_spent() for worker in workers)), None)
             failures = [time.monotonic() - worker.failed_at for worker in workers if worker.failed_at]
             self._recorder.pulse(
                 ev.Pulse(
                     tuple(ranks),
                     kept=keep,
-                    spent=spent,
+                    spent=time_spent(workers),
                     failed_ago=round(max(failures), 2) if failures else None,
                     round=workers[0].round if workers else 0,
                 )

@@ -54,7 +54,7 @@ class Pace:
         self.heard = self.moved = self.stack_changed = now
         self.first_step = 0.0
         self.set_up = now  # when it was last seen in an import or in init_process_group
-        self._has_run = False
+        self._running_since = 0.0
         self._synced = self.tick
         self._steps: deque[tuple[float, int]] = deque(maxlen=16)  # when each new count was first seen
         self._pauses: deque[Pause] = deque(maxlen=16)
@@ -88,11 +88,12 @@ class Pace:
                 Sample(now, tick.step, tick.waiting or tick.paused, tick.pending_at, tick.where)
             )
 
-    def runs_uncounted(self, now: float) -> bool:
-        """Whether the script has been under way for a while without a step that could be counted."""
+    def uncounted_for(self, now: float) -> float:
+        """Seconds for which the script has run with no step to count; 0 until they are many."""
         setting_up = self.tick.time and (self.tick.importing or self.tick.joining)
-        self._has_run |= now - self.set_up > SET_UP_PATIENCE and not setting_up
-        return self._has_run and not self.tick.step
+        if not self._running_since and now - self.set_up > SET_UP_PATIENCE and not setting_up:
+            self._running_since = self.set_up
+        return now - self._running_since if self._running_since and not self.tick.step else 0.0
 
     @property
     def unsynced(self) -> int:

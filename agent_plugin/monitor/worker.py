@@ -109,13 +109,6 @@ class Worker:
         shared = os.pread(self.shared_count.fileno(), 8, 0) if self.shared_count else b""
         return max(self.pace.tick.step, int.from_bytes(shared, sys.byteorder))
 
-    def time_spent(self) -> TimeSpent | None:
-        tick = self.pace.tick
-        if not tick.step and not tick.saves:
-            return None
-        since_step = time.monotonic() - tick.last_step if tick.step else 0.0
-        return TimeSpent(round(tick.training, 2), round(tick.saves, 2), round(since_step, 2))
-
     def dismissed(self) -> bool:
         """Whether a foreign launcher has told it to end, so that what it raises is no fault."""
         return False
@@ -200,5 +193,14 @@ class Worker:
             output=self.output(),
             skipped=tick.skipped,
             skipped_in_a_row=tick.skipped_in_a_row,
-            uncounted=self.pace.runs_uncounted(now),
+            uncounted=round(self.pace.uncounted_for(now), 1),
         )
+
+
+def time_spent(workers: list[Worker]) -> TimeSpent | None:
+    """The account of the first of a node's workers that makes steps, with the longest time in saves."""
+    ticks = [worker.pace.tick for worker in workers]
+    saves = round(max((tick.saves for tick in ticks), default=0.0), 2)
+    if not (tick := next((tick for tick in ticks if tick.step), None)):
+        return TimeSpent(saves=saves) if saves else None
+    return TimeSpent(tick.step, round(tick.training, 2), saves, round(time.monotonic() - tick.last_step, 2))

@@ -261,7 +261,8 @@ class Checkpoints:
                 moved = new + path[len(old) :]
                 self._saved.pop(path, None)
                 self._remember(moved, id, facts)
-                self._channel.send_event("checkpoint_moved", {"id": id, "path": moved})
+                step = self._progress.steps.count
+                self._channel.send_event("checkpoint_moved", {"id": id, "path": moved, "step": step})
 
     def removed(self, target: object) -> None:
         """Tells of a deleted file or folder that is named like a checkpoint of this process, or holds one."""

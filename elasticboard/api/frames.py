@@ -1,6 +1,7 @@
 """A job as pandas DataFrames. Each has the same columns and types whether it has rows or not."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 
 import msgspec
 import pandas as pd
@@ -48,13 +49,14 @@ def events(job: state.Job) -> pd.DataFrame:
 
 
 def ranks(moment: Moment, rounds: Sequence[state.Round]) -> pd.DataFrame:
-    scene, offsets = Scene(moment, moment, Focus()), state.step_offsets(moment.job)
+    scene = Scene(moment, moment, Focus())
     rows = []
     for round in rounds:
+        steps = state.rank_steps(moment.job, round)
         for status in rank_statuses(scene, round):
             worker, end, pulse = round.workers.get(status.rank), round.exits.get(status.rank), status.pulse
             place = (worker.host, worker.local_rank, worker.pid) if worker else (None,) * 3
-            step = offsets[round.number] + max(pulse.step if pulse else 0, end.step if end else 0)
+            step = steps.get(status.rank)
             load = (pulse.step_time or None, pulse.cpu, pulse.memory) if pulse else (None,) * 3
             ended = (end.code, end.signal or None) if end else (None, None)
             rows.append((round.number, status.rank, status.node, *place, status.state, step, *load, *ended))
@@ -80,18 +82,30 @@ def rounds(job: state.Job) -> pd.DataFrame:
 
 
 def checkpoints(job: state.Job) -> pd.DataFrame:
-    offsets, rows = state.step_offsets(job), []
+    belongs_to = {
+        save.began.order: (item.path, item.status)
+        for item in state.checkpoint_sets(job)
+        for save in item.files.saves
+    }
+    rows = []
     for round in job.rounds:
         for item in sorted(round.checkpoints.values(), key=lambda item: item.began.order):
             began, ended = item.began, item.ended
-            what = began.op, item.path, offsets[round.number] + began.step, item.size
+            what = began.op, item.path, state.job_step(job, round, began.step, began.time), item.size
             result = ended.duration if ended else None, item.outcome, began.api, ended.error if ended else ""
-            rows.append((began.time, round.number, item.rank, began.node, *what, *result))
+            whole = belongs_to.get(began.order, (None, None))
+            rows.append((began.time, round.number, item.rank, began.node, *what, *result, *whole))
     return _frame(
         rows,
         time=TIME, round=COUNT, rank=COUNT, node=TEXT, op=TEXT, path=TEXT, step=COUNT, size=COUNT,
-        duration=SECONDS, outcome=TEXT, api=TEXT, error=TEXT,
+        duration=SECONDS, outcome=TEXT, api=TEXT, error=TEXT, checkpoint=TEXT, status=TEXT,
     )  # fmt: skip
+
+
+def time_split(job: state.Job) -> pd.DataFrame:
+    split = state.time_split(job)
+    rows = ((name, seconds, seconds / (split.total or 1)) for name, seconds in asdict(split).items())
+    return _frame(rows, part=TEXT, seconds=SECONDS, share="float64")
 
 
 def incidents(job: state.Job) -> pd.DataFrame:
@@ -103,12 +117,13 @@ def incidents(job: state.Job) -> pd.DataFrame:
 
 
 def pulses(job: state.Job) -> pd.DataFrame:
-    offsets, rows = state.step_offsets(job), []
+    numbered, rows = {round.number: round for round in job.rounds}, []
     for pulse in sorted(
         (item for kept in job.history.values() for item in kept), key=lambda item: item.order
     ):
+        round = numbered.get(pulse.round)
         for rank in pulse.ranks:
-            step = offsets.get(pulse.round, 0) + rank.step
+            step = state.job_step(job, round, rank.step, pulse.time) if round else rank.step
             load = rank.step_time or None, rank.collectives, rank.cpu, rank.memory
             rows.append((pulse.time, pulse.round, pulse.node, rank.rank, step, *load))
     return _frame(

@@ -3,7 +3,7 @@
 import datetime
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from elasticboard.api.handle import Handle
 from elasticboard.diagnosis import JobState
@@ -11,7 +11,7 @@ from elasticboard.events import Finding
 from elasticboard.events.base import LATEST_TIME
 from elasticboard.feed import Feed
 from elasticboard.sources import Sources
-from elasticboard.state import current_step, goodput
+from elasticboard.state import current_step, goodput, last_good_checkpoint, skipped_steps
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -25,6 +25,11 @@ class Findings(list[Finding]):
 
     def _repr_html_(self) -> str:
         return "".join(finding._repr_html_() for finding in self) or "<p>No findings.</p>"
+
+
+class GoodCheckpoint(NamedTuple):
+    path: str  # its folder, or else its main file
+    step: int
 
 
 class Job(Handle):
@@ -53,8 +58,19 @@ class Job(Handle):
 
     @property
     def step(self) -> int:
-        """Optimizer steps, counted across restarts."""
+        """The script's step, counted across restarts."""
         return current_step(self._moment().job)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps GradScaler has skipped."""
+        return skipped_steps(self._moment().job)
+
+    @property
+    def last_checkpoint(self) -> GoodCheckpoint | None:
+        """The newest checkpoint whose files are all complete."""
+        good = last_good_checkpoint(self._moment().job)
+        return GoodCheckpoint(good[0].path, good[1]) if good else None
 
     @property
     def goodput(self) -> float | None:
@@ -99,10 +115,16 @@ class Job(Handle):
         return frames.rounds(self._moment().job)
 
     def checkpoints(self) -> "DataFrame":
-        """A row for each save and load."""
+        """A row for each save and load, with the `checkpoint` that it is part of and its `status`."""
         from elasticboard.api import frames
 
         return frames.checkpoints(self._whole("events").job)
+
+    def time_split(self) -> "DataFrame":
+        """A row for each part of the job's life: training, saves, start-up and so on. They add up."""
+        from elasticboard.api import frames
+
+        return frames.time_split(self._moment().job)
 
     def incidents(self) -> "DataFrame":
         """A row for each interruption, with where its seconds went."""

@@ -81,7 +81,7 @@ def _headline(moment: Moment) -> str:
 def _ranks(job: state.Job) -> list[dict[str, object]]:
     if not (round := job.round):
         return []
-    pulses = round.rank_pulses
+    pulses, steps = round.rank_pulses, state.rank_steps(job, round)
     return [
         {
             "rank": rank,
@@ -89,8 +89,9 @@ def _ranks(job: state.Job) -> list[dict[str, object]]:
             "host": worker.host,
             "local_rank": worker.local_rank,
             "pid": worker.pid,
+            "step": steps[rank],
         }
-        | {key: getattr(pulses.get(rank), key, 0) for key in ("step", "collectives", "cpu", "memory")}
+        | {key: getattr(pulses.get(rank), key, 0) for key in ("collectives", "cpu", "memory")}
         | {"exit": round.exits[rank].how if rank in round.exits else None}
         for rank, worker in sorted(round.workers.items())
     ]
@@ -101,16 +102,21 @@ def status(args: argparse.Namespace) -> int:
     job = moment.job
     nodes, ranks, incidents = job.node_states(moment.now), _ranks(job), state.incidents(job)
     budget, goodput = job.config.max_restarts if job.config else 0, state.goodput(job)
-    step, rate, saved = state.current_step(job), state.step_rate(job), state.last_good_checkpoint(job)
+    step, skipped, saved = state.current_step(job), state.skipped_steps(job), state.last_good_checkpoint(job)
+    rate = 0.0 if moment.finished or moment.state == "lost" else state.step_rate(job)
+    split, risk = state.time_split(job), state.work_at_risk(job)
     active = [finding for finding in moment.findings if finding.active]
     if args.json:
         details = {
             "name": job.name,
             "step": step,
+            "skipped_steps": skipped,
             "step_rate": rate,
             "restarts": job.restarts,
             "max_restarts": budget,
             "goodput": goodput,
+            "seconds": split,
+            "steps_at_risk": risk.steps,
             "checkpoint": {"path": saved[0].path, "step": saved[1]} if saved else None,
             "nodes": [{"node": name, "state": value} for name, value in nodes.items()],
             "ranks": ranks,
@@ -124,9 +130,17 @@ def status(args: argparse.Namespace) -> int:
     say(_headline(moment))
     kept = "" if goodput is None else f", goodput {goodput:.0%}"
     if not job.imported:
-        say(f"Step {step:,} at {rate:.1f} a second, {job.restarts} of {budget} restarts spent{kept}")
+        of_them = f" ({skipped:,} skipped)" if skipped else ""
+        say(f"Step {step:,}{of_them} at {rate:.1f} a second, {job.restarts} of {budget} restarts spent{kept}")
+    if goodput is not None:
+        parts = (f"{name} {format_duration(part)}" for name, part in split.by_name().items() if part >= 0.05)
+        say(f"Time: {', '.join(parts)}")
     if saved:
-        say(f"Last good checkpoint: {saved[0].path} (step {saved[1]:,})")
+        since = f", {plural(risk.steps, 'step')} ago" if risk.steps else ""
+        say(f"Last good checkpoint: {saved[0].path} (step {saved[1]:,}){since}")
+    newest = next(state.checkpoint_sets(job), None)
+    if newest and newest.status in ("incomplete", "unfinished"):
+        say(f"{newest.status.capitalize()} checkpoint: {newest.path} (step {newest.step:,})")
     if odd := [
         f"{name} {value}"
         for name, value in nodes.items()

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from elasticboard.diagnosis.incomplete_checkpoints import last_good_fact
 from elasticboard.diagnosis.phrases import (
     at,
     clauses,
@@ -17,7 +18,8 @@ from elasticboard.diagnosis.phrases import (
 from elasticboard.diagnosis.scene import Scene
 from elasticboard.events import Error, Finding, user_frame
 from elasticboard.events.text import format_bytes, format_ranks
-from elasticboard.state import Checkpoint
+from elasticboard.state import Checkpoint, step_offsets
+from elasticboard.state.resuming import files_of
 
 ATOMIC = "Save to a temporary name, then os.replace it"
 _LOOKS_LIKE_ONE = re.compile(r"ckpt|checkpoint|snapshot|model|weights|state|last|epoch|step", re.I)
@@ -98,7 +100,11 @@ def unreadable_checkpoint(scene: Scene, errors: Mapping[int, Error | None]) -> F
             f"Rank {save.rank}'s save of {save.path} was cut short{size}, "
             f"and loading it fails{at(load.began.where)}."
         ),
-        evidence=[f"In rendezvous version {origin.number}, rank {save.rank} {fate} during that save.", error],
+        evidence=[
+            f"In rendezvous version {origin.number}, rank {save.rank} {fate} during that save.",
+            error,
+            last_good_fact(scene.job, origin.number),
+        ],
         advice=(
             f"Delete the file or restore an older one. {ATOMIC}, so that the last good checkpoint survives."
         ),
@@ -108,8 +114,13 @@ def unreadable_checkpoint(scene: Scene, errors: Mapping[int, Error | None]) -> F
 
 def cut_short(scene: Scene) -> list[str]:
     """Evidence for whatever ended the round."""
-    saves = [save for save in scene.round.saves() if save.path and save.outcome == "interrupted"]
-    return [f"Rank {save.rank}'s save of {save.path} was cut short." for save in saves[:1]]
+    saves = (save for files in files_of(scene.job, scene.round) for save in files.saves)
+    if not (save := next((save for save in saves if save.outcome == "interrupted"), None)):
+        return []
+    return [
+        f"Rank {save.rank}'s save of {save.path} was cut short.",
+        last_good_fact(scene.job, scene.round.number),
+    ]
 
 
 def _by_call(items: list[Checkpoint]) -> Iterator[dict[int, list[Checkpoint]]]:
@@ -125,11 +136,7 @@ def shared_path(scene: Scene) -> Iterator[Finding]:
     """Equal paths are one file only on one host, or where the inode is the same."""
     files: dict[object, dict[int, Checkpoint]] = defaultdict(dict)
     for save in scene.round.saves():
-        if (
-            save.began.path
-            and not save.began.api.startswith("dcp.")
-            and (worker := scene.round.workers.get(save.rank))
-        ):
+        if save.began.path and not save.is_folder and (worker := scene.round.workers.get(save.rank)):
             files[save.began.path, save.began.step, worker.host][save.rank] = save
             if save.ended and save.ended.inode:
                 files[save.began.path, save.began.step, save.ended.inode][save.rank] = save
@@ -154,7 +161,7 @@ def shared_path(scene: Scene) -> Iterator[Finding]:
 
 
 def _without_shard_numbers(item: Checkpoint, world_size: int, by_rank: bool) -> str:
-    if item.began.api.startswith("dcp."):
+    if item.is_folder:
         return item.path
 
     def blank(match: re.Match[str]) -> str:
@@ -238,18 +245,21 @@ def ignored_checkpoints(scene: Scene) -> Iterator[Finding]:
         not item.is_save for item in round.checkpoints.values()
     ):
         return
+    if step_offsets(scene.job)[round.number]:  # it has resumed in a way that is not seen
+        return
     for earlier in reversed([other for other in scene.job.rounds if other.number < round.number]):
         if earlier.ending and earlier.ending.reason == "finished":  # a watched command's next job
             return
-        if saves := [
-            save for save in earlier.saves() if save.outcome == "ok" and save.path and save.began.step
-        ]:
-            save = max(saves, key=lambda save: save.began.step)
+        saved = (
+            files for files in files_of(scene.job, earlier) if files.counted and files.outcomes == {"ok"}
+        )
+        if files := max(saved, key=lambda files: files.counted, default=None):
+            save = files.saves[0]
             yield Finding(
                 kind="checkpoint_ignored",
                 severity="warning",
                 locations=locations({save.rank: save.began.where}, "saved here"),
-                summary=f"After the restart no rank loaded a checkpoint, although {save.path} was saved.",
+                summary=f"After the restart no rank loaded a checkpoint, although {files.path} was saved.",
                 evidence=[
                     f"Rank {save.rank} saved it in rendezvous version {earlier.number}, "
                     f"after {save.began.step:,} steps.",

@@ -9,6 +9,7 @@ from elasticboard.diagnosis.blame import EXITS, detours
 from elasticboard.diagnosis.checkpoints import unreadable_checkpoint
 from elasticboard.diagnosis.effects import is_effect, is_timeout
 from elasticboard.diagnosis.exits import uneven_end
+from elasticboard.diagnosis.incomplete_checkpoints import resume_from_incomplete
 from elasticboard.diagnosis.phrases import (
     at,
     clauses,
@@ -114,7 +115,7 @@ def _killed(ended: WorkerExited) -> tuple[str, list[str], str]:
 
 def _first_cause(scene: Scene, failed: dict[int, Failure]) -> Finding:
     causes = {rank: failure for rank, failure in failed.items() if not failure.effect}
-    steps = {rank: scene.pulses[rank].step if rank in scene.pulses else 0 for rank in causes}
+    steps = {rank: scene.round.steps_of(rank) for rank in causes}
     # No clock orders failures on different nodes. The earliest step does, and what says more comes first.
     ranks, *rest = sorted(
         sides_by(causes, lambda rank: (causes[rank].what, causes[rank].where)).values(),
@@ -235,7 +236,8 @@ def crash(scene: Scene, failed: dict[int, Failure], hang: Finding | None) -> Fin
     errors = {failure.rank: failure.error for failure in causes}
     finding = finding or wrong_sizes(scene, aborted) or different_models(scene, errors)
     if not finding and causes:
-        finding = unreadable_checkpoint(scene, errors) or _first_cause(scene, failed)
+        finding = resume_from_incomplete(scene, errors) or unreadable_checkpoint(scene, errors)
+        finding = finding or _first_cause(scene, failed)
     if not finding and hang and not any(map(scene.has_left, scene.round.workers)):
         finding = replace(hang, severity="error")
     stacks = {rank: failure.error.frames if failure.error else () for rank, failure in failed.items()}

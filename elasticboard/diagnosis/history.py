@@ -46,7 +46,11 @@ def fold_restarts(job: Job, endings: list[Finding]) -> list[Finding]:
             else:
                 fact = f"Restart loop: {count} rounds in a row have ended this way, and got no further."
             folded[-1] = replace(finding, count=count, evidence=[*finding.evidence, fact])
-        elif before and finding.kind == "checkpoint_truncated" and before.round in cut_short:
+        elif (
+            before
+            and finding.kind in ("checkpoint_truncated", "checkpoint_incomplete")
+            and before.round in cut_short
+        ):
             folded[-1] = finding  # its story begins with that crash
         elif before and not steps[finding.round] and before.kind != "node_lost":
             first = f"The restart came after another failure, which may be the first cause: {before.summary}"

@@ -1,4 +1,4 @@
-"""Jobs that run, but badly: a rank that holds the others back, or steps with no gradient sync."""
+"""Jobs that run, but badly: a rank that holds the others back, steps with no gradient sync or no effect."""
 
 from collections.abc import Iterator
 from statistics import median
@@ -7,12 +7,14 @@ from elasticboard.diagnosis.phrases import at, locations, sentence, some_but_not
 from elasticboard.diagnosis.scene import Scene
 from elasticboard.events import Finding
 from elasticboard.events.text import format_duration, format_ranks
+from elasticboard.state import job_step
 
 HARDLY_WAITS = 0.2  # the share of a rank's time
 CHANCE = 2.2  # over the root of the number of samples: a gap between two shares that is no accident
 NOTICEABLE = 0.03  # seconds a step; less is the scheduler's doing
 UNSYNCED_STEPS = 20
 UNSYNCED_SECONDS = 1.5
+SKIPPED_STEPS = 25  # in a row; GradScaler halves its scale at each, and 16 take the first scale down to 1
 
 
 def stragglers(scene: Scene) -> Iterator[Finding]:
@@ -87,4 +89,23 @@ def unsynced_steps(scene: Scene) -> Iterator[Finding]:
         ],
         advice="Call the DDP wrapper and not `model.module`, and check that `no_sync()` ends.",
         time=max(item.time for item in scene.round.pulses.values()) - pulse.unsynced * pulse.step_time,
+    )
+
+
+def skipped_steps(scene: Scene) -> Iterator[Finding]:
+    """GradScaler has skipped so many steps in a row that no smaller scale will help."""
+    ranks = [rank for rank, pulse in scene.pulses.items() if pulse.skipped_in_a_row >= SKIPPED_STEPS]
+    if not ranks:
+        return
+    pulse = scene.pulses[min(ranks)]
+    last_update = job_step(scene.job, scene.round, pulse.step - pulse.skipped_in_a_row)
+    yield Finding(
+        kind="steps_skipped",
+        severity="warning",
+        summary=f"GradScaler has skipped the last {pulse.skipped_in_a_row:,} steps, "
+        f"so the weights have not changed since step {last_update:,}.",
+        evidence=[f"The gradients had an infinity or NaN in {pulse.skipped:,} of {pulse.step:,} steps."],
+        advice="No smaller scale has helped, so look for a NaN in the loss, the inputs or the weights.",
+        time=max(item.time for item in scene.round.pulses.values())
+        - pulse.skipped_in_a_row * pulse.step_time,
     )

@@ -31,6 +31,6 @@ def job_state(job: Job, findings: list[Finding], now: float) -> JobState:
         return "hung"
     if "warning" in blocking:
         return "stalled"
-    if not round.first_steps and not any(rank.step or rank.completed for rank in round.rank_pulses.values()):
+    if not round.is_under_way:
         return "starting" if round.number == 1 else "restarting"
     return "stalled" if round.open_stall else "running"

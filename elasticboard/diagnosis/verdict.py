@@ -15,6 +15,7 @@ from elasticboard.diagnosis import (
     exits,
     history,
     imported,
+    incomplete_checkpoints,
     mismatches,
     performance,
     rendezvous,
@@ -78,7 +79,8 @@ def _story(scene: Scene, now: float) -> Finding | None:
         if not (left and all(failure.effect for failure in failed.values())):
             return crashes.crash(scene, failed, hang)
     over = bool(ending) or round.number < scene.job.round_number
-    return None if hang and hang.severity == "info" and (over or scene.job.outcome(now)) else hang
+    over = over or bool(scene.job.outcome(now)) or scene.job.is_silent(now)
+    return None if hang and hang.severity == "info" and over else hang
 
 
 def _aftermath(scene: Scene) -> list[str]:
@@ -109,6 +111,7 @@ def _lesser(scene: Scene, current: bool) -> Iterator[Finding]:
     yield from checkpoints.different_checkpoints(scene)
     yield from checkpoints.ignored_checkpoints(scene)
     if current:
+        yield from performance.skipped_steps(scene)
         yield from performance.unsynced_steps(scene)
         if not scene.round.exits:
             yield from performance.stragglers(scene)
@@ -166,9 +169,12 @@ def diagnose(job: Job, now: float) -> list[Finding]:
             stories.append(_placed(story, round, not resolved))
         lesser |= {item.key: item for item in others}
     stories = history.fold_restarts(job, stories)
+    if abandoned := list(incomplete_checkpoints.abandoned_save(job, now)):  # it explains who waited for whom
+        stories = [story for story in stories if not (story.active and story.severity != "error")]
     stories = [replace(story, active=False) for story in stories[:-1]] + stories[-1:]
     findings = [
         *stories,
+        *abandoned,
         *lesser.values(),
         *rendezvous.waiting_nodes(job, now),
         *rendezvous.late_master(job),
@@ -188,6 +194,11 @@ def diagnose(job: Job, now: float) -> list[Finding]:
             -item.round,
         ),
     )
+
+
+def _saving_or_evaluating(round: Round, ranks: list[int]) -> bool:
+    saving = {save.rank for save in round.saves() if not save.ended and save.began.api != "dcp.async_save"}
+    return all(rank in saving or (rank in round.stalled and round.stalled[rank].evaluating) for rank in ranks)
 
 
 def current_stall(job: Job) -> StallBegan | None:
@@ -216,4 +227,7 @@ def current_stall(job: Job) -> StallBegan | None:
     point = waits.of[arrived[0]].point
     missing = sorted({*point.awaits, *point.arrived} - set(arrived))  # or in another operation there
     waited = max(map(scene.idle, arrived))
-    return StallBegan(group, op, position, tuple(arrived), tuple(missing), waited, round=round.number)
+    expected = bool(missing) and _saving_or_evaluating(round, missing)
+    return StallBegan(
+        group, op, position, tuple(arrived), tuple(missing), waited, expected, round=round.number
+    )

@@ -52,6 +52,7 @@ class CheckpointMoved(Event, frozen=True):
     rank: int
     id: int
     path: str
+    step: int = 0
 
     def describe(self) -> str:
         return f"Rank {self.rank} moved its checkpoint to {self.path}"

@@ -26,7 +26,7 @@ class RankPulse(Value, frozen=True):
     output: str = ""  # the last lines, where captured; left out of the history
     skipped: int = 0  # of its steps, by GradScaler
     skipped_in_a_row: int = 0  # the latest ones
-    uncounted: bool = False  # it is past its imports and its set-up, and no step has been seen
+    uncounted: float = 0.0  # seconds since its set-up, once they are many and no step has been seen
 
     @property
     def under_way(self) -> bool:
@@ -35,8 +35,9 @@ class RankPulse(Value, frozen=True):
 
 
 class TimeSpent(Value, frozen=True):
-    """What a rank has done with its time in this round, by its own clock. All are seconds."""
+    """What a rank has done with its time in this round, in seconds by its own clock."""
 
+    steps: int = 0
     training: float = 0.0  # in steps, without saves, evaluations and unusual pauses
     saves: float = 0.0  # in which a save held the training thread up
     since_step: float = 0.0  # from the end of its latest step to the pulse
@@ -46,7 +47,7 @@ class Pulse(Record, frozen=True):
     ranks: tuple[RankPulse, ...] = ()
     dropped: int = 0  # observations that this writer had to give up, in all
     kept: bool = False  # part of the thinned history
-    spent: TimeSpent | None = None  # by the first of the ranks that has made a step or a save
+    spent: TimeSpent | None = None  # by the first of the ranks that makes steps; `saves` is the most of any
     failed_ago: float | None = None  # seconds since one of the ranks first raised or died
 
     def for_history(self) -> "Pulse":

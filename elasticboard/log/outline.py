@@ -1,10 +1,10 @@
 """A writer's outline: a second copy of the few records from which a long job's overview is drawn.
 
-It has what a node says of itself, rank 0's checkpoints, each round's last pulse, and a sparse series of
-rank 0's pulses. What every rank says, in every round, is left to the events file.
+It has what a node says of itself, rank 0's checkpoints, any save that went wrong, each round's last pulse,
+and a sparse series of rank 0's pulses. What every rank says, in every round, is left to the events file.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from elasticboard import events as ev
 
@@ -17,7 +17,7 @@ def _is_outlined(event: ev.Record) -> bool:
             return False
         case ev.WorkerExited():
             return event.succeeded  # it may be missed days later
-        case ev.CheckpointBegan() | ev.CheckpointEnded() | ev.CheckpointMoved():
+        case ev.CheckpointBegan() | ev.CheckpointEnded() | ev.CheckpointMoved() | ev.CheckpointRemoved():
             return event.rank == 0
     return True
 
@@ -26,6 +26,17 @@ def _is_outlined(event: ev.Record) -> bool:
 class Outliner:
     _last: ev.Pulse | None = None  # held back, as it may not be its round's last
     _sampled: float = 0.0
+    _saving: dict[tuple[int, int], ev.CheckpointBegan] = field(default_factory=dict)  # by rank and id
+
+    def _spoiled_save(self, record: ev.Record) -> list[ev.Record]:
+        """Both events of another rank's save that has gone wrong, which spoils rank 0's part too."""
+        if isinstance(record, ev.CheckpointBegan) and record.rank and record.op == "save":
+            self._saving[record.rank, record.id] = record
+        elif isinstance(record, ev.CheckpointEnded):
+            began = self._saving.pop((record.rank, record.id), None)
+            if began and record.outcome != "ok":
+                return [began, record]
+        return []
 
     def pick(self, records: list[ev.Record]) -> list[ev.Record]:
         picked: list[ev.Record] = []
@@ -36,7 +47,7 @@ class Outliner:
                 picked.append(self._last)
                 self._last = None
             if not isinstance(record, ev.Pulse):
-                picked += [record] * _is_outlined(record)
+                picked += [record] if _is_outlined(record) else self._spoiled_save(record)
             elif record.ranks and record.ranks[0].rank == 0 and record.time - self._sampled >= SERIES_EVERY:
                 picked.append(record)
                 self._last, self._sampled = None, record.time

@@ -11,7 +11,15 @@ from prometheus_client.registry import Collector
 from elasticboard.diagnosis import JobState
 from elasticboard.events import Severity
 from elasticboard.feed import Moment
-from elasticboard.state import NodeState, current_step, goodput, last_good_checkpoint, step_rate
+from elasticboard.state import (
+    NodeState,
+    current_step,
+    goodput,
+    last_good_checkpoint,
+    skipped_steps,
+    step_rate,
+    work_at_risk,
+)
 from elasticboard.views.catalog import Catalog
 
 JOBS = 20  # older ones would only be series that never change
@@ -21,12 +29,7 @@ _LABELS = ("job_id", "name")  # Prometheus keeps `job` for itself
 
 def _checkpoint_time(moment: Moment) -> float | None:
     good = last_good_checkpoint(moment.job)
-    return good[0].ended.time if good and good[0].ended else None
-
-
-def _steps_at_risk(moment: Moment) -> int:
-    good = last_good_checkpoint(moment.job)
-    return max(0, current_step(moment.job) - (good[1] if good else 0))
+    return good[0].finished if good else None
 
 
 def _rate(moment: Moment) -> float:
@@ -38,14 +41,15 @@ _GAUGES: tuple[tuple[str, str, Callable[[Moment], float | None]], ...] = (
     ("world_size", "Ranks in the latest rendezvous.", lambda at: at.job.world_size),
     ("restarts", "Restarts used of the budget.", lambda at: at.job.restarts),
     ("restart_budget", "--max-restarts.", lambda at: at.job.config.max_restarts if at.job.config else None),
-    ("step", "Optimizer steps, counted across restarts.", lambda at: current_step(at.job)),
+    ("step", "The script's step, counted across restarts.", lambda at: current_step(at.job)),
+    ("steps_skipped", "Steps that GradScaler has skipped.", lambda at: skipped_steps(at.job)),
     ("steps_per_second", "The present step rate.", _rate),
     (
         "goodput_ratio",
         "The share of the job's life spent on steps that were kept.",
         lambda at: goodput(at.job),
     ),
-    ("steps_at_risk", "Steps since the last good checkpoint.", _steps_at_risk),
+    ("steps_at_risk", "Steps since the last good checkpoint.", lambda at: work_at_risk(at.job).steps),
     ("last_checkpoint_timestamp_seconds", "When the last good checkpoint was complete.", _checkpoint_time),
     ("last_heard_timestamp_seconds", "The time of the log's newest record.", lambda at: at.job.heard),
     ("damaged_lines", "Lines of the log that were skipped.", lambda at: at.job.damaged),

@@ -1,13 +1,11 @@
 """Fold events and pulses into a job. No I/O and no clock: `now` is an argument."""
 
-from elasticboard.state.accounting import (
-    Incident,
-    current_step,
-    goodput,
-    incidents,
+from elasticboard.state.accounting import TimeSplit, goodput, time_split
+from elasticboard.state.checkpoint_sets import (
+    CheckpointSet,
+    checkpoint_sets,
     last_good_checkpoint,
-    step_offsets,
-    step_rate,
+    work_at_risk,
 )
 from elasticboard.state.checkpoints import Checkpoint
 from elasticboard.state.commands import (
@@ -22,32 +20,51 @@ from elasticboard.state.commands import (
     unavailable,
 )
 from elasticboard.state.freezes import frozen_nodes
+from elasticboard.state.incidents import Incident, incidents
 from elasticboard.state.job import Job
 from elasticboard.state.nodes import Life, NodeState
 from elasticboard.state.rounds import Round, Stall
+from elasticboard.state.steps import (
+    current_step,
+    job_step,
+    rank_lags,
+    rank_steps,
+    skipped_steps,
+    step_offsets,
+    step_rate,
+)
 
 __all__ = [
     "RESTARTING_ANYWAY",
     "Checkpoint",
+    "CheckpointSet",
     "Incident",
     "Job",
     "Life",
     "NodeState",
     "Round",
     "Stall",
+    "TimeSplit",
     "answered_by_launcher",
+    "checkpoint_sets",
     "current_step",
     "frozen_nodes",
     "goodput",
     "incidents",
+    "job_step",
     "last_good_checkpoint",
     "needs_workers",
     "node_range",
+    "rank_lags",
+    "rank_steps",
     "refusal",
     "restarts_anyway",
     "result_of",
     "scale_moves",
+    "skipped_steps",
     "step_offsets",
     "step_rate",
+    "time_split",
     "unavailable",
+    "work_at_risk",
 ]

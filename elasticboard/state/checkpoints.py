@@ -3,19 +3,28 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from elasticboard.events import CheckpointBegan, CheckpointEnded
+from elasticboard.events import CheckpointBegan, CheckpointEnded, CheckpointMoved
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     began: CheckpointBegan
     ended: CheckpointEnded | None = None
-    moved_to: str = ""
+    moved: CheckpointMoved | None = None
 
     @property
     def path(self) -> str:
         """Where the file ended up."""
-        return self.moved_to or self.began.path
+        return (self.moved or self.began).path
+
+    @property
+    def placed(self) -> tuple[float, str, int]:
+        """When the file got that path, as a record's `order`."""
+        return (self.moved or self.began).order
+
+    @property
+    def is_folder(self) -> bool:
+        return self.began.content == "folder" or self.began.api.startswith("dcp.")
 
     @property
     def rank(self) -> int:

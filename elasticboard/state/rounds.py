@@ -11,6 +11,8 @@ from typing import Any
 from elasticboard import events as ev
 from elasticboard.state.checkpoints import Checkpoint
 
+_CHECKPOINT_EVENTS = (ev.CheckpointBegan, ev.CheckpointEnded, ev.CheckpointMoved, ev.CheckpointRemoved)
+
 
 @dataclass(frozen=True)
 class Stall:
@@ -44,6 +46,9 @@ class Round:
     snapshots: dict[int, ev.Snapshot] = field(default_factory=dict)  # the latest of any kind
     stalled: dict[int, ev.Snapshot] = field(default_factory=dict)  # the latest taken for lack of progress
     checkpoints: dict[tuple[int, int], Checkpoint] = field(default_factory=dict)  # by (rank, id)
+    removals: dict[tuple[str, int], ev.CheckpointRemoved] = field(default_factory=dict)  # by writer and seq
+    numbered: dict[int, ev.StepNumbered] = field(default_factory=dict)  # by seq; only rank 0 tells
+    logged_steps: dict[int, int] = field(default_factory=dict)  # each rank's highest in an event
     stalls: dict[tuple[str, int], Stall] = field(default_factory=dict)  # by the writer and seq of its start
 
     def after(self, records: list[ev.Record]) -> "Round":
@@ -52,8 +57,11 @@ class Round:
         round = Round(self.number, span, *(dict(getattr(self, item.name)) for item in fields(self)[2:]))
         for record in records:
             round._apply(record)
-        if ev.Snapshot not in map(type, records):
+        kinds = set(map(type, records))
+        if ev.Snapshot not in kinds:
             round.evidence_memo = self.evidence_memo
+        if kinds.isdisjoint(_CHECKPOINT_EVENTS):
+            round.checkpoint_memo = self.checkpoint_memo
         return round
 
     @cached_property
@@ -65,6 +73,15 @@ class Round:
     def evidence_memo(self) -> dict[str, Any]:
         """For what is derived from the snapshots alone. It outlasts the pulses of a long hang."""
         return {}
+
+    @cached_property
+    def checkpoint_memo(self) -> dict[str, Any]:
+        """For what is derived from the saves and loads alone."""
+        return {}
+
+    def _note_step(self, rank: int, step: int) -> None:
+        if step > self.logged_steps.get(rank, 0):
+            self.logged_steps[rank] = step
 
     def _apply(self, record: ev.Record) -> None:
         match record:
@@ -82,18 +99,26 @@ class Round:
                 self.workers[record.rank] = record
             case ev.WorkerRaised():
                 self.raised.setdefault(record.rank, record)
+                self._note_step(record.rank, record.step)
             case ev.WorkerExited():
                 self.exits[record.rank] = record
+                self._note_step(record.rank, record.step)
             case ev.Snapshot():
                 _keep_latest(self.snapshots, record)
+                self._note_step(record.rank, record.step)
                 if record.reason == "stall":
                     _keep_latest(self.stalled, record)
             case ev.CheckpointBegan():
                 self.checkpoints[record.rank, record.id] = Checkpoint(record)
+                self._note_step(record.rank, record.step)
             case ev.CheckpointEnded() if known := self.checkpoints.get((record.rank, record.id)):
                 self.checkpoints[record.rank, record.id] = replace(known, ended=record)
             case ev.CheckpointMoved() if known := self.checkpoints.get((record.rank, record.id)):
-                self.checkpoints[record.rank, record.id] = replace(known, moved_to=record.path)
+                self.checkpoints[record.rank, record.id] = replace(known, moved=record)
+            case ev.CheckpointRemoved():
+                self.removals[record.writer, record.seq] = record
+            case ev.StepNumbered():
+                self.numbered[record.seq] = record
             case ev.StallBegan():
                 self.stalls[record.writer, record.seq] = Stall(record)
             case ev.StallEnded():
@@ -123,7 +148,7 @@ class Round:
 
     @cached_property
     def first_step(self) -> float | None:
-        return min((event.time for event in self.first_steps.values()), default=None)
+        return min((event.time - event.ago for event in self.first_steps.values()), default=None)
 
     @cached_property
     def ending(self) -> ev.RoundEnded | None:
@@ -145,16 +170,33 @@ class Round:
     def rank_pulses(self) -> dict[int, ev.RankPulse]:
         return {rank.rank: rank for pulse in self.pulses.values() for rank in pulse.ranks}
 
+    def steps_of(self, rank: int) -> int:
+        """The steps that a rank is known to have made in this round."""
+        pulse = self.rank_pulses.get(rank)
+        return max(pulse.step if pulse else 0, self.logged_steps.get(rank, 0))
+
     @cached_property
     def steps(self) -> int:
-        """Optimizer steps of the rank that has made the most."""
-        told = chain(*(pulse.ranks for pulse in self.pulses.values()), self.exits.values())
-        return max(map(attrgetter("step"), told), default=0)
+        """The steps of the rank that has made the most. An event may be newer than any pulse."""
+        ranks = chain(*(pulse.ranks for pulse in self.pulses.values()))
+        pulsed = max(map(attrgetter("step"), ranks), default=0)
+        return max(pulsed, max(self.logged_steps.values(), default=0), int(bool(self.first_steps)))
 
     @cached_property
     def warmed_up(self) -> bool:
         """It has made a step or, in a script with no optimizer, more collectives than DDP's set-up."""
         return any(pulse.step or pulse.completed >= 10 for pulse in self.rank_pulses.values())
+
+    @cached_property
+    def is_under_way(self) -> bool:
+        """Whether the script has got past its start on some rank."""
+        return bool(self.steps) or any(pulse.under_way for pulse in self.rank_pulses.values())
+
+    @cached_property
+    def under_way_since(self) -> float | None:
+        """When a script whose steps cannot be counted got past its set-up."""
+        firsts = ((pulse.time, pulse.ranks[0].uncounted) for pulse in self.pulses.values())
+        return min((max(self.started, time - since) for time, since in firsts if since), default=None)
 
     @cached_property
     def last_progress(self) -> float:
@@ -166,13 +208,16 @@ class Round:
     def nodes_of(self, ranks: list[int]) -> list[str]:
         return sorted({self.workers[rank].node for rank in ranks if rank in self.workers})
 
-    @cached_property
     def _saves_and_loads(self) -> tuple[list[Checkpoint], list[Checkpoint]]:
-        ordered = [self.checkpoints[key] for key in sorted(self.checkpoints)]
-        return [item for item in ordered if item.is_save], [item for item in ordered if not item.is_save]
+        if "split" not in self.checkpoint_memo:
+            ordered = [self.checkpoints[key] for key in sorted(self.checkpoints)]
+            saves = [item for item in ordered if item.is_save]
+            self.checkpoint_memo["split"] = saves, [item for item in ordered if not item.is_save]
+        split: tuple[list[Checkpoint], list[Checkpoint]] = self.checkpoint_memo["split"]
+        return split
 
     def saves(self) -> list[Checkpoint]:
-        return self._saves_and_loads[0]
+        return self._saves_and_loads()[0]
 
     def loads(self) -> list[Checkpoint]:
-        return self._saves_and_loads[1]
+        return self._saves_and_loads()[1]

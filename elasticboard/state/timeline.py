@@ -69,7 +69,7 @@ def _life_end(job: Job, life: Life, started: ev.NodeStarted, last: float) -> flo
 
 def _training_began(job: Job, round: Round, node: str) -> float | None:
     if first := round.first_steps.get(node):
-        return first.time
+        return first.time - first.ago
     node = round.members[0] if job.thinned else node  # the only one with a history
     if round.first_steps or not (latest := round.pulses.get(node)):
         return None
@@ -77,7 +77,7 @@ def _training_began(job: Job, round: Round, node: str) -> float | None:
     pulses = [pulse for pulse in job.history.get(node, ()) if pulse.round == round.number] + [latest]
     counts = [(pulse.time, sum(rank.completed for rank in pulse.ranks)) for pulse in pulses]
     grew = [time for (time, before), (_, after) in itertools.pairwise(counts) if 0 < before < after]
-    return grew[0] if grew else None
+    return grew[0] if grew else round.under_way_since
 
 
 def _changes(

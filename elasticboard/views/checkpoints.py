@@ -1,76 +1,121 @@
-"""The last good checkpoint, the work at risk since, and every save and load."""
+"""The last good checkpoint, the work at risk since, and a row for each checkpoint."""
+
+from collections import defaultdict
 
 from elasticboard.events.text import format_bytes, format_duration, plural
-from elasticboard.state import Checkpoint, current_step, last_good_checkpoint, step_offsets
-from elasticboard.views.markup import Html, join, tag
-from elasticboard.views.parts import Tone, ago, card, empty, facts, link, page_start, pager, pill, table, when
+from elasticboard.state import CheckpointSet, checkpoint_sets, last_good_checkpoint, work_at_risk
+from elasticboard.state.checkpoint_files import name_of
+from elasticboard.state.checkpoint_sets import Status
+from elasticboard.state.resuming import opening_loads
+from elasticboard.views.markup import Content, Html, join, tag
+from elasticboard.views.parts import (
+    Tone,
+    ago,
+    card,
+    empty,
+    facts,
+    link,
+    page_start,
+    pager,
+    pill,
+    ranks_link,
+    table,
+    when,
+)
 from elasticboard.views.scene import Scene
 
 ROWS = 50
+FILES = 24  # that are listed of one checkpoint
+_TONES: dict[Status, Tone] = {
+    "good": "good", "unfinished": "fault", "incomplete": "fault", "overwritten": "idle", "deleted": "idle",
+}  # fmt: skip
 
 
-def _at_risk(scene: Scene, step: int, saved: float) -> str:
-    round = scene.job.round
-    steps = max(0, current_step(scene.job) - step)
-    if not round or not steps:
+def _at_risk(scene: Scene) -> str:
+    risk = work_at_risk(scene.job)
+    if not risk.steps:
         return "nothing"
-    worked = round.last_progress - max(saved, round.first_step or saved)
-    return plural(steps, "step") + (f", {format_duration(worked)}" if worked >= 1 else "")
+    steps = plural(risk.steps, "step")
+    return f"{steps}, {format_duration(risk.seconds)}" if risk.seconds >= 1 else steps
 
 
 def last_good(scene: Scene) -> Html:
-    risk = "Not saved" if scene.moment.finished else "Work at risk"
+    risk = "Not saved" if scene.over else "Work at risk", _at_risk(scene)
     if not (good := last_good_checkpoint(scene.job)):
-        steps = _at_risk(scene, 0, scene.job.started)
-        return card("checkpoint", "Last good checkpoint", facts((("Saved", "none yet"), (risk, steps))))
-    save, step = good
-    saved = save.ended.time if save.ended else save.began.time
-    size = "" if save.size is None else f" · {format_bytes(save.size)}"
-    age = when(saved, scene.now) if scene.moment.finished else ago(saved, scene.now)
+        tried = next(checkpoint_sets(scene.job), None)
+        saved = "none is complete" if tried else "none yet"
+        return card("checkpoint", "Last good checkpoint", facts((("Saved", saved), risk)))
+    item, step = good
+    time = item.finished or item.began
+    age: Content = when(time, scene.now) if scene.over else ago(time, scene.now)
+    size = "" if item.files.size is None else f" · {format_bytes(item.files.size)}"
     return card(
         "checkpoint",
         "Last good checkpoint",
-        facts((("Step", step), ("Saved", age), (risk, _at_risk(scene, step, saved)))),
-        tag("p.path", save.path.rpartition("/")[2] + size, data_tip=save.path),
+        facts((("Step", step), ("Saved", "by an earlier job" if item.inherited else age), risk)),
+        tag("p.path", name_of(item.path) + size, data_tip=item.path),
     )
 
 
-def _outcome(item: Checkpoint, going: bool) -> Html:
-    if item.outcome == "unfinished":
-        return pill("save", "in progress") if going else pill("fault", "unfinished")
-    tone: Tone = "good" if item.outcome == "ok" else "fault"
-    return pill(tone, item.outcome)
+def _status(scene: Scene, item: CheckpointSet) -> Html:
+    if item.status == "unfinished" and not scene.over:
+        return pill("save", "in progress")
+    return pill(_TONES[item.status], item.status)
+
+
+def _files(item: CheckpointSet) -> Html:
+    """The path, and folded below it the files, those that went wrong first."""
+    saves = [save for save in item.files.saves if save.began.content != "folder"]
+    saves.sort(key=lambda save: save.outcome == "ok")
+    error = next((save.ended.error for save in saves if save.ended and save.ended.error), None)
+    if len(saves) < 2:
+        return join(tag("code", item.path), error and f" {error}")
+    lines = (
+        tag(
+            "div.muted",
+            tag("code", name_of(save.path)),
+            f" rank {save.rank}, {save.outcome}",
+            save.size is not None and f", {format_bytes(save.size)}",
+        )
+        for save in saves[:FILES]
+    )
+    summary = tag(
+        "summary", tag("code", item.path), f" ({plural(len(saves), 'part')})", error and f" {error}"
+    )
+    return tag("details", summary, lines, len(saves) > FILES and tag("div.muted", "…"))
+
+
+def _row(scene: Scene, item: CheckpointSet, loaded_in: dict[str, set[int]]) -> Html:
+    files, own = item.files, not item.inherited
+    loads = {number for path in files.paths for number in loaded_in.get(path, ())}
+    first = min((number for number in loads if number > item.round or not own), default=None)
+    return tag(
+        "tr",
+        tag("td", when(item.began, scene.now) if own else "earlier job"),
+        tag("td.number", item.step),
+        tag("td", _status(scene, item)),
+        tag("td", f"v{item.round}" if own else "–"),
+        tag("td", ranks_link(scene, sorted({save.rank for save in files.saves}), item.round) if own else "–"),
+        tag("td.number", "–" if files.size is None else format_bytes(files.size)),
+        tag("td.number", format_duration(files.duration) if own and item.finished else "–"),
+        tag("td", f"v{first}" if first and item.status != "overwritten" else None),
+        tag("td.wide", _files(item)),
+        data_key=f"{item.round} {files.saves[0].rank} {files.saves[0].began.id}",
+    )
 
 
 def checkpoints(scene: Scene) -> Html:
     if scene.job.imported:
-        return card("saves", "Saves and loads", empty("Dumps and text logs do not record checkpoints."))
-    job, offsets = scene.job, step_offsets(scene.job)
-    items = [(round, item) for round in job.rounds for item in round.checkpoints.values()]
-    items.sort(key=lambda pair: pair[1].began.order, reverse=True)
+        return card("saves", "Checkpoints", empty("Dumps and text logs do not record checkpoints."))
+    items = list(checkpoint_sets(scene.job))
+    loaded_in: dict[str, set[int]] = defaultdict(set)
+    for round in scene.job.rounds:
+        for load in opening_loads(round):
+            loaded_in[load.path].add(round.number)
     first = page_start(scene.focus.offset, ROWS, len(items))
-    rows = (
-        tag(
-            "tr",
-            tag("td", when(item.began.time, scene.now)),
-            tag("td", item.began.op),
-            tag("td", _outcome(item, round is job.round and not round.ending and not scene.moment.finished)),
-            tag("td", f"v{round.number}"),
-            tag("td", link(scene, f"rank {item.rank}", view="ranks", rank=item.rank, round=round.number)),
-            tag("td.number", offsets[round.number] + item.began.step),
-            tag("td.number", "–" if item.size is None else format_bytes(item.size)),
-            tag("td.number", format_duration(item.ended.duration) if item.ended else "–"),
-            tag("td", item.began.api),
-            tag(
-                "td.wide",
-                tag("code", item.path or "an unnamed file"),
-                f" {item.ended.error}" if item.ended else None,
-            ),
-            data_key=f"{round.number} {item.rank} {item.began.id}",
-        )
-        for round, item in items[first : first + ROWS]
-    )
-    headings = ("Began", "What", "Outcome", "Version", "By", ">Step", ">Size", ">Took", "Through", "Path")
-    history = table(headings, rows) if items else empty("No rank has saved or loaded a checkpoint.")
-    tools = pager(scene, "offset", first, ROWS, len(items), "checkpoints")
-    return join(last_good(scene), card("saves", "Saves and loads", history, tools=tools))
+    rows = (_row(scene, item, loaded_in) for item in items[first : first + ROWS])
+    headings = ("Began", ">Step", "Status", "Version", "By", ">Size", ">Took", "Loaded in", "Path")
+    every_call = link(scene, "Every save and load →", view="events", topic="checkpoints")
+    tools = scene.interactive and every_call, pager(scene, "offset", first, ROWS, len(items), "checkpoints")
+    history = table(headings, rows) if items else empty("No checkpoint has been saved.")
+    return join(last_good(scene), card("saves", "Checkpoints", history, tools=tools))

@@ -1,7 +1,7 @@
 """The job's name, state and headline figures, and whatever makes the picture less than current."""
 
 from elasticboard.events.text import format_duration, plural
-from elasticboard.state import current_step, goodput, step_rate
+from elasticboard.state import current_step, goodput, skipped_steps, step_rate
 from elasticboard.views.markup import Content, Html, join, tag
 from elasticboard.views.parts import STATE_TONES, Tone, date_and_clock, link, pill, sign
 from elasticboard.views.scene import Scene
@@ -23,14 +23,22 @@ def header(scene: Scene) -> Html:
     job, state = scene.job, scene.moment.state
     useful = goodput(job)
     # Until new workers have loaded a checkpoint or made a step, nobody knows where they will go on.
-    step = current_step(job) or (0 if state in ("running", "stalled", "hung") or scene.over else "–")
+    known = (state in ("running", "stalled", "hung") or scene.over) and not (
+        job.round and job.round.under_way_since
+    )
+    step = current_step(job) or (0 if known else "–")
+    skipped = skipped_steps(job)
     budget = tag("small", f" of {job.config.max_restarts}") if job.config else None
     nodes = tag("small", f" on {plural(len(job.round.members), 'node')}") if job.round else None
     figures: tuple[Html, ...] = (
         _figure("Rendezvous", f"v{job.round_number}" if job.round else "–", "The rendezvous version"),
         _figure("World size", (job.world_size, nodes) if job.round else "–", "Ranks in this version"),
         _figure("Restarts", (job.restarts, budget), "Used of --max-restarts. Resizing is free."),
-        _figure("Step", step, "Optimizer steps, counted across restarts"),
+        _figure(
+            "Step",
+            (step, bool(skipped) and tag("small", f" {skipped:,} skipped")),
+            "The script's step, counted across restarts",
+        ),
         _figure("Step rate", "–" if scene.over else format_rate(step_rate(job)), "Optimizer steps a second"),
         _figure(
             "Goodput",

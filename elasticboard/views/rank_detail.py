@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from elasticboard.events import Snapshot
 from elasticboard.events.text import format_bytes, format_duration
-from elasticboard.state import Round, step_offsets
+from elasticboard.state import Round, rank_steps
 from elasticboard.views.collectives import signature
 from elasticboard.views.controls import button
 from elasticboard.views.markup import Content, Html, join, tag
@@ -30,7 +30,9 @@ def _resources(scene: Scene, round: Round, status: RankStatus) -> Iterator[tuple
         yield "Local rank", worker.local_rank
         yield "Process", str(worker.pid)
     if pulse := status.pulse:
-        yield "Step", step_offsets(scene.job)[round.number] + pulse.step
+        yield "Step", rank_steps(scene.job, round).get(status.rank, 0)
+        if pulse.skipped:
+            yield "Skipped steps", pulse.skipped
         yield "Step time", format_duration(pulse.step_time) if pulse.step_time else "–"
         yield "CPU", f"{pulse.cpu:.2f} cores"
         yield "Memory", format_bytes(pulse.memory)

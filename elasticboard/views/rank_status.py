@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from elasticboard.events import RankPulse
-from elasticboard.state import Round
+from elasticboard.state import Round, rank_lags
 from elasticboard.views.parts import Tone
 from elasticboard.views.scene import Scene
 
@@ -26,19 +26,6 @@ class RankStatus:
     lag: int | None  # steps behind the foremost rank
 
 
-def _lags(round: Round) -> dict[int, int]:
-    """Nodes pulse at different times, so a moving rank is credited with the steps since its pulse."""
-    latest = max((pulse.time for pulse in round.pulses.values()), default=0.0)
-    front = round.steps
-    lags = {}
-    for pulse in round.pulses.values():
-        for rank in pulse.ranks:
-            moving = rank.step_time > 0 and rank.idle < max(1.0, 2 * rank.step_time)
-            credit = 1 + int(1.5 * min(latest - pulse.time, 2.0) / rank.step_time) if moving else 0
-            lags[rank.rank] = max(0, front - rank.step - credit)
-    return lags
-
-
 def rank_statuses(scene: Scene, round: Round) -> list[RankStatus]:
     """By rank. A past round is shown as it ended."""
     current = round.number == scene.job.round_number
@@ -54,11 +41,12 @@ def rank_statuses(scene: Scene, round: Round) -> list[RankStatus]:
     awaited = set(stall.missing if stall else ())
     saving = {save.rank for save in round.saves() if not save.ended}
     nodes = {rank: seat.node for seat in round.seats.values() for rank in seat.ranks}
-    node_states, pulses, lags = scene.job.node_states(scene.now), round.rank_pulses, _lags(round)
+    node_states, pulses, lags = scene.job.node_states(scene.now), round.rank_pulses, rank_lags(round)
+    under_way = round.is_under_way  # a rank's own pulse may be older than the round's first step
     over = not current or scene.moment.finished
 
     def state(rank: int) -> RankState:
-        end, pulse = round.exits.get(rank), pulses.get(rank)
+        end = round.exits.get(rank)
         if rank in culprits and not (end and end.failed):
             return "culprit"
         if end:
@@ -75,7 +63,9 @@ def rank_statuses(scene: Scene, round: Round) -> list[RankStatus]:
             return "waiting"
         if rank in awaited:
             return "awaited"
-        return "running" if pulse and (pulse.step or pulse.completed) else "starting"
+        if round.ending and round.ending.action != "succeed":  # its agent is stopping it
+            return "stopped"
+        return "running" if under_way else "starting"
 
     # Bounded by what was logged: a damaged world size must not fill the memory.
     size = min(round.world_size, len(nodes) + (1 << 16))

@@ -1,0 +1,118 @@
+"""Checkpoints whose writing never ended, and restarts that try to resume from one."""
+
+from collections.abc import Iterator, Mapping
+
+from elasticboard.diagnosis.phrases import at, locations
+from elasticboard.diagnosis.scene import Scene
+from elasticboard.events import CheckpointInspected, Error, Finding, user_frame
+from elasticboard.events.text import format_duration
+from elasticboard.state import CheckpointSet, Job, checkpoint_sets
+from elasticboard.state.checkpoint_files import folder_of, name_of
+
+
+def _until(job: Job, round: int) -> list[CheckpointSet]:
+    return [item for item in checkpoint_sets(job) if item.round <= round]
+
+
+def last_good_fact(job: Job, round: int) -> str:
+    """A sentence on what can be resumed from, among the checkpoints up to that round."""
+    good = next((item for item in _until(job, round) if item.status == "good"), None)
+    if not good:
+        return "The log knows of no complete checkpoint that is left."
+    return f"The last complete checkpoint is {good.path} (step {good.step:,})."
+
+
+def _was_read(scene: Scene, item: CheckpointSet, error: Error) -> bool:
+    folder = item.files.own_folder
+    if not folder and len(item.files.paths) < 2:
+        return False  # one file that was cut short has a finding of its own
+    if folder and f"{name_of(folder)}/" in f"{error.message.rstrip('.')}/":
+        return True
+    return any(
+        load.path in item.files.paths or folder_of(load.path) == folder for load in scene.round.loads()
+    )
+
+
+def _how_it_ended(scene: Scene, item: CheckpointSet) -> str:
+    """What became of the save."""
+    origin = next(round for round in scene.job.rounds if round.number == item.round)
+    save = next((save for save in reversed(item.files.saves) if save.outcome != "ok"), None)
+    if not save:
+        return f"Rendezvous version {item.round} ended before every file of step {item.step:,} was written."
+    ended = origin.exits.get(save.rank)
+    if save.ended and save.ended.error:
+        fate = f"failed with {save.ended.error}"
+    else:
+        fate = ended.how if ended else "was lost"
+    return f"In rendezvous version {item.round}, rank {save.rank} {fate} while it wrote {name_of(save.path)}."
+
+
+def resume_from_incomplete(scene: Scene, errors: Mapping[int, Error | None]) -> Finding | None:
+    """Ranks failed before their first step, on a checkpoint that was never finished."""
+    raised = {rank: error for rank, error in errors.items() if error}
+    if scene.round.steps or not raised:
+        return None
+    error = raised[min(raised)]
+    where = user_frame(error.frames)
+    earlier = _until(scene.job, scene.round.number - 1)
+    known = next(
+        (item for item in earlier if item.status == "incomplete" and _was_read(scene, item, error)), None
+    )
+    seen = next(
+        (item for item in scene.job.all(CheckpointInspected) if item.round == scene.round.number), None
+    )
+    good = next((item for item in earlier if item.status == "good"), None)
+    facts = [error.headline]
+    if seen:
+        facts.insert(0, f"It lacks {', '.join(seen.missing)}, which {name_of(seen.older)} has.")
+    if known:
+        path = known.path
+        facts.insert(0, _how_it_ended(scene, known))
+    elif seen:
+        path = seen.path
+    else:
+        return None
+    advice = f"Delete or rename {path}"
+    if good:
+        advice += f", and resume from {good.path} (step {good.step:,})."
+    elif seen:
+        advice += f", and resume from {seen.older}."
+    else:
+        advice += ". The log knows of no complete checkpoint before it."
+    return Finding(
+        kind="checkpoint_incomplete",
+        severity="error",
+        locations=locations(
+            {rank: user_frame(own.frames) for rank, own in raised.items()}, "fails to resume"
+        ),
+        summary=f"The checkpoint {path} is incomplete, and resuming from it fails{at(where)}.",
+        evidence=facts,
+        advice=advice,
+    )
+
+
+def abandoned_save(job: Job, now: float) -> Iterator[Finding]:
+    """Every node has fallen silent in the middle of a save."""
+    if not job.round or job.round.ending or job.outcome(now) or not job.is_silent(now):
+        return
+    save = next((save for save in job.round.saves() if save.path and not save.ended), None)
+    item = next((item for item in checkpoint_sets(job) if save in item.files.saves), None) if save else None
+    if not save or not item:
+        return
+    yield Finding(
+        kind="checkpoint_incomplete",
+        severity="error",
+        culprits=[save.rank],
+        locations=locations({save.rank: save.began.where}, "saves"),
+        summary=f"The job fell silent in the middle of a save, so {item.path} cannot be trusted.",
+        evidence=[
+            f"Rank {save.rank}'s save of {name_of(save.path)} at step {item.step:,} has no end in the log.",
+            f"No node has written to the log for {format_duration(now - job.heard)}.",
+            last_good_fact(job, job.round_number),
+        ],
+        advice="If the job is dead and not suspended, do not resume from that checkpoint. "
+        "Save to a temporary name, then os.replace it, so that the last good one survives.",
+        round=job.round_number,
+        nodes=[save.began.node],
+        time=save.began.time,
+    )

@@ -1,0 +1,235 @@
+"""Which of the files that a round has saved belong together, and which are no checkpoint at all."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from msgspec import structs
+
+from elasticboard.state.checkpoints import Checkpoint
+from elasticboard.state.rounds import Round
+
+TRAINING_STATE = ("weights", "optimizer", "state", "folder")  # of `CheckpointBegan.content`
+_CHECKPOINT_NAME = re.compile(
+    r"ckpt|checkpoint|snapshot|last|latest|resume|weights|model|state(?!ment)", re.I
+)
+_OTHER_NAME = re.compile(
+    r"(?<![a-z])(bad|nan|debug|dump|pred\w*|batch|samples?|logits|outputs?|features?|cache|stats|rng|random)"
+    r"(?![a-z])",
+    re.I,
+)
+_DEBUG_NAME = re.compile(r"(?<![a-z])(bad|nan|debug)(?![a-z])", re.I)
+_SIDE_NAME = re.compile(r"rng|random", re.I)  # no checkpoint alone, but a part of one
+_TEMPORARY_NAME = re.compile(
+    r"[._-](tmp|temp|part|partial|incomplete)\d*(\.\w+)?$|(^|/)\.?(tmp|temp)[._-][^/]*$"
+)
+_SHARD_NAME = re.compile(r"(?:rank|shard)[-_]?(\d{1,9})", re.I)
+
+
+def name_of(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+@lru_cache(maxsize=4096)
+def pattern_of(path: str) -> str:
+    """The path with `#` for each number, which is equal for one file of successive checkpoints."""
+    return re.sub(r"\d+", "#", path)
+
+
+def is_named_like_a_checkpoint(path: str) -> bool:
+    return bool(_CHECKPOINT_NAME.search(name_of(path))) and not _OTHER_NAME.search(name_of(path))
+
+
+def _holds_state(save: Checkpoint, resumed_from: frozenset[str]) -> bool:
+    """By what was saved, by the file's name, or because the job has resumed from the like."""
+    name, content = name_of(save.path), save.began.content
+    if save.is_folder or pattern_of(save.path) in resumed_from:
+        return True
+    if content in TRAINING_STATE:
+        return not _DEBUG_NAME.search(name)
+    if not content:  # a log that does not tell
+        return not _OTHER_NAME.search(name)
+    return is_named_like_a_checkpoint(save.path)
+
+
+@dataclass(frozen=True)
+class Files:
+    """The saves of all ranks that make up one checkpoint."""
+
+    counted: int  # the steps that the workers had made in their round
+    saves: tuple[Checkpoint, ...]  # in the order in which they began
+    superseded: bool = False  # a later checkpoint has the same count, as where steps cannot be counted
+
+    @cached_property
+    def outcomes(self) -> set[str]:
+        return {save.outcome for save in self.saves}
+
+    @cached_property
+    def names_by_rank(self) -> dict[int, set[str]]:
+        """What each rank has written, without the numbers in the names."""
+        names: dict[int, set[str]] = defaultdict(set)
+        for save in self.saves:
+            if "best" not in name_of(save.path):  # it comes at no fixed step
+                names[save.rank].add(pattern_of(name_of(save.path)))
+        return dict(names)
+
+    @cached_property
+    def paths(self) -> dict[str, Checkpoint]:
+        return {save.path: save for save in self.saves}
+
+    @cached_property
+    def is_sharded(self) -> bool:
+        """Whether every rank has a part in it, as far as the saves that have begun tell."""
+        for save in self.saves:
+            shard = _SHARD_NAME.search(save.path[-80:])
+            if save.began.content == "folder" or (shard and int(shard[1]) == save.rank):
+                return True
+        return False
+
+    @cached_property
+    def unmoved(self) -> list[Checkpoint]:
+        return [save for save in self.saves if not save.moved]
+
+    @cached_property
+    def has_temporary_name(self) -> bool:
+        return any(_TEMPORARY_NAME.search(path) for path in self.paths)
+
+    @cached_property
+    def own_folder(self) -> str:
+        """The folder that holds this checkpoint and no other, if it has one."""
+        if whole := next((save for save in self.saves if save.is_folder), None):
+            folders = {save.path for save in self.saves if save.is_folder}
+            parent = folder_of(whole.path)
+            return parent if len(folders) > 1 and _is_numbered(parent) else whole.path
+        folders = {folder_of(path) for path in self.paths}
+        if len(folders) == 1 and _is_numbered(folder := folders.pop()):
+            return folder
+        return ""
+
+    @cached_property
+    def path(self) -> str:
+        """Its folder, or else the largest file of the first rank that has a part in it."""
+        if self.own_folder and (len(self.paths) > 1 or self.saves[0].is_folder):
+            return self.own_folder
+        return max(self.paths.values(), key=lambda save: (-save.rank, save.size or 0)).path
+
+    @cached_property
+    def size(self) -> int | None:
+        # Each rank tells of its own part of a distributed checkpoint.
+        parts = {
+            (save.path, save.rank if save.is_folder else 0): save.size
+            for save in self.saves
+            if save.began.content != "folder" and save.size is not None
+        }
+        listed = [save.size for save in self.saves if save.began.content == "folder" and save.size]
+        return max([sum(parts.values()), *listed]) if parts or listed else None
+
+    @cached_property
+    def duration(self) -> float:
+        """Seconds from the first save's start to the last one's end. A held-back save is logged late."""
+        longest = max((save.ended.duration for save in self.saves if save.ended), default=0.0)
+        return max(longest, (self.finished or 0.0) - self.saves[0].began.time)
+
+    @cached_property
+    def finished(self) -> float | None:
+        ends = [save.ended.time for save in self.saves if save.ended]
+        return max(ends) if len(ends) == len(self.saves) else None
+
+
+def _is_numbered(folder: str) -> bool:
+    """Whether it is named like `checkpoint-60`, `step_60` or `60`."""
+    return bool(
+        re.search(r"(^|ckpt|checkpoint|step|epoch|iter[a-z]*)[-_=]?\d+(\.tmp)?$", name_of(folder), re.I)
+    )
+
+
+def _with_folder_moves(saves: list[Checkpoint]) -> list[Checkpoint]:
+    """One rank may rename the folder that holds every rank's file."""
+    moves = {}
+    for save in saves:
+        old, new = save.began.path, save.path
+        if save.moved and save.is_folder:
+            moves[old] = new, save.moved
+        elif save.moved and name_of(old) == name_of(new):
+            moves[folder_of(old)] = folder_of(new), save.moved
+    if not moves:
+        return saves
+    moved = []
+    for save in saves:
+        path = save.began.path
+        old = path if path in moves else folder_of(path)
+        if save.moved or old not in moves:
+            moved.append(save)
+        else:
+            new, event = moves[old]
+            moved.append(replace(save, moved=structs.replace(event, path=new + path[len(old) :])))
+    return moved
+
+
+def _in_turns(saves: list[Checkpoint]) -> list[list[Checkpoint]]:
+    """Splits saves that no step sets apart.
+
+    A rank has begun its next checkpoint when it writes the like of a file again, or into the next folder.
+    """
+    turns: dict[int, list[Checkpoint]] = defaultdict(list)
+    turn_of: Counter[int] = Counter()
+    written: dict[int, list[str]] = defaultdict(list)  # by each rank in its turn
+    for save in saves:
+        paths, folder = written[save.rank], folder_of(save.path)
+        again = pattern_of(save.path) in map(pattern_of, paths)
+        next_folder = _is_numbered(folder) and not any(folder in (path, folder_of(path)) for path in paths)
+        if again or (paths and next_folder):
+            turn_of[save.rank] += 1
+            paths.clear()
+        paths.append(save.path)
+        turns[turn_of[save.rank]].append(save)
+    return list(turns.values())
+
+
+def _members(saves: list[Checkpoint], resumed_from: frozenset[str]) -> list[Checkpoint]:
+    """The files with training state, and those beside them that a resume may need. A retry stands."""
+    latest = {(save.rank, save.path): save for save in saves}.values()
+    folders = {
+        save.path if save.is_folder else folder_of(save.path)
+        for save in latest
+        if _holds_state(save, resumed_from)
+    }
+
+    def belongs(save: Checkpoint) -> bool:
+        name = name_of(save.path)
+        beside = folder_of(save.path) in folders and (_SIDE_NAME.search(name) or not _OTHER_NAME.search(name))
+        return bool(beside) or _holds_state(save, resumed_from)
+
+    return [save for save in latest if belongs(save)] if folders else []
+
+
+def _group(round: Round, resumed_from: frozenset[str]) -> list[Files]:
+    removed = {(event.step, event.path): event.order for event in round.removals.values()}
+    by_step: dict[int, list[Checkpoint]] = defaultdict(list)
+    for save in sorted(round.saves(), key=lambda save: save.began.order):
+        step = save.began.step
+        # What is deleted before the next step was a temporary file.
+        gone = (removed.get((step, path)) for path in (save.path, folder_of(save.path)))
+        if save.path and not (step and any(order and order > save.placed for order in gone)):
+            by_step[step].append(save)
+    found = []
+    for step, saves in sorted(by_step.items()):
+        saves = _with_folder_moves(saves)
+        turns = [saves] if step else _in_turns(saves)
+        groups = [members for turn in turns if (members := _members(turn, resumed_from))]
+        found += [Files(step, tuple(members), members is not groups[-1]) for members in groups]
+    return found
+
+
+def saved_files(round: Round, resumed_from: frozenset[str]) -> list[Files]:
+    """A round's checkpoints, oldest first. `resumed_from` has the patterns of paths that the job loads."""
+    memo = round.checkpoint_memo
+    if memo.get("resumed_from") != resumed_from:
+        memo["files"], memo["resumed_from"] = _group(round, resumed_from), resumed_from
+    files: list[Files] = memo["files"]
+    return files

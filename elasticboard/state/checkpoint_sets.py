@@ -1,0 +1,180 @@
+"""A job's checkpoints. One is the set of files that all ranks write for one step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from elasticboard.state.checkpoint_files import Files, folder_of, pattern_of
+from elasticboard.state.job import Job
+from elasticboard.state.resuming import files_of, state_loads
+from elasticboard.state.round_time import round_time
+from elasticboard.state.rounds import Round
+from elasticboard.state.steps import current_step, job_step, step_offsets
+
+# unfinished: it is being written, or was when the job was last heard of.
+Status = Literal["good", "unfinished", "incomplete", "overwritten", "deleted"]
+
+COMPARED = 2  # earlier checkpoints; a file that both have is expected again
+LOOKED_BACK = 8  # for those
+
+_Order = tuple[float, str, int]
+
+
+@dataclass(frozen=True)
+class CheckpointSet:
+    round: int
+    step: int  # the job's
+    status: Status
+    files: Files
+
+    @property
+    def path(self) -> str:
+        return self.files.path
+
+    @property
+    def inherited(self) -> bool:
+        """Whether an earlier job has saved it. `files` are then this job's loads."""
+        return not self.files.saves[0].is_save
+
+    @property
+    def began(self) -> float:
+        return self.files.saves[0].began.time
+
+    @property
+    def finished(self) -> float | None:
+        return self.files.finished
+
+
+def _expected(files: Files, earlier: list[Files]) -> dict[int, set[str]] | None:
+    """The names that each rank has written for the checkpoints before. None if there were none like it."""
+    own = set().union(*files.names_by_rank.values())
+    alike = [
+        other.names_by_rank for other in earlier if any(own & names for names in other.names_by_rank.values())
+    ][:COMPARED]
+    if not alike:
+        return None
+    return {rank: set.intersection(*(names.get(rank, set()) for names in alike)) for rank in alike[0]}
+
+
+def _has_gone_on(round: Round, rank: int, files: Files) -> bool:
+    """Whether a rank has got past the saves of that step."""
+    ended = round.exits.get(rank)
+    finished = round.ending is not None and round.ending.reason == "finished"
+    done = files.superseded or finished or (ended is not None and ended.code == 0)
+    return done or round.steps_of(rank) > files.counted
+
+
+def _awaits_rename(files: Files, earlier: list[Files]) -> bool:
+    """Whether a file is still under a name from which the script moves it, and so would not find it."""
+    if not earlier:
+        return files.has_temporary_name
+    # A move that came only with a later save has put an old checkpoint aside, and is no part of saving.
+    before = earlier[0]
+    moves = ((save.began.path, save.moved) for save in before.saves if save.moved)
+    renamed = {pattern_of(path) for path, move in moves if move.step == before.counted}
+    return files.has_temporary_name or any(pattern_of(save.path) in renamed for save in files.unmoved)
+
+
+def _lacks_files(round: Round, files: Files, earlier: list[Files], only_rank_0: bool) -> bool:
+    expected = _expected(files, earlier)
+    if expected is not None:
+        return any(
+            not names <= files.names_by_rank.get(rank, set()) and not _has_gone_on(round, rank, files)
+            for rank, names in expected.items()
+        )
+    # It is the first of its kind. A folder of its own suggests more files, and a shard more ranks.
+    writers = {save.rank for save in files.saves}
+    absent = set(range(round.world_size)) - writers if files.is_sharded and not only_rank_0 else set()
+    whole = any(save.is_folder for save in files.saves)
+    unsure = writers - round.raised.keys() if files.own_folder and not whole else set()
+    return not all(_has_gone_on(round, rank, files) for rank in absent | unsure)
+
+
+def _progress(job: Job, round: Round, files: Files, earlier: list[Files]) -> Status:
+    """How far the writing has got, whatever became of the files later."""
+    if files.outcomes & {"failed", "interrupted"}:
+        return "incomplete"
+    only_rank_0 = round.number in job.outlined or files.saves[0].began.time < job.whole_since
+    in_place = files.outcomes == {"ok"} and not _awaits_rename(files, earlier)
+    if in_place and not _lacks_files(round, files, earlier, only_rank_0):
+        return "good"
+    writers_left = all(save.rank in round.exits for save in files.saves)
+    return "incomplete" if round is not job.round or job.end or writers_left else "unfinished"
+
+
+def _is_deleted(files: Files, removed: dict[str, _Order]) -> bool:
+    for path, save in files.paths.items() if removed else ():
+        while path:
+            if path in removed and removed[path] > save.placed:
+                return True
+            path = folder_of(path)
+    return False
+
+
+def _inherited(round: Round, saved: set[str]) -> Files | None:
+    """What the round has resumed from, if this job has not saved it."""
+    loads = [load for load in state_loads(round) if load.path not in saved]
+    failed = bool(round.raised) or any(end.failed for end in round.exits.values())
+    if not loads or len(loads) < len(state_loads(round)) or (failed and not round.steps):
+        return None
+    return Files(0, tuple(sorted(loads, key=lambda load: load.began.order)))
+
+
+def checkpoint_sets(job: Job) -> Iterator[CheckpointSet]:
+    """Newest first. A checkpoint is good only while all its files are complete and untouched."""
+    listed: list[tuple[Round, Files]] = []
+    saved: set[str] = set()
+    for round in job.rounds:
+        if inherited := _inherited(round, saved):
+            listed.append((round, inherited))
+            saved.update(inherited.paths)
+        for files in files_of(job, round):
+            listed.append((round, files))
+            saved.update(files.paths)
+    removed = {event.path: event.order for round in job.rounds for event in round.removals.values()}
+    written_later: set[str] = set()
+    for index in reversed(range(len(listed))):
+        round, files = listed[index]
+        if files.saves[0].is_save:
+            earlier = [
+                other
+                for its, other in reversed(listed[max(0, index - LOOKED_BACK) : index])
+                if its.world_size == round.world_size and other.saves[0].is_save
+                if other.outcomes == {"ok"} and (other.superseded or its.steps > other.counted)
+            ]
+            status = _progress(job, round, files, earlier)
+            step = job_step(job, round, files.counted, files.saves[0].began.time)
+        else:
+            status, step = "good", step_offsets(job)[round.number]
+        if status == "good" and not written_later.isdisjoint(files.paths):
+            status = "overwritten"
+        elif status == "good" and _is_deleted(files, removed):
+            status = "deleted"
+        yield CheckpointSet(round.number, step, status, files)
+        if files.saves[0].is_save:
+            written_later.update(files.paths)
+
+
+def last_good_checkpoint(job: Job) -> tuple[CheckpointSet, int] | None:
+    """The newest checkpoint that can be resumed from, and the job's step in it."""
+    if "last good" not in job.memo:
+        job.memo["last good"] = next((item for item in checkpoint_sets(job) if item.status == "good"), None)
+    good: CheckpointSet | None = job.memo["last good"]
+    return (good, good.step) if good else None
+
+
+class Risk(NamedTuple):
+    steps: int
+    seconds: float  # from the save, or from the first step, to the last step
+
+
+def work_at_risk(job: Job) -> Risk:
+    """What a restart from the last good checkpoint would have to do again."""
+    good = last_good_checkpoint(job)
+    steps = max(0, current_step(job) - (good[1] if good else 0))
+    round = next((round for round in reversed(job.rounds) if round.steps), None)
+    if not steps or not round:
+        return Risk(steps, 0.0)
+    spent = round_time(round)
+    saved = (good[0].finished or 0.0) if good else 0.0
+    return Risk(steps, max(0.0, spent.last_step - max(saved, spent.began)))

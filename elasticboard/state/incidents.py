@@ -1,0 +1,132 @@
+"""The interruptions of a job's training, and where their seconds went."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from elasticboard import events as ev
+from elasticboard.events.text import format_duration
+from elasticboard.state.freezes import frozen_nodes
+from elasticboard.state.job import Job
+from elasticboard.state.round_time import stall_spans
+from elasticboard.state.rounds import Round
+from elasticboard.state.spans import merged
+from elasticboard.state.steps import job_step, step_offsets
+
+_PLANNED = ("node_joined", "node_left", "command")
+
+
+@dataclass(frozen=True)
+class Incident:
+    """From a fault to the next step, or to the next fault if that comes first. Times are in seconds."""
+
+    round: int
+    reason: ev.Reason | Literal["node_frozen"]
+    detail: str
+    spent: bool  # it cost one of --max-restarts
+    time: float  # of the fault
+    to_detect: float  # all of a freeze that ended no round
+    to_rendezvous: float | None  # from detection; None: there is no new round yet
+    to_first_step: float | None  # from the new round's start
+    steps_lost: int | None
+
+    @property
+    def downtime(self) -> float | None:
+        if self.to_rendezvous is None or self.to_first_step is None:
+            return None
+        return self.to_detect + self.to_rendezvous + self.to_first_step
+
+
+def _noticed(round: Round) -> float:
+    return round.ending.time - round.ending.noticed_ago if round.ending else round.last_progress
+
+
+def _first_failure(round: Round) -> float | None:
+    """When a worker first raised or died. A large job's old rounds are known by their pulses only."""
+    times = [pulse.time - pulse.failed_ago for pulse in round.pulses.values() if pulse.failed_ago is not None]
+    times += [event.time for event in round.raised.values()]
+    times += [event.time for event in round.exits.values() if event.failed]
+    return min(times, default=None)
+
+
+def _fault_time(round: Round) -> float:
+    noticed, reason = _noticed(round), round.ending.reason if round.ending else "node_lost"
+    if reason in _PLANNED:
+        return noticed
+    failed = _first_failure(round)
+    if reason == "worker_failed" and failed is not None:
+        # A time-out is raised long after the hang that led to it.
+        hangs = [start for start, end in stall_spans(round, noticed) if end >= min(failed, noticed)]
+        return min(noticed, failed, *hangs)
+    return min(noticed, round.last_progress) if round.steps else noticed
+
+
+def _is_cut_short(job: Job, round: Round) -> bool:
+    """Whether the round has ended before the job was done."""
+    if round.ending:
+        return round.ending.action not in ("succeed", "stop")
+    return round is not job.round or any(told.time > round.started for told in job.all(ev.NoNodesLeft))
+
+
+def _ended_round(job: Job, index: int) -> Incident:
+    round, later = job.rounds[index], job.rounds[index + 1 :]
+    ending, noticed, fault = round.ending, _noticed(round), _fault_time(round)
+    to_first_step = steps_lost = None
+    if later and later[0].first_step:
+        to_first_step = max(0.0, later[0].first_step - later[0].started)
+    elif later and _is_cut_short(job, later[0]):  # from there on, the outage is the next incident's
+        to_first_step = max(0.0, _fault_time(later[0]) - later[0].started)
+    elif later and (begun := later[0].under_way_since):
+        to_first_step = begun - later[0].started
+    if resumed := next((other for other in later if other.first_step), None):
+        reached = job_step(job, round, round.steps) if round.steps else 0
+        steps_lost = max(0, reached - step_offsets(job)[resumed.number])
+    return Incident(
+        round=round.number,
+        reason=ending.reason if ending else "node_lost",
+        detail=ending.detail if ending else "every node of the round was lost",
+        spent=bool(ending and ending.spent),
+        time=fault,
+        to_detect=noticed - fault,
+        to_rendezvous=max(0.0, later[0].started - noticed) if later else None,
+        to_first_step=to_first_step,
+        steps_lost=steps_lost,
+    )
+
+
+def _freezes(job: Job, round: Round, until: float) -> list[Incident]:
+    """The times at which a node stood still and the round went on afterwards, or may yet."""
+    if not round.first_step:
+        return []
+    resumed = [
+        (event.time - event.ago - event.lasted, event.time - event.ago, event.node)
+        for event in job.all(ev.NodeResumed)
+        if event.round == round.number and not event.workers_ran
+    ]
+    found = []
+    for start, end in merged(
+        (start, min(end, until)) for start, end, _ in resumed if start > round.first_step
+    ):
+        nodes = sorted({node for began, _, node in resumed if start <= began <= end})
+        who = f"{nodes[0]} was" if len(nodes) == 1 else f"{len(nodes):,} nodes were"
+        detail = f"{who} frozen for {format_duration(end - start)}"
+        found.append(Incident(round.number, "node_frozen", detail, False, start, end - start, 0.0, 0.0, 0))
+    if round is job.round and until == float("inf"):
+        frozen = [item for item in frozen_nodes(job).values() if item.target in round.seats]
+        if first := min((item for item in frozen if not item.workers_run), key=ev.order, default=None):
+            detail = f"{first.target} is frozen"
+            found.append(
+                Incident(round.number, "node_frozen", detail, False, first.time, 0.0, None, None, None)
+            )
+    return found
+
+
+def incidents(job: Job) -> list[Incident]:
+    """One for each round that ended before the job was done, and for each freeze. They never overlap."""
+    if "incidents" not in job.memo:
+        found = []
+        for index, round in enumerate(job.rounds):
+            ended = [_ended_round(job, index)] if _is_cut_short(job, round) else []
+            until = ended[0].time if ended else round.ending.time if round.ending else float("inf")
+            found += _freezes(job, round, until) + ended
+        job.memo["incidents"] = found
+    return list(job.memo["incidents"])
