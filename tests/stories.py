@@ -122,15 +122,19 @@ class Story:
     def lose_connection(self, ranks):
         return self.raises(ranks, "RuntimeError", PEER_GONE, at=20)
 
-    def checkpoint(self, rank, op, path, outcome="ok", step=0, size=100, api=None, at=40):
-        id = self._seq[rank]
+    def checkpoint(self, rank, op, path, outcome="ok", step=0, size=100, api=None, at=40, **facts):
+        """`facts` tell of what is saved or loaded."""
+        id, saved, loaded = self._seq[rank], *((facts, {}) if op == "save" else ({}, facts))
+        known_size = size if op == "load" else None
         self.add(
             rank,
-            ev.CheckpointBegan(
-                rank, id, op, api or f"torch.{op}", path, step, size if op == "load" else None, line(at)
-            ),
+            ev.CheckpointBegan(rank, id, op, api or f"torch.{op}", path, step, known_size, line(at), **saved),
         )
-        return self.add(rank, ev.CheckpointEnded(rank, id, op, path, outcome, size=size)) if outcome else self
+        return (
+            self.add(rank, ev.CheckpointEnded(rank, id, op, path, outcome, size=size, **loaded))
+            if outcome
+            else self
+        )
 
     def ends(self, reason="worker_failed", action="fail", **fields):
         for rank in self.ranks:

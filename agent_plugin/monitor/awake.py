@@ -4,8 +4,8 @@ Waits are measured by it, so that a suspension never counts towards --hang-timeo
 """
 
 import threading
-import time
 from dataclasses import dataclass
+from time import monotonic
 
 SUSPENDED_AFTER = 2.0  # seconds without a reading; the monitor's threads take several every second
 EDGE = 0.5  # seconds by which workers may be stopped later, or resumed sooner, than this process
@@ -23,13 +23,13 @@ class AwakeClock:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._read = time.monotonic()
+        self._read = monotonic()
         self._suspended = 0.0
         self._untold: list[Suspension] = []
 
     def now(self) -> float:
         with self._lock:
-            before, self._read = self._read, time.monotonic()
+            before, self._read = self._read, monotonic()
             if self._read - before > SUSPENDED_AFTER:
                 self._suspended += self._read - before
                 self._untold.append(Suspension(before, self._read))
@@ -44,6 +44,6 @@ class AwakeClock:
     def take_suspensions(self) -> list[Suspension]:
         """Those that ended long enough ago for the workers' queued messages to have been read."""
         with self._lock:
-            due = [item for item in self._untold if time.monotonic() - item.ended > EDGE]
+            due = [item for item in self._untold if monotonic() - item.ended > EDGE]
             self._untold = self._untold[len(due) :]
             return due

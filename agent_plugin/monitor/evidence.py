@@ -222,7 +222,7 @@ def exit_events(
         signal="an unknown signal" if returncode is None else signal_name(-returncode) * (returncode < 0),
         stopped=stopped and not crash and not own_signal,
         own_signal=own_signal,
-        step=worker.final_step(),
+        step=worker.final_counts()[0],
         frames=frames,
         exact=exact,
         memory=_memory_trend(worker, now) if killed else (),

@@ -28,7 +28,7 @@ class _Line:
 
     worker: Worker | None = None
     hello: messages.Hello | None = None
-    shared_count: BinaryIO | None = None
+    shared_counts: BinaryIO | None = None
     buffer: bytearray = field(default_factory=bytearray)
 
 
@@ -105,7 +105,7 @@ class Switchboard:
             data, descriptors = b"", []
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-            line.shared_count = os.fdopen(descriptor, "rb", buffering=0)
+            line.shared_counts = os.fdopen(descriptor, "rb", buffering=0)
         line.buffer += data
         if not data or len(line.buffer) > MAX_MESSAGE:
             self._selector.unregister(connection)
@@ -125,13 +125,13 @@ class Switchboard:
             worker = self._find(message)
             if worker and (not worker.is_taken or worker.rank_pid == message.pid):
                 line.worker, line.hello = worker, message
-                worker.greet(connection, message, line.shared_count, now)
+                worker.greet(connection, message, line.shared_counts, now)
             else:
                 connection.shutdown(socket.SHUT_RDWR)
         elif line.worker and line.hello:
             trains = isinstance(message, messages.Tick) and message.step and not line.worker.connection
             if line.worker.connection is not connection and (trains or isinstance(message, messages.Joining)):
-                line.worker.greet(connection, line.hello, line.shared_count, now)  # the child was a helper
+                line.worker.greet(connection, line.hello, line.shared_counts, now)  # the child was a helper
             if line.worker.connection is connection:  # else a child has taken its place
                 self._apply(message, line.worker, now)
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import socket
-import sys
+import struct
 import threading
 import time
 from collections import deque
@@ -53,6 +53,7 @@ class Worker:
     connection: socket.socket | None = None
     hung_up: threading.Event = field(default_factory=threading.Event)
     probed: bool = False
+    below_a_python: bool = False  # the process has taken the place of its parent, which may want it back
     successors: int = 0  # how often another process has become the rank
     exited: bool = False
     recorded: bool = False  # its exit is in the log
@@ -68,7 +69,7 @@ class Worker:
     last_words: list[Message] = field(default_factory=list)  # of a process that may not be the rank
     failed_at: float | None = None  # by `time.monotonic`
     fault_output: str = ""  # where the script has asked faulthandler to write, if to its stderr
-    shared_count: BinaryIO | None = None  # see probe/shared_count.py
+    shared_counts: BinaryIO | None = None  # see probe/shared_counts.py
     oom_kills: int | None = field(default_factory=outside.oom_kills)
     memory: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=240))
     _cpu: tuple[float, float] = (0.0, 0.0)
@@ -90,7 +91,8 @@ class Worker:
     @property
     def is_in_doubt(self) -> bool:
         """Whether the process may be a helper of the worker's, whose failure would not be the rank's."""
-        return self.rank_pid != self.pid and not (self.joining and self.joining.world_size > 1)
+        has_peers = self.joining is not None and self.joining.world_size > 1
+        return self.rank_pid != self.pid and (self.below_a_python or not has_peers)
 
     def greet(self, connection: socket.socket, hello: Hello, count: BinaryIO | None, now: float) -> None:
         """This process is the rank from now on. It may also be the same one, calling again."""
@@ -98,16 +100,19 @@ class Worker:
             self.pace, self.joining, self.ending, self.taken = Pace(now), None, None, None
             self.last_words, self.fault_output, self.aborting = [], "", False
             self.successors += 1
+            self.below_a_python = self.connection is not None
         self.attach(hello.pid)
         self.connection, self.probed = connection, True
-        self.shared_count = count or self.shared_count
+        self.shared_counts = count or self.shared_counts
         self.ownership.stdlib = hello.stdlib
         self.hung_up.clear()
 
-    def final_step(self) -> int:
-        """The exact count of a process whose probe no longer runs."""
-        shared = os.pread(self.shared_count.fileno(), 8, 0) if self.shared_count else b""
-        return max(self.pace.tick.step, int.from_bytes(shared, sys.byteorder))
+    def final_counts(self) -> tuple[int, int]:
+        """The exact steps and skipped steps of a process whose probe no longer runs."""
+        tick = self.pace.tick
+        shared = os.pread(self.shared_counts.fileno(), 16, 0) if self.shared_counts else bytes(16)
+        steps, skipped = struct.unpack("2q", shared)
+        return max(tick.step, steps), max(tick.skipped, skipped)
 
     def dismissed(self) -> bool:
         """Whether a foreign launcher has told it to end, so that what it raises is no fault."""
@@ -175,9 +180,10 @@ class Worker:
         waiting, samples, busy_at = self.pace.share_waiting(now) or (None, 0, tick.where)
         if waiting is not None and waiting > HARDLY_WAITS:
             busy_at = None
+        step, skipped = self.final_counts() if self.exited or self.silent(now) else (tick.step, tick.skipped)
         return RankPulse(
             rank=self.rank,
-            step=self.final_step() if self.exited or self.silent(now) else tick.step,
+            step=step,
             collectives=tick.enqueued,
             completed=tick.completed,
             issued=tick.issued,
@@ -191,7 +197,7 @@ class Worker:
             cpu=round(max(0.0, cpu_time - spent) / (now - then), 2) if then and now > then else 0.0,
             memory=self.memory[-1][1] if self.memory else 0,
             output=self.output(),
-            skipped=tick.skipped,
+            skipped=skipped,
             skipped_in_a_row=tick.skipped_in_a_row,
             uncounted=round(self.pace.uncounted_for(now), 1),
         )

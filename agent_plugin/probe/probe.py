@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import ctypes
 import functools
 import os
 import sys
@@ -22,7 +21,7 @@ from .frames import Ownership, absolute, is_ours
 from .imports import AfterImport
 from .patches import PATCHES, Apply
 from .progress import Progress, master_address
-from .shared_count import shared_count
+from .shared_counts import Counts, shared_counts
 from .signals import StackRequests
 from .thread import HiddenThread
 from .ticks import TICK, take_tick, until_next_tick
@@ -116,7 +115,7 @@ class Probe:
             hello |= {"placement": launchers.placement(), "spawn_index": self._spawn_index}
         descriptors = []
         with contextlib.suppress(OSError, AttributeError):  # the ticks have the count too, a little later
-            self.progress.steps.shared, descriptor = shared_count()
+            self.progress.steps.shared, descriptor = shared_counts()
             descriptors.append(descriptor)
         try:
             return self.channel.connect(f"{self._folder}/{contract.SOCKET}", hello, descriptors)
@@ -164,7 +163,7 @@ class Probe:
     def _after_fork(self) -> None:
         self._spawn_index, self._script_told, self._thread = None, False, None
         self.progress.steps.thread = get_ident()
-        self.progress.steps.shared = ctypes.c_int64()
+        self.progress.steps.shared = Counts()
         with self.channel.harmless("a forked process"):
             self.channel.forget()
             self.endings.reset()

@@ -1,6 +1,5 @@
 """Counts this process's steps, and finds the script's own number for them."""
 
-import ctypes
 import sys
 from _thread import get_ident
 from time import monotonic
@@ -9,6 +8,7 @@ from typing import Any
 
 from . import torch_compat
 from .channel import Channel
+from .shared_counts import Counts
 from .step_times import StepTimes
 from .wrapping import Finish, observe
 
@@ -22,7 +22,7 @@ class Steps:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self.count = 0
-        self.shared = ctypes.c_int64()  # a copy of `count`
+        self.shared = Counts()  # copies of `count` and `skipped`
         self.skipped = self.skipped_in_a_row = 0
         self.times = StepTimes()
         self.thread = get_ident()  # the one that trains
@@ -94,8 +94,9 @@ class Steps:
 
     def _advance(self, steps: int, skipped: bool) -> None:
         self.times.add(monotonic())
-        self.count = self.shared.value = self.count + steps
+        self.count += steps
         self.skipped += steps if skipped else 0
+        self.shared[0], self.shared[1] = self.count, self.skipped
         self.skipped_in_a_row = self.skipped_in_a_row + steps if skipped else 0
         self.thread = get_ident()
 

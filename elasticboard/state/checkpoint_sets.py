@@ -85,7 +85,7 @@ def _lacks_files(round: Round, files: Files, earlier: list[Files], only_rank_0: 
     # It is the first of its kind. A folder of its own suggests more files, and a shard more ranks.
     writers = {save.rank for save in files.saves}
     absent = set(range(round.world_size)) - writers if files.is_sharded and not only_rank_0 else set()
-    whole = any(save.is_folder for save in files.saves)
+    whole = not files.unmoved or any(save.is_folder for save in files.saves)
     unsure = writers - round.raised.keys() if files.own_folder and not whole else set()
     return not all(_has_gone_on(round, rank, files) for rank in absent | unsure)
 

@@ -95,18 +95,17 @@ def _ended_round(job: Job, index: int) -> Incident:
 
 def _freezes(job: Job, round: Round, until: float) -> list[Incident]:
     """The times at which a node stood still and the round went on afterwards, or may yet."""
-    if not round.first_step:
+    if not round.is_under_way:
         return []
+    began = round.first_step or round.started
     resumed = [
         (event.time - event.ago - event.lasted, event.time - event.ago, event.node)
         for event in job.all(ev.NodeResumed)
         if event.round == round.number and not event.workers_ran
     ]
     found = []
-    for start, end in merged(
-        (start, min(end, until)) for start, end, _ in resumed if start > round.first_step
-    ):
-        nodes = sorted({node for began, _, node in resumed if start <= began <= end})
+    for start, end in merged((start, min(end, until)) for start, end, _ in resumed if start > began):
+        nodes = sorted({node for since, _, node in resumed if start <= since <= end})
         who = f"{nodes[0]} was" if len(nodes) == 1 else f"{len(nodes):,} nodes were"
         detail = f"{who} frozen for {format_duration(end - start)}"
         found.append(Incident(round.number, "node_frozen", detail, False, start, end - start, 0.0, 0.0, 0))

@@ -86,12 +86,12 @@ def test_a_recorder_in_an_unknown_form_costs_collectives_and_leaves_stacks(progr
 
 
 def test_each_hook_on_process_groups_stands_alone(progress, monkeypatch, capsys):
-    native = SimpleNamespace(Reducer=SimpleNamespace(prepare_for_backward=lambda: "torch's"))
-    monkeypatch.setattr(probe_compat, "native", lambda: native)
-    progress.watch_groups(SimpleNamespace())
-    assert (native.Reducer.prepare_for_backward(), progress.forwards) == ("torch's", 1)
-    told = capsys.readouterr().err
-    assert "Cannot observe sends and receives" in told and "torch has no _dump_fr_trace" in told
+    monkeypatch.setattr(probe_compat, "native", SimpleNamespace)
+    c10d = SimpleNamespace(destroy_process_group=lambda group=None: "torch's")
+    with pytest.raises(AttributeError, match="torch has no _dump_fr_trace"):
+        progress.watch_groups(c10d)
+    assert (c10d.destroy_process_group(), progress.left_at is not None) == ("torch's", True)
+    assert "Cannot observe init_process_group" in capsys.readouterr().err
 
 
 def test_a_warning_that_cannot_be_printed_does_not_reach_the_script(monkeypatch):

@@ -1,23 +1,24 @@
-"""A number in memory that the monitor can read, also after this process has been killed."""
+"""The counts of steps and skipped steps, in memory that the monitor can read even after a SIGKILL."""
 
 import ctypes
 import os
 
 _READ_WRITE, _SHARED = 3, 1  # for mmap
+Counts = ctypes.c_int64 * 2
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_ssize_t
 
 
-def shared_count() -> tuple[ctypes.c_int64, int]:
-    """The number and a descriptor of its memory, which the caller passes on and closes.
+def shared_counts() -> "tuple[ctypes.Array[ctypes.c_int64], int]":
+    """The counts and a descriptor of their memory, which the caller passes on and closes.
 
     Python's `mmap` would keep a descriptor of its own, and close that number whoever has it by then.
     """
-    size = ctypes.sizeof(ctypes.c_int64)
+    size = ctypes.sizeof(Counts)
     descriptor = os.memfd_create("elasticboard-steps")
     os.write(descriptor, bytes(size))
     address = _libc.mmap(None, ctypes.c_size_t(size), _READ_WRITE, _SHARED, descriptor, ctypes.c_long(0))
     if address == -1:
         os.close(descriptor)
         raise OSError("the step count cannot be shared")
-    return ctypes.c_int64.from_address(address), descriptor
+    return Counts.from_address(address), descriptor
