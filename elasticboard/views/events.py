@@ -21,7 +21,7 @@ _ABRIDGED = (
 _TOPICS: dict[Topic, tuple[type[ev.Event], ...]] = {
     "rendezvous": (
         ev.LauncherStarted, ev.NodeStarted, ev.NodeExited, ev.NodeLost, ev.RendezvousWaiting,
-        ev.RoundStarted, ev.RoundEnded, ev.JobEnded,
+        ev.NodeFrozen, ev.NodeThawed, ev.NoNodesLeft, ev.RoundStarted, ev.RoundEnded, ev.JobEnded,
     ),
     "workers": (ev.WorkerStarted, ev.TrainingBegan, ev.WorkerRaised, ev.WorkerExited),
     "stalls": (ev.StallBegan, ev.StallEnded, ev.Snapshot, ev.FindingRaised, ev.FindingCleared),

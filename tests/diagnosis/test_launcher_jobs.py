@@ -1,12 +1,14 @@
 """Findings, buttons and commands of a job under the embedded launcher."""
 
 import argparse
+import ast
 import re
+from pathlib import Path
 
 import pytest
 
+from elasticboard import diagnosis, state
 from elasticboard import events as ev
-from elasticboard import state
 from elasticboard.cli import launch
 from elasticboard.views.controls import controls
 from elasticboard.views.scene import Focus, Scene
@@ -128,14 +130,17 @@ def test_a_cluster_is_not_scaled_around_an_agent_that_does_not_answer():
     assert "node-1 is in the job" in state.refusal(moment.job, command(story, "scale", count=1), moment.now)
 
 
-def flags_that_launch_lacks(findings):
+def foreign_flags(text):
     commands = argparse.ArgumentParser().add_subparsers()
     launch.add_commands(commands)
     known = set(re.findall(r"--[a-z-]+", commands.choices["launch"].format_help()))
     known.add("--shm-size")  # the container's
-    text = " ".join(f"{item.summary} {' '.join(item.evidence)} {item.advice}" for item in findings)
-    text = re.sub(r"`elasticboard (events|stacks) --json`", "", text)
-    return set(re.findall(r"--[a-z][a-z-]+|torchrun|[Ss]tart (?:another|the) node", text)) - known
+    text = re.sub(r"`elasticboard [^`]*`", "", text)  # another command, with flags of its own
+    return set(re.findall(r"--[a-z][a-z-]+", text)) - known
+
+
+def flags_that_launch_lacks(findings):
+    return foreign_flags(" ".join(map(str, findings)))
 
 
 def waits(story, **fields):
@@ -177,3 +182,14 @@ def test_advice_on_a_lost_node_needs_no_host_and_no_agent(action):
     [finding] = story.moment(12).findings
     assert ("elasticboard restart node-1" if action == "restart" else "--min-nodes") in finding.advice
     assert not flags_that_launch_lacks([finding])
+
+
+def test_no_other_rule_names_a_flag_that_launch_lacks():
+    """The first two are tried above, with and without a launcher. The third reads only imported logs."""
+    found = set()
+    for path in Path(diagnosis.__file__).parent.rglob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        texts = (node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str)
+        if foreign_flags(" ".join(texts)):
+            found.add(path.name)
+    assert found == {"rendezvous.py", "startup.py", "remarks.py"}
