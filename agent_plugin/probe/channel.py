@@ -74,10 +74,13 @@ class Channel:
 
     def send(self, message: Message) -> None:
         """Written at once where there is room, so that it survives a SIGKILL that follows."""
-        if self.open:
+        if not self.open:
+            return
+        # While the monitor does not read, ticks would crowd out the events. The next one makes up for them.
+        if message["type"] != "tick" or not self._backlog:
             self.dropped += len(self._backlog) == BACKLOG
             self._backlog.append(_encode(message))
-            self.flush()
+        self.flush()
 
     def send_event(self, kind: str, fields: Message) -> None:
         """Sends an event of the log's, which the monitor completes."""
