@@ -86,7 +86,8 @@ def placed(job: Found, first_rank: int | None, world_size: int | None) -> Found:
                 "Give the lowest with --first-rank."
             )
         ranks = {(first_rank or 0) + local: python for local, python in job.ranks.items()}
-        job = replace(job, ranks=ranks, expected=sorted(ranks), numbered=first_rank is not None)
+        numbered = first_rank is not None
+        job = replace(job, ranks=ranks, expected=sorted(ranks), numbered=numbered, offset=first_rank or 0)
     if max(job.expected) >= size:
         raise CannotObserve(f"Rank {max(job.expected)} does not fit a world of {size}. Give --world-size.")
     return replace(job, size=size)

@@ -31,6 +31,7 @@ class Found:
     expected: list[int]  # also those that the launcher has started here and that are gone
     local_count: int
     numbered: bool = True  # False: `ranks` count from 0 on this host, whatever they are in the job
+    offset: int = 0  # what has been added to the local ranks of processes that do not tell their own
 
     @property
     def first(self) -> Python:
@@ -112,7 +113,8 @@ def _family(parent: Python, members: dict[int, Python], stacks: dict[Python, spy
     ]
     first = next((min(offer) for offer in offers if len(offer) == 1 and min(offer) >= 0), None)
     ranks = {(first or 0) + local: python for local, python in members.items()}
-    return Found(*_named(parent.pid, parent.words), size, ranks, sorted(ranks), count, first is not None)
+    named = _named(parent.pid, parent.words)
+    return Found(*named, size, ranks, sorted(ranks), count, numbered=first is not None, offset=first or 0)
 
 
 def _communicates(python: Python, thread: spy.Thread) -> bool:

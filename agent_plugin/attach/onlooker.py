@@ -120,7 +120,7 @@ class Onlooker:
         if not (job := next((job for job in jobs if job.script == self._job.script), None)):
             return
         with contextlib.suppress(CannotObserve):
-            job = placed(job, min(self._job.expected), None if job.numbered else self._job.size)
+            job = placed(job, self._job.offset, None if job.numbered else self._job.size)
             new = [
                 rank
                 for rank, one in job.ranks.items()

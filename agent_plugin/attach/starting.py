@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import psutil
 
 from agent_plugin.attach import ptrace
-from agent_plugin.attach.choice import NoJob
+from agent_plugin.attach.choice import NoJob, family
 from agent_plugin.attach.discovery import Found
 from agent_plugin.attach.processes import has_torch, is_python
 from agent_plugin.monitor import spy
@@ -17,6 +17,7 @@ from agent_plugin.observer.errors import CannotObserve
 
 LONGEST_WAIT = 120.0  # seconds; importing torch from a cold network file system can take a minute
 AFTER_IMPORTS = 15.0  # seconds for a script to get from its last import to `init_process_group`
+STRAGGLERS = 10.0  # seconds to wait for the other ranks of this host, once one has been found
 YOUNG = 120.0  # seconds; an older process without torch is not about to become a rank
 NEWBORN = 5.0  # seconds in which a new interpreter may have no stack to read
 PAUSE = 0.5  # seconds between searches
@@ -49,13 +50,33 @@ def _first(processes: Iterable[psutil.Process], fits: Callable[[psutil.Process],
     return None
 
 
+def _lacks_importing_rank(job: Found) -> bool:
+    if len(job.ranks) >= job.local_count:
+        return False
+    known = {job.launcher, *(rank.pid for rank in job.ranks.values())}
+    with contextlib.suppress(psutil.Error):
+        others = [one for one in family(psutil.Process(job.launcher)) if one.pid not in known]
+        return _first(others, _is_importing) is not None
+    return False
+
+
+def _with_stragglers(job: Found, search: Callable[[], Found]) -> Found:
+    """Workers finish their imports a moment apart. One that takes much longer is added when it is there."""
+    deadline = time.monotonic() + STRAGGLERS
+    with contextlib.suppress(NoJob):
+        while _lacks_importing_rank(job) and time.monotonic() < deadline:
+            time.sleep(PAUSE)
+            job = search()
+    return job
+
+
 def once_started(search: Callable[[], Found], say: Callable[[str], None]) -> Found:
     """Repeats a search that finds no job for as long as one of the searched processes may become a rank."""
     began = imported_at = time.monotonic()
     told = False
     while True:
         try:
-            return search()
+            return _with_stragglers(search(), search)
         except NoJob as error:
             now = time.monotonic()
             if awaited := _first(error.searched, _is_importing):

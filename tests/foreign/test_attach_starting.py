@@ -6,11 +6,22 @@ import sys
 import psutil
 import pytest
 
-from agent_plugin.attach import main, ptrace, starting
+from agent_plugin.attach import main, onlooker, ptrace, starting
+from agent_plugin.attach.discovery import Found, Survey
+from agent_plugin.attach.processes import Python
 from agent_plugin.monitor import spy
 from agent_plugin.observer.errors import CannotObserve
 from agent_plugin.observer.options import Options
+from elasticboard.feed import Feed
 from tests.waiting import wait_for
+
+
+@pytest.fixture(autouse=True)
+def one_look(monkeypatch):
+    """`attach` speaks after its first look, and leaves this process's signals alone."""
+    monkeypatch.setattr(main.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(main, "FIRST_WORD", 0)
+    monkeypatch.setattr(main, "FIRST_LOOKS", 1)
 
 
 @pytest.fixture
@@ -50,9 +61,6 @@ def test_it_waits_for_imports_and_for_a_stack_that_can_be_read(site, importing, 
         return dump(pid)
 
     monkeypatch.setattr(ptrace, "dump", torn_at_first)
-    monkeypatch.setattr(main.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(main, "FIRST_WORD", 0)
-    monkeypatch.setattr(main, "FIRST_LOOKS", 1)
     assert main.attach(job, True, Options(None, "", "", 300), said.append) == 0
     assert said[1].startswith("Attached to rank 0 of 1 (work.py)")
 
@@ -61,3 +69,15 @@ def test_an_import_that_never_ends_is_named(importing, monkeypatch):
     monkeypatch.setattr(starting, "LONGEST_WAIT", 0.0)
     with pytest.raises(CannotObserve, match=f"Process {importing} is still starting after"):
         main.find(importing, None, None, print)
+
+
+def test_a_rank_that_shows_late_keeps_its_number(monkeypatch):
+    """Only inside `init_process_group` does a spawned worker tell its number in the job."""
+    me = Python.of(psutil.Process())
+    found = Found(me.pid, "train.py", "train", 4, {3: me}, [3], local_count=2, offset=2)
+    later = Found(me.pid, "train.py", "train", None, {0: me, 1: me}, [0, 1], local_count=2, numbered=False)
+    monkeypatch.setattr(onlooker, "survey", lambda processes: Survey([later], []))
+    monkeypatch.setattr(onlooker, "SEARCH_EVERY", -1)
+    monkeypatch.setattr(ptrace, "dump", lambda pid: [spy.Thread([spy.SpyFrame("train", "train.py", 1)])])
+    main.attach(found, True, Options(None, "", "", 300), print)
+    assert sorted(Feed.open().refresh().job.round.workers) == [2, 3]
