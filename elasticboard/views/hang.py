@@ -32,7 +32,7 @@ def _is_incident(finding: Finding) -> bool:
     return finding.severity == "error" or (finding.severity == "warning" and finding.blocking)
 
 
-def _default_round(scene: Scene) -> int:
+def default_round(scene: Scene) -> int:
     """The round of the present trouble or of requested stacks, else that of the gravest past incident.
 
     The latest round with stacks would not do: workers that are slow to start leave stacks too.
@@ -147,7 +147,7 @@ def hang(scene: Scene) -> Html:
     if not scene.job.rounds:
         return card("waits", "Who waits for whom", empty("No worker has started yet."))
     known = any(item.number == scene.focus.round for item in scene.job.rounds)
-    number = scene.focus.round if known and scene.focus.round is not None else _default_round(scene)
+    number = scene.focus.round if known and scene.focus.round is not None else default_round(scene)
     moment = scene.moment.with_round(number)
     scene = replace(scene, moment=moment, present=scene.present if scene.replaying else moment)
     round = next(item for item in scene.job.rounds if item.number == number)

@@ -7,7 +7,7 @@ from elasticboard.feed import Moment
 from elasticboard.views.board import logo
 from elasticboard.views.checkpoints import checkpoints
 from elasticboard.views.events import events
-from elasticboard.views.hang import hang, incident_rounds
+from elasticboard.views.hang import default_round, hang, incident_rounds
 from elasticboard.views.header import header, notices
 from elasticboard.views.markup import Html, tag
 from elasticboard.views.output import output
@@ -30,6 +30,14 @@ def stylesheet() -> str:
     return "".join(folder.joinpath(name).read_text(encoding="utf-8") for name in ("board.css", "views.css"))
 
 
+def _evidence(scene: Scene) -> list[Html]:
+    """The hang view of the gravest incidents, and of stacks that were asked for since."""
+    if not scene.job.rounds:
+        return [hang(scene)]
+    rounds = dict.fromkeys([*incident_rounds(scene)[:INCIDENTS], default_round(scene)])
+    return [hang(replace(scene, focus=Focus(round=round))) for round in rounds]
+
+
 def report(moment: Moment) -> str:
     scene = Scene(moment, moment, Focus(), interactive=False)
     accused = dict.fromkeys((item.round, rank) for item in moment.findings for rank in item.culprits)
@@ -37,14 +45,13 @@ def report(moment: Moment) -> str:
         rank_detail(replace(scene, focus=Focus(round=round, rank=rank)))
         for round, rank in list(accused)[:CULPRITS]
     )
-    incidents = [replace(scene, focus=Focus(round=round)) for round in incident_rounds(scene)[:INCIDENTS]]
     sections = tag(
         "main",
         verdict(scene),
         not moment.job.imported and timeline(scene),
         past_incidents(scene),
         rank_grid(scene),
-        map(hang, incidents or [scene]),
+        _evidence(scene),
         details,
         rendezvous(scene),
         (rank_map(scene, round) for round in moment.job.rounds[-2::-1][:MAPS]),

@@ -104,10 +104,10 @@ def test_after_a_recovery_the_deadlock_is_shown_and_not_the_start_up(cured):
     assert "import torch" in text(moment, "hang", round=2)
 
 
-def test_requested_stacks_come_before_a_past_deadlock_but_not_in_the_report(cured):
+def test_requested_stacks_come_before_a_past_deadlock_and_the_report_has_both(cured):
     moment = cured.snapshot(26, 0, frame(30, "evaluate()"), [(9, "all_reduce")], "request").moment(26)
     assert "evaluate()" in text(moment, "hang")
-    assert "This is evidence from version 1" in report(moment)
+    assert re.search(r"This is evidence from version 1.*evaluate\(\)", report(moment))
 
 
 def test_a_new_deadlock_comes_before_a_past_one(cured):
