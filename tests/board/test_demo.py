@@ -79,7 +79,9 @@ def test_each_button_does_what_it_says(tmp_path, visit, no_leaks):
         open_tab(page, "Rendezvous")
         expect(page.locator(".versions")).to_contain_text(f"− left {first.node}")
         open_tab(page, "Checkpoints")
-        expect(page.locator(".saves")).to_contain_text(re.compile(r"torch\.load"))
+        expect(page.locator(".saves")).to_contain_text("good")
+        page.get_by_role("button", name="Every save and load").click()
+        expect(page.locator(".events")).to_contain_text("Rank 0's load of")
         open_tab(page, "Overview")
 
         worker = psutil.Process(int(job.ranks().pid[0]))
