@@ -38,6 +38,12 @@ PATCHES = (
         {"rank": lambda probe, _: probe.start_thread()},
     ),
     Patch(
+        "fork_warning",
+        "From Python 3.12 on, filters the warning on a fork with threads if the probe's is the only one",
+        "The same output as without the thread",
+        {"rank": lambda probe, _: probe.mute_fork_warning()},
+    ),
+    Patch(
         "imports",
         "Adds a finder to `sys.meta_path`",
         "The moment for each patch of torch or of a framework",

@@ -23,7 +23,7 @@ from .patches import PATCHES, Apply
 from .progress import Progress, master_address
 from .shared_counts import Counts, shared_counts
 from .signals import StackRequests
-from .thread import HiddenThread
+from .thread import HiddenThread, filter_fork_warning
 from .ticks import TICK, take_tick, until_next_tick
 from .wrapping import observe
 
@@ -132,6 +132,14 @@ class Probe:
     def start_thread(self) -> None:
         self._has_thread = True
         self._thread = HiddenThread(self._run)
+
+    def mute_fork_warning(self) -> None:
+        def before_fork() -> None:
+            with self.channel.harmless("a fork"):
+                filter_fork_warning(self._thread is not None and self.channel.open)
+
+        if sys.version_info >= (3, 12):
+            os.register_at_fork(before=before_fork)
 
     def hold_gloo_aborts(self) -> None:
         self.progress.on_group = self.crash_report.hold_gloo_aborts

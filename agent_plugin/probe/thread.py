@@ -1,10 +1,23 @@
 """A thread that the script cannot notice."""
 
+import re
 import signal
+import sys
 from _thread import allocate_lock, start_new_thread
 from collections.abc import Callable
+from os import listdir
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+_FORK_WARNING = "ignore", re.compile(r"This process .* is multi-threaded"), DeprecationWarning, None, 0
+
+
+def filter_fork_warning(has_thread: bool) -> None:
+    """Mutes the warning of Python 3.12 on a fork with threads, while the probe's is the only other one."""
+    filters = getattr(sys.modules.get("warnings"), "filters", sys.modules["_warnings"].filters)
+    if _FORK_WARNING in filters:
+        filters.remove(_FORK_WARNING)
+    if has_thread and len(listdir("/proc/self/task")) == 2:
+        filters.insert(0, _FORK_WARNING)
 
 
 class HiddenThread:
