@@ -152,6 +152,12 @@ def lanes(job: Job, now: float, nodes: Sequence[str], findings: Sequence[ev.Find
                 end = save.ended.time if save.ended else ends[round.number]
                 text = (save.ended or save.began).describe()
                 overlays[node].append(Segment("save", save.began.time, end, round.number, text))
+    for resumed in job.all(ev.NodeResumed):
+        if resumed.node in overlays and not resumed.workers_ran:
+            woke = resumed.time - resumed.ago
+            overlays[resumed.node].append(
+                Segment("stall", woke - resumed.lasted, woke, resumed.round, resumed.describe())
+            )
 
     result, parkings = [], [item for item in job.all(ev.RendezvousWaiting) if item.awaiting == "parked"]
     for node in nodes:

@@ -16,6 +16,7 @@ from elasticboard.views.rank_table import rank_table
 from elasticboard.views.rendezvous import rendezvous
 from elasticboard.views.replay import replay
 from elasticboard.views.scene import Scene, View
+from elasticboard.views.time_split import time_split
 from elasticboard.views.timeline import timeline
 from elasticboard.views.verdict import alarm, past_incidents, verdict
 
@@ -42,7 +43,13 @@ def _overview(scene: Scene) -> Html:
     return tag(
         "div.columns",
         tag("div.column", verdict(scene), not scene.job.imported and timeline(scene), past_incidents(scene)),
-        tag("div.column", rank_grid(scene), controls(scene), not scene.job.imported and last_good(scene)),
+        tag(
+            "div.column",
+            rank_grid(scene),
+            controls(scene),
+            not scene.job.imported and last_good(scene),
+            time_split(scene),
+        ),
     )
 
 

@@ -21,11 +21,15 @@ _ABRIDGED = (
 _TOPICS: dict[Topic, tuple[type[ev.Event], ...]] = {
     "rendezvous": (
         ev.LauncherStarted, ev.NodeStarted, ev.NodeExited, ev.NodeLost, ev.RendezvousWaiting,
-        ev.NodeFrozen, ev.NodeThawed, ev.NoNodesLeft, ev.RoundStarted, ev.RoundEnded, ev.JobEnded,
+        ev.NodeFrozen, ev.NodeThawed, ev.NodeResumed, ev.NoNodesLeft, ev.RoundStarted, ev.RoundEnded,
+        ev.JobEnded,
     ),
-    "workers": (ev.WorkerStarted, ev.TrainingBegan, ev.WorkerRaised, ev.WorkerExited),
+    "workers": (ev.WorkerStarted, ev.TrainingBegan, ev.StepNumbered, ev.WorkerRaised, ev.WorkerExited),
     "stalls": (ev.StallBegan, ev.StallEnded, ev.Snapshot, ev.FindingRaised, ev.FindingCleared),
-    "checkpoints": (ev.CheckpointBegan, ev.CheckpointEnded, ev.CheckpointMoved),
+    "checkpoints": (
+        ev.CheckpointBegan, ev.CheckpointEnded, ev.CheckpointMoved, ev.CheckpointRemoved,
+        ev.CheckpointInspected,
+    ),
     "commands": (ev.CommandResult,),
 }  # fmt: skip
 

@@ -16,6 +16,7 @@ from elasticboard.views.rank_detail import rank_detail
 from elasticboard.views.rank_grid import rank_grid
 from elasticboard.views.rendezvous import rank_map, rendezvous
 from elasticboard.views.scene import Focus, Scene
+from elasticboard.views.time_split import time_split
 from elasticboard.views.timeline import timeline
 from elasticboard.views.verdict import past_incidents, verdict
 
@@ -50,6 +51,7 @@ def report(moment: Moment) -> str:
         verdict(scene),
         not moment.job.imported and timeline(scene),
         past_incidents(scene),
+        time_split(scene),
         rank_grid(scene),
         _evidence(scene),
         details,

@@ -25,7 +25,7 @@ def time_split(scene: Scene) -> Html:
     rows = (
         tag(
             "tr",
-            tag("td.wide", sign(tone), " ", name),
+            tag("td.wide", sign(tone), name),
             tag("td.number", format_duration(seconds)),
             tag("td.number", f"{seconds / split.total:.0%}"),
             data_key=name,

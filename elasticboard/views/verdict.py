@@ -160,17 +160,18 @@ def _finding(scene: Scene, finding: Finding) -> Html:
 def _calm(scene: Scene) -> tuple[str, str]:
     """A headline and a sentence for a job with no active finding."""
     job, state = scene.job, scene.moment.state
-    round, steps = job.round, plural(current_step(job), "step")
+    round, step = job.round, current_step(job)
     waiting = next((life.waiting for life in job.nodes.values() if life.waiting), None)
     if state in ("succeeded", "failed", "stopped"):
-        lasted = f"{steps} in {format_duration(job.heard - job.started)}."
+        reached = f" and reached step {step:,}" if step else ""
+        lasted = f"It ran for {format_duration(job.heard - job.started)}{reached}."
         cause = f" {capital(job.end.cause).rstrip('.')}." if job.end and job.end.cause else ""
         return "The job was stopped." if state == "stopped" else f"The job {state}.", lasted + cause
     if state == "lost":
         advice = "Its nodes may have been killed, or may no longer reach the log."
         return (
             "No node is writing to the log.",
-            f"It was last heard of at step {current_step(job):,}. {advice}",
+            f"It was last heard of at step {step:,}. {advice}",
         )
     if round and round.ending and state == "restarting":
         why = reason_text(round.ending.reason, round.ending.detail).rstrip(".")
@@ -237,7 +238,7 @@ def _incident(scene: Scene, item: Incident) -> Html:
         tag("td.wide", reason_text(item.reason, item.detail)),
         (tag("td.number", "–" if seconds is None else format_duration(seconds)) for seconds in stages),
         tag("td.number", "–" if item.steps_lost is None else item.steps_lost),
-        data_key=item.round,
+        data_key=f"{item.round} {item.time}",
     )
 
 

@@ -13,7 +13,7 @@ from elasticboard.views.catalog import Catalog
 from elasticboard.views.viewer import Viewer
 from tests.board.builder import START, Story, recovered
 
-TABLES = ("events", "ranks", "rounds", "checkpoints", "incidents", "pulses")
+TABLES = ("events", "ranks", "rounds", "checkpoints", "incidents", "pulses", "time_split")
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import pytest
 from elasticboard import events as ev
 from elasticboard import state
 from elasticboard.feed import Moment
+from elasticboard.state.timeline import lanes
 from elasticboard.views.rank_status import rank_statuses
 from elasticboard.views.scene import Focus, Scene
 from tests.stories import Story, line
@@ -93,6 +94,8 @@ def test_a_freeze_of_the_only_node_is_an_incident(workers_ran, downtimes):
     story = Timed(1).step(50).later(13).add(0, ev.NodeResumed(12, 1, workers_ran)).step(10)
     assert [item.downtime for item in state.incidents(story.job)] == pytest.approx(downtimes)
     assert story.parts.get("down", 0) == sum(downtimes)
+    [lane] = lanes(story.job, story.now, ["node-0"])
+    assert [item.end - item.start for item in lane.overlays] == pytest.approx(downtimes)
 
 
 def test_a_whole_job_that_was_suspended_has_one_incident():
