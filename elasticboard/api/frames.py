@@ -104,7 +104,7 @@ def checkpoints(job: state.Job) -> pd.DataFrame:
 
 def time_split(job: state.Job) -> pd.DataFrame:
     split = state.time_split(job)
-    rows = ((name, seconds, seconds / (split.total or 1)) for name, seconds in asdict(split).items())
+    rows = ((name, seconds, seconds / split.total) for name, seconds in asdict(split).items() if split.total)
     return _frame(rows, part=TEXT, seconds=SECONDS, share="float64")
 
 
