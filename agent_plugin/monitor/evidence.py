@@ -56,9 +56,10 @@ def reported(worker: Worker, report: Report, now: float) -> list[ev.Event]:
     match event:
         case ev.CheckpointBegan():
             worker.saving[event.id] = event
-            worker.last_load = event.path if event.op == "load" else worker.last_load
         case ev.CheckpointEnded():
             worker.saving.pop(event.id, None)
+            if event.op == "load":
+                worker.failed_load = event.path if event.outcome == "failed" else ""
         case ev.StepNumbered() if worker.rank:
             return []
         case ev.WorkerRaised():
@@ -74,7 +75,7 @@ def _inspection(worker: Worker, raised: ev.WorkerRaised) -> list[ev.Event]:
     cwd = ""
     with contextlib.suppress(psutil.Error):
         cwd = worker.process.cwd() if worker.process else ""
-    found = inspect_resume(worker.rank, raised.error, worker.last_load, cwd)
+    found = inspect_resume(worker.rank, raised.error, worker.failed_load, cwd)
     return [replace(found, round=worker.round)] if found else []
 
 
@@ -204,7 +205,7 @@ def exit_events(
     """The last is the WorkerExited. `returncode` is None where it vanished, and nobody has said how."""
     ending = worker.ending
     if crash := crash_report(worker, folder):
-        _repeat_crash(worker, crash)
+        _repeat_crash(worker, outside.without_probe(crash))
     own_signal = ending is not None and ending.signal != 0 and -ending.signal == returncode
     frames, exact = _frames(worker, outside.parse_dump(crash)), True
     if not frames and ending and (own_signal or not ending.signal):

@@ -4,8 +4,8 @@ import contextlib
 import os
 import re
 
-from agent_plugin.probe.paths import pattern_of
 from elasticboard import events as ev
+from elasticboard.state.checkpoint_files import is_numbered, pattern_of
 
 MOST_SIBLINGS = 5  # older folders that are looked into
 MOST_NAMED = 6  # missing files
@@ -37,12 +37,12 @@ def _compare(rank: int, folder: str) -> ev.CheckpointInspected | None:
     return ev.CheckpointInspected(rank, folder, missing, os.path.join(parent, fullest))
 
 
-def inspect_resume(rank: int, error: ev.Error, last_load: str, cwd: str) -> ev.CheckpointInspected | None:
-    """The folder that the error or the last load names, if it lacks files that an older one has."""
+def inspect_resume(rank: int, error: ev.Error, failed_load: str, cwd: str) -> ev.CheckpointInspected | None:
+    """The folder that the error or a failed load names, if it lacks files that an older one has."""
     named = [os.path.join(cwd, path.rstrip(".:")) for path in _PATH.findall(error.message)[:3]]
-    for path in filter(None, (*named, last_load)):
+    for path in filter(None, (*named, failed_load)):
         folder = os.path.normpath(path if os.path.isdir(path) else os.path.dirname(path))
         with contextlib.suppress(OSError, ValueError):
-            if _numbers(os.path.basename(folder)) and (found := _compare(rank, folder)):
+            if is_numbered(folder) and (found := _compare(rank, folder)):
                 return found
     return None

@@ -13,7 +13,7 @@ import psutil
 
 from agent_plugin.monitor import spy
 from agent_plugin.probe.contract import STACK_SIGNAL
-from agent_plugin.probe.frames import Place
+from agent_plugin.probe.frames import Place, is_ours
 
 SIGNAL_PATIENCE = 0.3  # seconds; the handler needs no GIL, only a turn on a core
 SPY_PATIENCE = 1.5  # seconds; py-spy takes 50-140 ms
@@ -29,6 +29,18 @@ def parse_dump(text: str) -> list[Place]:
         return []
     chosen = next((part for part in threads if part.startswith("Current thread")), threads[-1])
     return [(_unescape(file), int(line), _unescape(name)) for file, line, name in _FRAME.findall(chosen)]
+
+
+def without_probe(dump: str) -> str:
+    """faulthandler's output without the probe's thread and the frames of its wrappers."""
+    kept = []
+    for block in dump.split("\n\n"):
+        lines = block.split("\n")
+        theirs = [line for line in lines if not ((frame := _FRAME.match(line)) and is_ours(frame[1]))]
+        outermost = [match[1] for match in _FRAME.finditer(block)][-1:]
+        if not (outermost and outermost[0].endswith("/probe/thread.py")):
+            kept.append("\n".join(theirs))
+    return "\n\n".join(kept)
 
 
 def _unescape(text: str) -> str:

@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from agent_plugin.probe.paths import pattern_of
 from elasticboard import events as ev
+from elasticboard.state.checkpoint_files import pattern_of
 
 BURST = 200  # saves and deletions of one rank that are logged as they come
 REFILL = 5.0  # seconds in which it earns one more

@@ -64,7 +64,7 @@ class Worker:
     joining: Joining | None = None
     held: deque[Message] = field(default_factory=lambda: deque(maxlen=256))  # until its rank is known
     saving: dict[int, CheckpointBegan] = field(default_factory=dict)  # and loading
-    last_load: str = ""
+    failed_load: str = ""  # the path of its latest load, if that failed
     throttle: SaveThrottle = field(default_factory=SaveThrottle)
     last_words: list[Message] = field(default_factory=list)  # of a process that may not be the rank
     failed_at: float | None = None  # by `time.monotonic`

@@ -27,6 +27,21 @@ def _ready(connection: socket.socket, events: int, timeout: float) -> bool:
     return bool(poller.poll(timeout * 1000))
 
 
+def is_from_signal_handler(error: Exception) -> bool:
+    """Whether a signal handler has raised it. Python may run one in the middle of the probe's code.
+
+    A handler is the one function that is passed the frame of its caller.
+    """
+    caller = error.__traceback__
+    while caller and (called := caller.tb_next):
+        for value in called.tb_frame.f_locals.values():
+            arguments = value if type(value) is tuple else (value,)
+            if any(argument is caller.tb_frame for argument in arguments):
+                return True
+        caller = called
+    return False
+
+
 class Channel:
     def __init__(self) -> None:
         self._line: tuple[socket.socket, Descriptor] | None = None
@@ -101,7 +116,9 @@ class Channel:
                 except BlockingIOError:
                     if not _ready(line[0], POLLOUT, patience):
                         return
-        except OSError:
+        except OSError as error:
+            if is_from_signal_handler(error):  # such as a TimeoutError
+                raise
             if self._line and self._line[1].is_ours():
                 self.close()
         finally:
@@ -140,4 +157,6 @@ class Channel:
         try:
             yield
         except Exception as error:
+            if is_from_signal_handler(error):
+                raise
             self.complain(what, error)

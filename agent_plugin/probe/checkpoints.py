@@ -22,6 +22,7 @@ LOAD_BURST = 200
 LOAD_REFILL = 5.0
 REMEMBERED = 256  # paths whose renames and deletions are followed
 BUFFER_LIFETIME = 30.0  # seconds in which a file that is opened for writing is taken to be the buffer's
+SERIES_GAP = 5.0  # seconds between a background thread's saves of one checkpoint, at most
 _NOT_CHECKPOINTS = (".log", ".txt", ".json", ".jsonl", ".csv", ".yaml", ".yml", ".lock", ".py", ".png")
 
 # Picks one argument of a call.
@@ -41,6 +42,14 @@ class _ByHand(NamedTuple):
     operation: _Operation
     size: int
     blocking_since: float | None  # by the wall clock, if it holds training up
+
+
+class _Series(NamedTuple):
+    """The files of one checkpoint that a background thread has written, while the steps went on."""
+
+    thread: int
+    step: int
+    patterns: set[str]
 
 
 class _Buffer(NamedTuple):
@@ -75,6 +84,7 @@ class Checkpoints:
         self._by_hand: dict[int, _ByHand] = {}
         self._saved: dict[str, tuple[int, Message]] = {}  # the id and the facts of each recent path's save
         self._patterns: set[str] = set()  # of the paths that were saved or loaded, and of their folders
+        self._series = _Series(0, 0, set())
         self.blocked_since = 0.0  # when the training thread entered the save that it is in
 
     def watch_serialization(self, module: ModuleType) -> None:
@@ -167,12 +177,13 @@ class Checkpoints:
             in_place = _argument(0, "state_dict")(args, kwargs) if api.startswith("dcp.") else None
 
             def finish(result: object, error: BaseException | None) -> None:
-                if operation:
-                    self._end(operation, error, None if error else _facts(in_place or result))
-                elif not error:
+                facts = {} if error else _facts(in_place or result)
+                resumes = not self._progress.steps.count and facts.get("content") != "other"
+                told = operation or ((error or resumes) and self._begin_load(api, path, least=1 - LOAD_BURST))
+                if told:
+                    self._end(told, error, facts)
+                else:
                     self._channel.dropped += 1
-                elif failed := self._begin_load(api, path, least=1 - LOAD_BURST):
-                    self._end(failed, error)
 
             return finish
 
@@ -192,13 +203,31 @@ class Checkpoints:
 
     def _begin(self, op: str, api: str, path: str, facts: Message) -> _Operation:
         operation = _Operation(next(self._ids), op, path, monotonic())
-        fields = {"id": operation.id, "op": op, "api": api, "path": path, "where": self._ownership.here()}
-        self._channel.send_event("checkpoint_began", {**fields, "step": self._progress.steps.count, **facts})
+        fields: Message = {
+            "id": operation.id,
+            "op": op,
+            "api": api,
+            "path": path,
+            "where": self._ownership.here(),
+        }
+        if op == "save" and get_ident() != self._progress.steps.thread:
+            fields |= {"step": self._step_of_series(path), "background": True}
+        self._channel.send_event("checkpoint_began", {"step": self._progress.steps.count, **fields, **facts})
         if op == "save" and path:
             self._remember(path, operation.id, facts)
         elif path:
             self._remember_pattern(path)
         return operation
+
+    def _step_of_series(self, path: str) -> int:
+        steps, series = self._progress.steps, self._series
+        follows = (
+            series.thread == get_ident() and monotonic() - steps.times.background_save_ended < SERIES_GAP
+        )
+        if not follows or pattern_of(path) in series.patterns:
+            series = self._series = _Series(get_ident(), steps.count, set())
+        series.patterns.add(pattern_of(path))
+        return series.step
 
     def _remember(self, path: str, id: int, facts: Message) -> None:
         self._saved.pop(path, None)
@@ -223,11 +252,24 @@ class Checkpoints:
             "inode": inode_of(operation.path),
             "error": f"{type(error).__name__}: {str(error)[:300]}" if error else "",
         }
+        if operation.op == "save" and get_ident() != self._progress.steps.thread:
+            self._progress.steps.times.background_save_ended = monotonic()
         self._channel.send_event("checkpoint_ended", fields | (facts or {}))
+
+    @property
+    def expects_file(self) -> bool:
+        """Whether the script has something saved that it may be about to write out."""
+        return bool(self._buffers)
+
+    def copying(self, source: object) -> None:
+        """A copy of a saved file is a save too, which `opened` then sees."""
+        path = path_of(source)
+        if saved := self._saved.get(path):
+            self._buffers[get_ident()] = _Buffer(self._size(path) or 0, monotonic(), saved[1])
 
     def opened(self, target: object, flags: int) -> None:
         """Lightning, and many scripts, save into memory and then write the bytes to a file themselves."""
-        if not self._buffers or flags & os.O_APPEND or not flags & (os.O_WRONLY | os.O_RDWR):
+        if flags & os.O_APPEND or not flags & (os.O_WRONLY | os.O_RDWR):
             return
         path = path_of(target)
         if not path or path.endswith(_NOT_CHECKPOINTS) or "__pycache__" in path or path.startswith("/dev/"):
@@ -256,7 +298,6 @@ class Checkpoints:
             if path == old or path.startswith(old + os.sep):
                 self._end_by_hand(id)
                 if path == old and not on_one_device(old, new):  # it fails, and `shutil.move` then copies
-                    self._buffers[get_ident()] = _Buffer(self._size(old) or 0, monotonic(), facts)
                     continue
                 moved = new + path[len(old) :]
                 self._saved.pop(path, None)

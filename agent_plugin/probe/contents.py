@@ -27,7 +27,7 @@ def _holds(item: object, depth: int) -> set[str]:
         if dict.__contains__(table, "param_groups"):
             return {"optimizer"}
         for key, value in islice(dict.items(table), BREADTH):
-            names_a_parameter = type(key) is str and ("." in key or key in _PARAMETER_NAMES)
+            names_a_parameter = type(key) is str and key.rpartition(".")[2].startswith(_PARAMETER_NAMES)
             if names_a_parameter and issubclass(type(value), torch.Tensor):
                 return {"weights"}
         if "_metadata" in _attributes(table):  # any state_dict has it

@@ -6,8 +6,9 @@ import faulthandler
 import os
 import signal
 import sys
+from _thread import get_native_id
 from collections.abc import Callable
-from os import readlink
+from os import listdir, readlink
 from time import sleep
 from typing import Any
 
@@ -18,17 +19,19 @@ from .wrapping import like_builtin, observe
 HOLD = 6.0  # seconds at most; the monitor ends the process as soon as it has a snapshot
 _OTHER_FATAL = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 _SIGACTION_SIZE = 256  # bytes; more than the struct has on any platform
-_GET_THREAD_NAME = 16  # for prctl
 _enable, _disable, _is_enabled = faulthandler.enable, faulthandler.disable, faulthandler.is_enabled
 _libc = ctypes.PyDLL(None)  # its calls keep the GIL
+_gloo_threads: set[int] = set()  # those that began while a group was created; older versions do not name them
+
+
+def _threads() -> set[int]:
+    return set(map(int, listdir("/proc/self/task")))
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _on_abort(number: int) -> None:
     """Holds one of gloo's own threads, without which no collective completes. Any other ends at once."""
-    name = ctypes.create_string_buffer(16)
-    _libc.prctl(_GET_THREAD_NAME, name)
-    if b"gloo" in name.value:
+    if get_native_id() in _gloo_threads:
         sleep(HOLD)
     _libc["raise"](number)
 
@@ -75,7 +78,7 @@ class CrashReport:
     def disarm(self) -> None:
         """Leaves faulthandler as the script has set it."""
         if file := self._file:
-            self.hold_gloo_aborts(False)
+            self._hold_gloo_aborts(False)
             self._file = None
             if self._wanted:
                 self._wanted()
@@ -83,7 +86,13 @@ class CrashReport:
                 _enable(Descriptor.appending(os.devnull).number)
             file.close()
 
-    def hold_gloo_aborts(self, hold: bool) -> None:
+    def creating_group(self, only_gloo: bool) -> Callable[[], None]:
+        """Is called before a process group is created, and its result afterwards."""
+        self._hold_gloo_aborts(only_gloo)
+        before = _threads()
+        return lambda: _gloo_threads.update(_threads() - before)
+
+    def _hold_gloo_aborts(self, hold: bool) -> None:
         """gloo aborts on a message of the wrong size, which would take the Flight Recorder with it."""
         if hold == self._holding or not (file := self._file) or not hasattr(_libc, "sysv_signal"):
             return
@@ -124,7 +133,7 @@ class CrashReport:
     def _note_handler(self, number: object = 0, *_: object) -> None:
         """Makes way for a script that is about to handle aborts itself."""
         if number == signal.SIGABRT:
-            self.hold_gloo_aborts(False)
+            self._hold_gloo_aborts(False)
 
     def _tell_stderr(self) -> None:
         with contextlib.suppress(OSError):

@@ -52,7 +52,7 @@ PATCHES = (
     Patch(
         "audit",
         "Adds an audit hook",
-        "Uncaught exceptions, signals to itself; renamed, deleted and hand-written checkpoints",
+        "Uncaught exceptions, signals to itself; renamed, copied, deleted and hand-written checkpoints",
         {"rank": lambda probe, _: sys.addaudithook(probe.audit_hook())},
     ),
     Patch(
@@ -111,10 +111,11 @@ PATCHES = (
     ),
     Patch(
         "steps",
-        "Registers a global optimizer hook, and wraps `GradScaler.step`",
+        "Registers a global optimizer hook, and wraps `GradScaler.step` and DCP's `_init_optim_state`",
         "Steps, and those that were skipped",
         {
             "torch.optim.optimizer": lambda probe, module: probe.progress.steps.watch_optimizers(module),
+            torch_compat.DCP_STATE_DICT: lambda probe, module: probe.progress.steps.watch_dummy_steps(module),
             "torch.amp.grad_scaler": lambda probe, module: probe.progress.steps.watch_grad_scaler(module),
         },
     ),

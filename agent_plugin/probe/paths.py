@@ -17,6 +17,10 @@ _NUMBER = re.compile(r"\d+")
 def path_of(target: object) -> str:
     """The absolute path of a name or an open file. Empty if it has none."""
     name = target if isinstance(target, str | bytes | os.PathLike) else getattr(target, "name", None)
+    if isinstance(name, int):  # as after `os.fdopen`
+        with contextlib.suppress(OSError):
+            linked = readlink(f"/proc/self/fd/{name}")
+            name = linked if linked.startswith(os.sep) else None
     if not isinstance(name, str | bytes | os.PathLike):
         return ""
     path = os.fsdecode(name)

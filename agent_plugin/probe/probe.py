@@ -29,7 +29,16 @@ from .wrapping import observe
 
 MEND_EVERY = 1.0  # seconds between checks that the probe's files are still there
 _AUDITED = frozenset(
-    ("open", "os.rename", "os.remove", "shutil.rmtree", "os.kill", "os.killpg", "sys.excepthook")
+    (
+        "open",
+        "os.rename",
+        "os.remove",
+        "shutil.rmtree",
+        "shutil.copyfile",
+        "os.kill",
+        "os.killpg",
+        "sys.excepthook",
+    )
 )
 
 
@@ -142,7 +151,7 @@ class Probe:
             os.register_at_fork(before=before_fork)
 
     def hold_gloo_aborts(self) -> None:
-        self.progress.on_group = self.crash_report.hold_gloo_aborts
+        self.progress.on_group = self.crash_report.creating_group
 
     def watch_launcher(self) -> None:
         if self._watched:
@@ -225,7 +234,7 @@ class Probe:
         """The hook runs for every `id()` and import. As a bound method it would cost four times as much."""
 
         def hook(event: str, args: tuple[Any, ...]) -> None:
-            if event in _AUDITED and self.channel.open:
+            if event in _AUDITED and self.channel.open and (event != "open" or self.checkpoints.expects_file):
                 with self.channel.harmless(event):
                     self._audit(event, args)
 
@@ -236,6 +245,8 @@ class Probe:
             self.checkpoints.opened(args[0], args[2])
         elif event == "os.rename":
             self.checkpoints.renamed(args[0], args[1])
+        elif event == "shutil.copyfile":
+            self.checkpoints.copying(args[0])
         elif event in ("os.remove", "shutil.rmtree"):
             if args[1:] in ((), (None,), (-1,)):  # not relative to a descriptor, as inside rmtree
                 self.checkpoints.removed(args[0])

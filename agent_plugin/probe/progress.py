@@ -39,7 +39,8 @@ class Progress:
         self._sizes: dict[tuple[str, str, int], int] = {}
         self._countable = True
         self._only_gloo = True
-        self.on_group: Callable[[bool], None] | None = None  # is told whether all groups so far use gloo
+        # Is told whether all groups so far use gloo, and gives what to call once the new one exists.
+        self.on_group: Callable[[bool], Callable[[], None]] | None = None
         self.steps = Steps(channel)
         self.rank = 0
         self.forwards = 0
@@ -113,13 +114,15 @@ class Progress:
 
         observe(torch_compat.native().Reducer, "prepare_for_backward", preparing, self._channel)
 
-    def _until_done(self, call: Message) -> Finish:
+    def _until_done(self, call: Message, then: Callable[[], None] | None = None) -> Finish:
         self.calls += 1
 
         def finish(_: object, error: BaseException | None) -> None:
             if not error:
                 self.calls += 1
                 call["done"] = True
+                if then:
+                    then()
 
         return finish
 
@@ -139,8 +142,6 @@ class Progress:
 
         addresses = {"env": master_address(), "tcp": url.netloc}
         backend = str(arguments.get("backend") or "")
-        torch_compat.open_recorders(backend)
-        self.retired_groups = set(self.counters())
         self.transfers, self.transfer, self.left_at = {}, None, None
         self.group_calls.clear()
         self.rank = max(0, resolved("rank"))
@@ -153,6 +154,8 @@ class Progress:
             "where": self._ownership.here(),
         }
         self._on_init(init, f"file://{url.path}" if url.scheme == "file" else "")
+        torch_compat.open_recorders(backend)  # only now, since `_on_init` may give them their size
+        self.retired_groups = set(self.counters())
         self.init = init
         return self._until_done(init)
 
@@ -165,8 +168,7 @@ class Progress:
         backend = str(arguments["backend"])
         torch_compat.open_recorders(backend)
         self._only_gloo &= torch_compat.is_gloo(backend)
-        if self.on_group:
-            self.on_group(self._only_gloo)
+        created = self.on_group(self._only_gloo) if self.on_group else None
         call: Message = {
             "name": name,
             "members": members,
@@ -176,7 +178,7 @@ class Progress:
         }
         self.group_calls.append(call)
         self.group_call_count += 1
-        return self._until_done(call)
+        return self._until_done(call, created)
 
     def _note_destroy(self, arguments: dict[str, Any]) -> None:
         if arguments.get("group") in (None, sys.modules[torch_compat.C10D].GroupMember.WORLD):

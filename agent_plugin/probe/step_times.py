@@ -6,6 +6,7 @@ WINDOW = 50  # steps from which a step's usual length is judged
 LONG_SHARE = 0.1  # of the steps; pauses that come more often than this are part of training
 PAUSE_FACTOR = 1.5  # times a long step, plus PAUSE_MARGIN, before a gap counts as a pause
 PAUSE_MARGIN = 0.05  # seconds; less is the scheduler's doing
+ROUTINE_EVAL = 0.9  # of the steps; a model that is put into eval mode so often is part of training
 JUDGE_EVERY = 8  # steps
 
 
@@ -26,6 +27,8 @@ class StepTimes:
         self._gaps = 0
         self._saves_at_last_step = 0.0
         self._evaluated = False  # since the last step
+        self._with_eval: deque[bool] = deque(maxlen=WINDOW)  # the same for the recent gaps
+        self.background_save_ended = 0.0
 
     @property
     def training(self) -> float:
@@ -35,7 +38,7 @@ class StepTimes:
     @property
     def evaluating(self) -> bool:
         """Whether a model has been put into eval mode since the last step, which most steps do not do."""
-        return self._evaluated and bool(self._recent)
+        return self._evaluated and sum(self._with_eval) < ROUTINE_EVAL * len(self._with_eval)
 
     def note_evaluation(self) -> None:
         self._evaluated = True
@@ -51,14 +54,19 @@ class StepTimes:
     def add(self, now: float) -> None:
         """Takes the time at which a step has ended."""
         gap = max(0.0, now - self.last_step - (self.saves - self._saves_at_last_step))
+        evaluating = self.evaluating
         if not self.last_step:
             self.first_step = now
-        elif self.evaluating or gap > self._longest:
+        elif evaluating or gap > self._longest:
             self._estimated += min(gap, self._usual)
+            if not evaluating:  # a pause in which a save ends has been a wait for that
+                self.saves += max(0.0, min(gap - self._usual, self.background_save_ended - self.last_step))
         else:
             self._measured += gap
-        if self.last_step and not self._evaluated:
-            self._judge(gap)
+        if self.last_step:
+            self._with_eval.append(self._evaluated)
+            if not evaluating:
+                self._judge(gap)
         self.last_step, self._saves_at_last_step, self._evaluated = now, self.saves, False
 
     def _judge(self, gap: float) -> None:

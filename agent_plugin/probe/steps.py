@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from . import torch_compat
-from .channel import Channel
+from .channel import Channel, is_from_signal_handler
 from .shared_counts import Counts
 from .step_times import StepTimes
 from .wrapping import Finish, observe
@@ -29,6 +29,7 @@ class Steps:
         self._known: set[int] = set()  # ids of the optimizers that have stepped
         self._stepped: set[int] = set()  # those of the latest step
         self._updates = 0  # calls of any optimizer's `step` that changed weights
+        self._in_dummy_step = False
         self._skipping = False  # an optimizer was skipped, and that is not counted yet
         self._framework_step: int | None = None  # set while a framework's loop runs
         self._unconfirmed = 0  # optimizer steps since the framework's last
@@ -38,12 +39,26 @@ class Steps:
             try:
                 self._optimizer_stepped(stepped)
             except Exception as error:
+                if is_from_signal_handler(error):
+                    raise
                 self._channel.complain("optimizer steps", error)
 
         optimizer.register_optimizer_step_post_hook(torch_compat.outside_graphs(hook))
 
     def watch_grad_scaler(self, grad_scaler: ModuleType) -> None:
         observe(grad_scaler.GradScaler, "step", self._scaler_stepping, self._channel)
+
+    def watch_dummy_steps(self, state_dict: ModuleType) -> None:
+        """torch.distributed.checkpoint steps an optimizer with no learning rate, to create its state."""
+
+        def finish(*_: object) -> None:
+            self._in_dummy_step = False
+
+        def creating_state(*_: object, **__: object) -> Finish:
+            self._in_dummy_step = True
+            return finish
+
+        observe(state_dict, torch_compat.DUMMY_STEP, creating_state, self._channel)
 
     def watch_evaluation(self, module: ModuleType) -> None:
         original = module.Module.eval
@@ -55,8 +70,7 @@ class Steps:
             self.times.note_evaluation()
 
     def _optimizer_stepped(self, optimizer: Any) -> None:
-        is_new = id(optimizer) not in self._known
-        if is_new and torch_compat.is_dummy_step():
+        if self._in_dummy_step or torch_compat.is_inner_step(optimizer):
             return
         self._updates += 1
         self._note_optimizer(optimizer, skipped=torch_compat.fused_step_overflowed(optimizer))

@@ -15,6 +15,7 @@ C10D = "torch.distributed.distributed_c10d"
 DYNAMO = "torch._dynamo"
 DCP_SAVER = "torch.distributed.checkpoint.state_dict_saver"
 DCP_LOADER = "torch.distributed.checkpoint.state_dict_loader"
+DCP_STATE_DICT = "torch.distributed.checkpoint.state_dict"
 SPAWN = "torch.multiprocessing.spawn"
 SPAWN_ENTRY = "_wrap"  # (fn, i, ...): what every process of mp.spawn runs
 NEW_GROUP_HELPER = "_new_process_group_helper"  # every way of creating a group leads here, on every rank
@@ -26,7 +27,7 @@ RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")
 
 RECORDER_SIZE = "2000"  # entries; torch's own default from 2.13 on
 _SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
-_DUMMY_STEP = "_init_optim_state"  # of torch.distributed.checkpoint, which steps to create the state
+DUMMY_STEP = "_init_optim_state"  # in DCP_STATE_DICT
 
 _dumping = RLock()
 _guard_inductor = False
@@ -180,9 +181,14 @@ def trace_as(original: Callable[..., object], wrapper: Any) -> None:
     wrapper._torchdynamo_inline = original
 
 
-def is_dummy_step() -> bool:
-    """Whether the calling thread is in a step that torch itself takes, with no learning rate."""
-    return any(function == _DUMMY_STEP for _, _, function in walk(sys._getframe()))
+def is_inner_step(optimizer: object) -> bool:
+    """Whether the calling thread is in a `super().step()`, which runs the hooks a second time."""
+    if sum("step" in vars(kind) for kind in type(optimizer).__mro__) < 3:  # Optimizer has one itself
+        return False
+    hooked = (
+        name == "wrapper" and file.endswith("/optim/optimizer.py") for file, _, name in walk(sys._getframe())
+    )
+    return sum(hooked) > 1
 
 
 def step_in_state(optimizer: Any) -> int | None:

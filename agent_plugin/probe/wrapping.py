@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .channel import Channel
+from .channel import Channel, is_from_signal_handler
 
 # Is told how a call has ended: its result, and its exception if it raised one.
 Finish = Callable[[Any, BaseException | None], object]
@@ -29,6 +29,8 @@ def observed(function: Callable[..., Any], observer: Observer, channel: Channel,
         try:
             finish = observer(*args, **kwargs)
         except Exception as bug:
+            if is_from_signal_handler(bug):
+                raise
             finish = functools.partial(_complain, channel, what, bug.with_traceback(None))
         try:
             result = function(*args, **kwargs)

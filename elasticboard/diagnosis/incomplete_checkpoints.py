@@ -22,15 +22,17 @@ def last_good_fact(job: Job, round: int) -> str:
     return f"The last complete checkpoint is {good.path} (step {good.step:,})."
 
 
-def _was_read(scene: Scene, item: CheckpointSet, error: Error) -> bool:
+def _failed_on(scene: Scene, item: CheckpointSet, error: Error) -> bool:
+    """Whether a load of one of its files has failed, or the error names a file that is not there."""
     folder = item.files.own_folder
     if not folder and len(item.files.paths) < 2:
         return False  # one file that was cut short has a finding of its own
     if folder and f"{name_of(folder)}/" in f"{error.message.rstrip('.')}/":
         return True
-    return any(
-        load.path in item.files.paths or folder_of(load.path) == folder for load in scene.round.loads()
+    loads = (
+        load for load in scene.round.loads() if load.outcome == "failed" or error.type == "FileNotFoundError"
     )
+    return any(load.path in item.files.paths or folder_of(load.path) == folder for load in loads)
 
 
 def _how_it_ended(scene: Scene, item: CheckpointSet) -> str:
@@ -56,7 +58,7 @@ def resume_from_incomplete(scene: Scene, errors: Mapping[int, Error | None]) -> 
     where = user_frame(error.frames)
     earlier = _until(scene.job, scene.round.number - 1)
     known = next(
-        (item for item in earlier if item.status == "incomplete" and _was_read(scene, item, error)), None
+        (item for item in earlier if item.status == "incomplete" and _failed_on(scene, item, error)), None
     )
     seen = next(
         (item for item in scene.job.all(CheckpointInspected) if item.round == scene.round.number), None

@@ -20,6 +20,7 @@ class CheckpointBegan(Event, frozen=True):
     # that writes a whole checkpoint through other saves. Empty where that is not known.
     content: str = ""
     own_step: int | None = None  # what the saved dictionary has under a key such as `step`
+    background: bool = False  # another thread than the training one saves, so `step` may be too high
 
     def describe(self) -> str:
         return f"Rank {self.rank} began to {self.op} {self.path or 'an unnamed file'} ({self.api})"

@@ -12,7 +12,7 @@ from elasticboard.state.rounds import Round
 
 TRAINING_STATE = ("weights", "optimizer", "state", "folder")  # of `CheckpointBegan.content`
 _CHECKPOINT_NAME = re.compile(
-    r"ckpt|checkpoint|snapshot|last|latest|resume|weights|model|state(?!ment)", re.I
+    r"ckpt|checkpoint|(?<![a-z])(snapshot|last|latest|resume|weights|model|state)(?![a-z])", re.I
 )
 _OTHER_NAME = re.compile(
     r"(?<![a-z])(bad|nan|debug|dump|pred\w*|batch|samples?|logits|outputs?|features?|cache|stats|rng|random)"
@@ -22,7 +22,7 @@ _OTHER_NAME = re.compile(
 _DEBUG_NAME = re.compile(r"(?<![a-z])(bad|nan|debug)(?![a-z])", re.I)
 _SIDE_NAME = re.compile(r"rng|random", re.I)  # no checkpoint alone, but a part of one
 _TEMPORARY_NAME = re.compile(
-    r"[._-](tmp|temp|part|partial|incomplete)\d*(\.\w+)?$|(^|/)\.?(tmp|temp)[._-][^/]*$"
+    r"[._-](tmp\d*|temp|part|partial|incomplete)(\.\w+)?$|(^|/)\.?(tmp|temp)[._-][^/]*$"
 )
 _SHARD_NAME = re.compile(r"(?:rank|shard)[-_]?(\d{1,9})", re.I)
 
@@ -48,7 +48,7 @@ def is_named_like_a_checkpoint(path: str) -> bool:
 def _holds_state(save: Checkpoint, resumed_from: frozenset[str]) -> bool:
     """By what was saved, by the file's name, or because the job has resumed from the like."""
     name, content = name_of(save.path), save.began.content
-    if save.is_folder or pattern_of(save.path) in resumed_from:
+    if save.is_folder or (save.began.step and pattern_of(save.path) in resumed_from):
         return True
     if content in TRAINING_STATE:
         return not _DEBUG_NAME.search(name)
@@ -71,12 +71,47 @@ class Files:
 
     @cached_property
     def names_by_rank(self) -> dict[int, set[str]]:
-        """What each rank has written, without the numbers in the names."""
+        """What each rank has written: the names without their numbers, each with a count of its like."""
         names: dict[int, set[str]] = defaultdict(set)
+        seen: Counter[tuple[int, str]] = Counter()
         for save in self.saves:
-            if "best" not in name_of(save.path):  # it comes at no fixed step
-                names[save.rank].add(pattern_of(name_of(save.path)))
+            name = pattern_of(name_of(save.path))
+            if "best" not in name:  # it comes at no fixed step
+                seen[save.rank, name] += 1
+                names[save.rank].add(f"{name} {seen[save.rank, name]}")
         return dict(names)
+
+    @cached_property
+    def in_background(self) -> bool:
+        return any(save.began.background for save in self.saves)
+
+    @cached_property
+    def is_weights_only(self) -> bool:
+        """Whether it has a model's weights with neither an optimizer's state nor a step."""
+        contents = {save.began.content for save in self.saves} - {"other"}
+        stepless = all(save.began.own_step is None and not save.is_folder for save in self.saves)
+        return contents == {"weights"} and stepless
+
+    def without(self, lost: set[str]) -> "Files | None":
+        """What is left when these paths have been overwritten or deleted. None if that is not enough.
+
+        It is enough where the step was saved twice, as to `last.pt` and `step-40.pt`.
+        """
+        left = tuple(save for save in self.saves if save.path not in lost)
+        held = [save for save in left if save.began.content in TRAINING_STATE]
+
+        def is_spare(save: Checkpoint) -> bool:
+            if save.began.content == "other":
+                return bool(held) and not self.own_folder
+            return any(
+                other.rank == save.rank
+                and other.began.content in (save.began.content, "state")
+                and pattern_of(other.path) != pattern_of(save.path)
+                for other in held
+            )
+
+        enough = all(is_spare(save) for save in self.saves if save.path in lost)
+        return Files(self.counted, left, self.superseded) if enough else None
 
     @cached_property
     def paths(self) -> dict[str, Checkpoint]:
@@ -105,18 +140,20 @@ class Files:
         if whole := next((save for save in self.saves if save.is_folder), None):
             folders = {save.path for save in self.saves if save.is_folder}
             parent = folder_of(whole.path)
-            return parent if len(folders) > 1 and _is_numbered(parent) else whole.path
+            return parent if len(folders) > 1 and is_numbered(parent) else whole.path
         folders = {folder_of(path) for path in self.paths}
-        if len(folders) == 1 and _is_numbered(folder := folders.pop()):
+        if len(folders) == 1 and is_numbered(folder := folders.pop()):
             return folder
         return ""
 
     @cached_property
     def path(self) -> str:
-        """Its folder, or else the largest file of the first rank that has a part in it."""
+        """Its folder, or else a file that is not complete, or the largest file of its first rank."""
         if self.own_folder and (len(self.paths) > 1 or self.saves[0].is_folder):
             return self.own_folder
-        return max(self.paths.values(), key=lambda save: (-save.rank, save.size or 0)).path
+        return max(
+            self.paths.values(), key=lambda save: (save.outcome != "ok", -save.rank, save.size or 0)
+        ).path
 
     @cached_property
     def size(self) -> int | None:
@@ -141,7 +178,7 @@ class Files:
         return max(ends) if len(ends) == len(self.saves) else None
 
 
-def _is_numbered(folder: str) -> bool:
+def is_numbered(folder: str) -> bool:
     """Whether it is named like `checkpoint-60`, `step_60` or `60`."""
     return bool(
         re.search(r"(^|ckpt|checkpoint|step|epoch|iter[a-z]*)[-_=]?\d+(\.tmp)?$", name_of(folder), re.I)
@@ -182,7 +219,7 @@ def _in_turns(saves: list[Checkpoint]) -> list[list[Checkpoint]]:
     for save in saves:
         paths, folder = written[save.rank], folder_of(save.path)
         again = pattern_of(save.path) in map(pattern_of, paths)
-        next_folder = _is_numbered(folder) and not any(folder in (path, folder_of(path)) for path in paths)
+        next_folder = is_numbered(folder) and not any(folder in (path, folder_of(path)) for path in paths)
         if again or (paths and next_folder):
             turn_of[save.rank] += 1
             paths.clear()
@@ -193,7 +230,8 @@ def _in_turns(saves: list[Checkpoint]) -> list[list[Checkpoint]]:
 
 def _members(saves: list[Checkpoint], resumed_from: frozenset[str]) -> list[Checkpoint]:
     """The files with training state, and those beside them that a resume may need. A retry stands."""
-    latest = {(save.rank, save.path): save for save in saves}.values()
+    last_to = {(save.rank, save.began.path): save for save in saves}
+    latest = [save for save in saves if save.moved or last_to[save.rank, save.began.path] is save]
     folders = {
         save.path if save.is_folder else folder_of(save.path)
         for save in latest

@@ -6,13 +6,14 @@ from typing import Literal, NamedTuple
 
 from elasticboard.state.checkpoint_files import Files, folder_of, pattern_of
 from elasticboard.state.job import Job
-from elasticboard.state.resuming import files_of, state_loads
+from elasticboard.state.resuming import files_of, opening_loads, state_loads
 from elasticboard.state.round_time import round_time
 from elasticboard.state.rounds import Round
-from elasticboard.state.steps import current_step, job_step, step_offsets
+from elasticboard.state.steps import checkpoint_step, current_step, step_offsets
 
 # unfinished: it is being written, or was when the job was last heard of.
-Status = Literal["good", "unfinished", "incomplete", "overwritten", "deleted"]
+# weights only: complete, but the job's other checkpoints have an optimizer's state or a step as well.
+Status = Literal["good", "unfinished", "incomplete", "weights only", "overwritten", "deleted"]
 
 COMPARED = 2  # earlier checkpoints; a file that both have is expected again
 LOOKED_BACK = 8  # for those
@@ -61,7 +62,7 @@ def _has_gone_on(round: Round, rank: int, files: Files) -> bool:
     ended = round.exits.get(rank)
     finished = round.ending is not None and round.ending.reason == "finished"
     done = files.superseded or finished or (ended is not None and ended.code == 0)
-    return done or round.steps_of(rank) > files.counted
+    return done or (round.steps_of(rank) > files.counted and not files.in_background)
 
 
 def _awaits_rename(files: Files, earlier: list[Files]) -> bool:
@@ -86,8 +87,24 @@ def _lacks_files(round: Round, files: Files, earlier: list[Files], only_rank_0: 
     writers = {save.rank for save in files.saves}
     absent = set(range(round.world_size)) - writers if files.is_sharded and not only_rank_0 else set()
     whole = not files.unmoved or any(save.is_folder for save in files.saves)
-    unsure = writers - round.raised.keys() if files.own_folder and not whole else set()
+    unsure = (
+        writers - round.raised.keys() if files.own_folder and not whole and not files.in_background else set()
+    )
     return not all(_has_gone_on(round, rank, files) for rank in absent | unsure)
+
+
+def _was_resumed_from(job: Job, round: Round, files: Files) -> bool:
+    """Whether a later round has loaded it and trained on."""
+    later = (other for other in job.rounds if other.number > round.number and other.steps)
+    return any(
+        load.outcome == "ok" and load.path in files.paths for other in later for load in opening_loads(other)
+    )
+
+
+def _is_an_export(round: Round, files: Files, earlier: list[Files]) -> bool:
+    """Whether it has less than the job's real checkpoints. What a finished job ends with needs no more."""
+    final = round.ending is not None and round.ending.reason == "finished" and files.counted == round.steps
+    return files.is_weights_only and not final and not all(other.is_weights_only for other in earlier)
 
 
 def _progress(job: Job, round: Round, files: Files, earlier: list[Files]) -> Status:
@@ -97,23 +114,28 @@ def _progress(job: Job, round: Round, files: Files, earlier: list[Files]) -> Sta
     only_rank_0 = round.number in job.outlined or files.saves[0].began.time < job.whole_since
     in_place = files.outcomes == {"ok"} and not _awaits_rename(files, earlier)
     if in_place and not _lacks_files(round, files, earlier, only_rank_0):
+        return "weights only" if _is_an_export(round, files, earlier) else "good"
+    if in_place and _was_resumed_from(job, round, files):
         return "good"
     writers_left = all(save.rank in round.exits for save in files.saves)
     return "incomplete" if round is not job.round or job.end or writers_left else "unfinished"
 
 
-def _is_deleted(files: Files, removed: dict[str, _Order]) -> bool:
+def _deleted(files: Files, removed: dict[str, _Order]) -> set[str]:
+    """Those of its paths that have been deleted, alone or with a folder."""
+    gone = set()
     for path, save in files.paths.items() if removed else ():
-        while path:
-            if path in removed and removed[path] > save.placed:
-                return True
-            path = folder_of(path)
-    return False
+        above = path
+        while above and not (above in removed and removed[above] > save.placed):
+            above = folder_of(above)
+        if above:
+            gone.add(path)
+    return gone
 
 
 def _inherited(round: Round, saved: set[str]) -> Files | None:
     """What the round has resumed from, if this job has not saved it."""
-    loads = [load for load in state_loads(round) if load.path not in saved]
+    loads = [load for load in state_loads(round) if load.path and load.path not in saved]
     failed = bool(round.raised) or any(end.failed for end in round.exits.values())
     if not loads or len(loads) < len(state_loads(round)) or (failed and not round.steps):
         return None
@@ -143,14 +165,17 @@ def checkpoint_sets(job: Job) -> Iterator[CheckpointSet]:
                 if other.outcomes == {"ok"} and (other.superseded or its.steps > other.counted)
             ]
             status = _progress(job, round, files, earlier)
-            step = job_step(job, round, files.counted, files.saves[0].began.time)
+            step = checkpoint_step(job, round, files)
         else:
             status, step = "good", step_offsets(job)[round.number]
-        if status == "good" and not written_later.isdisjoint(files.paths):
-            status = "overwritten"
-        elif status == "good" and _is_deleted(files, removed):
-            status = "deleted"
-        yield CheckpointSet(round.number, step, status, files)
+        overwritten, left = written_later.intersection(files.paths), files
+        lost = overwritten | _deleted(files, removed)
+        if lost and status in ("good", "weights only"):
+            if rest := files.without(lost):
+                left = rest
+            else:
+                status = "overwritten" if overwritten else "deleted"
+        yield CheckpointSet(round.number, step, status, left)
         if files.saves[0].is_save:
             written_later.update(files.paths)
 

@@ -2,10 +2,13 @@
 
 from elasticboard.events import StepNumbered
 from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY
+from elasticboard.state.checkpoint_files import Files
 from elasticboard.state.checkpoints import Checkpoint
 from elasticboard.state.job import Job
 from elasticboard.state.resuming import files_of, opening_loads, state_loads
 from elasticboard.state.rounds import Round
+
+BACKGROUND_LAG = 100  # steps that may pass before a background thread begins its save
 
 _FileKey = str | tuple[int, int | None]
 
@@ -23,22 +26,38 @@ def _numbers(round: Round) -> list[StepNumbered]:
     return [told for _, told in sorted(round.numbered.items())]
 
 
+def _saved_step(loads: list[Checkpoint], saved_at: dict[_FileKey, int]) -> int:
+    return max((saved_at.get(key, 0) for load in loads for key in _keys(load)), default=0)
+
+
 def _starting_step(round: Round, saved_at: dict[_FileKey, int]) -> int:
     """From the best of four witnesses: a framework, this job's own save, the optimizer, a loaded number."""
     first = next(iter(_numbers(round)), None)
     if first and first.source != "optimizer" and not first.counted:
         return first.step
     by_optimizer = _offset(first) if first and first.source == "optimizer" else None
-    loads = (load for load in opening_loads(round) if load.outcome == "ok")
-    by_save = max((saved_at.get(key, 0) for load in loads for key in _keys(load)), default=0)
+    loads = [load for load in opening_loads(round) if load.outcome == "ok"]
+    whole = [load for load in loads if load.ended and load.ended.content in ("state", "optimizer")]
+    by_save = _saved_step(whole, saved_at) or _saved_step(loads, saved_at)  # `best.pt` may be read too
     if by_save or by_optimizer:
         return max(by_save, by_optimizer or 0)  # an optimizer does not count the steps that were skipped
     claimed = max((load.ended.own_step or 0 for load in state_loads(round) if load.ended), default=0)
-    if not claimed or by_optimizer is None:
-        return claimed
-    # Beside a fresh optimizer, the number may be that of pretrained weights. The script's saves tell.
-    goes_on = any(save.began.own_step == claimed + save.began.step for save in round.saves())
-    return claimed if goes_on else 0
+    if not claimed:
+        return 0
+    # The number may be that of pretrained weights. The script's own saves tell, or else a fresh optimizer.
+    told = {
+        save.began.own_step - save.began.step for save in round.saves() if save.began.own_step is not None
+    }
+    starts_anew = by_optimizer == 0 or not told.isdisjoint((0, -1))
+    return 0 if starts_anew and claimed not in told else claimed
+
+
+def _step_of(round: Round, offset: int, files: Files) -> int:
+    step = _numbered(round, offset, files.counted, files.saves[0].began.time)
+    if not files.in_background:
+        return step
+    own = (save.began.own_step for save in files.saves if save.began.own_step is not None)
+    return next((number for number in own if max(offset, step - BACKGROUND_LAG) <= number <= step), step)
 
 
 def _numbered(round: Round, offset: int, counted: int, time: float) -> int:
@@ -58,7 +77,7 @@ def step_offsets(job: Job) -> dict[int, int]:
     for round in job.rounds:
         offset = offsets[round.number] = _starting_step(round, saved_at)
         for files in files_of(job, round) if round is not job.round else ():
-            step = _numbered(round, offset, files.counted, files.saves[0].began.time)
+            step = _step_of(round, offset, files)
             for save in files.paths.values():
                 if save.outcome == "ok":
                     saved_at.update(dict.fromkeys(_keys(save), step))
@@ -69,6 +88,11 @@ def step_offsets(job: Job) -> dict[int, int]:
 def job_step(job: Job, round: Round, counted: int, time: float = float("inf")) -> int:
     """The job's step for a worker's own count in that round, at a time; by default the latest."""
     return _numbered(round, step_offsets(job)[round.number], counted, time)
+
+
+def checkpoint_step(job: Job, round: Round, files: Files) -> int:
+    """The job's step in a checkpoint that this round has saved."""
+    return _step_of(round, step_offsets(job)[round.number], files)
 
 
 def current_step(job: Job) -> int:

@@ -27,7 +27,8 @@ from elasticboard.views.scene import Scene
 ROWS = 50
 FILES = 24  # that are listed of one checkpoint
 _TONES: dict[Status, Tone] = {
-    "good": "good", "unfinished": "fault", "incomplete": "fault", "overwritten": "idle", "deleted": "idle",
+    "good": "good", "unfinished": "fault", "incomplete": "fault",
+    "weights only": "idle", "overwritten": "idle", "deleted": "idle",
 }  # fmt: skip
 
 

@@ -48,7 +48,8 @@ def test_one_ranks_shard_spoils_the_whole(outcome):
     story.pulse([0, 1], step=60).save("/step60_rank0.pt", 60)
     if outcome != "never begun":
         story.save("/step60_rank1.pt", 60, outcome, rank=1)
-    assert story.killed().rows == [("/step60_rank0.pt", 60, "incomplete"), ("/step40_rank0.pt", 40, "good")]
+    newest, older = story.killed().rows
+    assert (newest[1:], older) == ((60, "incomplete"), ("/step40_rank0.pt", 40, "good"))
     assert state.work_at_risk(story.job).steps == 20
 
 
@@ -100,6 +101,8 @@ def test_one_rank_may_rename_the_folder_of_all():
         ("bad_batch.pt", "other"),
         ("preds.pt", "other"),
         ("x.pt", "other"),
+        ("hidden_states.pt", "other"),
+        ("elastic_metrics.pt", "other"),
         ("nan_debug.pt", "state"),
         ("preds.pt", ""),
     ],
@@ -115,6 +118,53 @@ def test_whatever_a_script_resumes_from_is_its_checkpoint():
     assert story.good is None
     story.new_round(1).load("/term.pt", content="other").trains(5)
     assert (story.good, state.current_step(story.job)) == (("/term.pt", 30), 35)
+
+
+@pytest.mark.parametrize(("beside", "content"), [("/last.pt", "state"), ("/losses.pt", "other")])
+def test_a_numbered_file_stays_good_when_one_beside_it_is_overwritten(beside, content):
+    story = Saves(1).save("/step40.pt", 40, content="state").save(beside, 40, content=content)
+    story.save("/step60.pt", 60, content="state").save(beside, 60, "interrupted", content=content)
+    assert story.killed().rows == [(beside, 60, "incomplete"), ("/step40.pt", 40, "good")]
+
+
+def test_a_model_needs_the_optimizer_of_its_own_step():
+    story = Saves(1).save("/model40.pt", 40).save("/optimizer.pt", 40, content="optimizer")
+    assert story.save("/optimizer.pt", 60, "interrupted", content="optimizer").good is None
+
+
+def test_all_parts_of_a_split_model_are_needed():
+    story = Saves(1).save("/step-40/model_part0.pt", 40).save("/step-40/model_part1.pt", 40)
+    assert story.save("/step-60/model_part0.pt", 60).killed().good == ("/step-40", 40)
+
+
+def test_bare_weights_do_not_outrank_a_checkpoint_unless_the_job_ends_with_them():
+    story = Saves(1).save("/last.pt", 40, content="state").save("/best.pt", 60)
+    assert (story.rows[0][2], story.good) == ("weights only", ("/last.pt", 40))
+    assert story.ends("finished", "succeed").good == ("/best.pt", 60)
+
+
+def test_a_background_save_has_the_step_that_it_holds_and_is_not_done_by_the_next_step():
+    story = Saves(1).save("/40/model.pt", 44, background=True, own_step=40)
+    story.save("/40/optimizer.pt", 44, content="optimizer", background=True)
+    story.save("/60/model.pt", 63, background=True, own_step=60).pulse([0], step=66)
+    assert story.good == ("/40", 40)
+
+
+def test_training_on_from_a_checkpoint_proves_it_good():
+    story = Saves(1).folder(20).killed().new_round(1).load("/run/checkpoint-20/model.pt", "weights")
+    assert story.trains(10).good == ("/run/checkpoint-20", 20)
+
+
+def test_a_failure_after_a_checkpoint_has_loaded_is_not_blamed_on_it():
+    story = Saves(1).folder(20).killed().new_round(1).load("/run/checkpoint-20/model.pt", "weights")
+    assert story.raises([0], "OutOfMemoryError", "CUDA", at=12).ends().findings[0].kind == "out_of_memory"
+
+
+def test_the_step_of_pretrained_weights_gives_way_to_the_scripts_own():
+    story = (
+        Saves(1).load("/v1.ckpt", "weights", own_step=470_000).trains(20).save("/last.pt", 20, own_step=20)
+    )
+    assert state.current_step(story.job) == 20
 
 
 def test_a_deleted_checkpoint_is_not_good():
@@ -151,7 +201,12 @@ def test_a_new_job_goes_on_from_an_earlier_jobs_checkpoint(path, loaded, numbere
 
 
 @pytest.mark.parametrize(
-    ("path", "content"), [("/home/me/.cache/hub/model.safetensors", "weights"), ("/data/epoch3.pt", "other")]
+    ("path", "content"),
+    [
+        ("/home/me/.cache/hub/model.safetensors", "weights"),
+        ("/checkpoints/resnet50.pth", "weights"),
+        ("/data/epoch3.pt", "other"),
+    ],
 )
 def test_pretrained_weights_and_data_are_no_resume(path, content):
     assert Saves(1).load(path, content).trains().good is None

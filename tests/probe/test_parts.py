@@ -39,13 +39,22 @@ def trained(gaps, evaluates=lambda step: False):
         ([0.05] * 99, lambda step: False, 5),
         (([0.05] * 9 + [2.05] + [0.05] * 10) * 5, lambda step: False, 5.05),  # a rare pause
         (([0.05] * 2 + [0.25]) * 33, lambda step: step and step % 3 == 0, 5),  # a frequent evaluation
-        ([0.05] * 99, lambda step: True, 5),  # a teacher in eval mode
+        ([0.05] * 50 + [2.05] + [0.05] * 48, lambda step: True, 5),  # a teacher in eval mode, and a pause
         (([0.002] * 4 + [0.2]) * 100, lambda step: False, 20.8),  # five steps of a critic, then the generator
         ([0.05] * 100 + [0.5] * 400, lambda step: False, 205),  # the steps themselves get slower
     ],
 )
 def test_training_is_told_from_the_rest(gaps, evaluates, seconds):
     assert trained(gaps, evaluates) == pytest.approx(seconds, rel=0.03)
+
+
+def test_a_pause_that_ends_with_a_background_save_is_a_wait_for_it():
+    times = StepTimes()
+    for step in range(1, 21):
+        times.add(step / 10)
+    times.background_save_ended = 4.0
+    times.add(4.1)
+    assert (times.training, times.saves) == pytest.approx((2.1, 2))
 
 
 @pytest.mark.parametrize(("paused", "share"), [(True, 1), (False, 0)])
@@ -94,7 +103,7 @@ def test_what_is_saved_is_told_by_its_keys_and_types():
     plain = OrderedDict(weights)
     found = [weights, {"m": plain}, [model], optimizer, {"m": weights, "o": [optimizer]}]
     assert list(map(contents.content, found)) == ["weights"] * 3 + ["optimizer", "state"]
-    others = [model.weight, {"images": model.weight, "step": 5}, [model.bias], 7]
+    others = [model.weight, {"cat.jpg": model.weight, "step": 5}, [model.bias], 7]
     assert set(map(contents.content, others)) == {"other"}
     assert [contents.step_in(item) for item in others] == [None, 5, None, None]
 

@@ -1,6 +1,7 @@
 """Which process is the rank, and what is known of it, under a real monitor."""
 
 import json
+import os
 import shutil
 import sys
 import textwrap
@@ -182,3 +183,49 @@ def test_the_step_and_the_checkpoints_of_one_script_with_every_habit(watched):
     good, step = state.last_good_checkpoint(job)
     assert (state.current_step(job), good.path, step) == (1300, str(watched.folder / "last.pt"), 1280)
     assert state.skipped_steps(job) == 30
+
+
+def test_a_resume_and_saves_by_less_usual_ways(watched):
+    name = script(
+        watched,
+        """
+        import io, os, shutil, tempfile, threading, torch
+        from torch.distributed.checkpoint.state_dict import get_state_dict
+
+        class Clipped(torch.optim.SGD):
+            def step(self, closure=None):
+                super().step(closure)
+
+        model = torch.nn.Linear(4, 1)
+        torch.optim.SGD(model.parameters())  # which hooks the parent's `step` too
+        optimizer = Clipped(model.parameters())
+        torch.save(1, "sample.pt")
+        for _ in range(300):
+            torch.load("sample.pt")
+        torch.save({"model": model.state_dict(), "step": 100}, earlier := io.BytesIO())
+        torch.load(io.BytesIO(earlier.getvalue()))
+
+        for step in range(101, 141):
+            optimizer.step()
+            get_state_dict(model, optimizer)  # with plain SGD, it takes a step of its own every time
+            if step == 110:
+                descriptor, path = tempfile.mkstemp(dir=".")
+                with os.fdopen(descriptor, "wb") as file:
+                    torch.save({"model": model.state_dict(), "step": step}, file)
+                os.replace(path, "renamed.pt")
+            if step == 120:
+                torch.save({"model": model.state_dict(), "step": step}, "/dev/shm/%d.pt" % os.getpid())
+                shutil.move("/dev/shm/%d.pt" % os.getpid(), "moved.pt")
+            if step == 135:
+                late = {"model": model.state_dict(), "step": 130}
+                thread = threading.Thread(target=torch.save, args=(late, "background.pt"))
+                thread.start()
+                thread.join()
+        """,
+    )
+    assert watched.run(name) == 0
+    found = [
+        (os.path.basename(item.path), item.step, item.status) for item in state.checkpoint_sets(watched.job)
+    ]
+    assert found == [("background.pt", 130, "good"), ("moved.pt", 120, "good"), ("renamed.pt", 110, "good")]
+    assert state.current_step(watched.job) == 140

@@ -5,5 +5,5 @@ import faulthandler
 import resource
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-faulthandler.enable(all_threads=False)
+faulthandler.enable()
 ctypes.string_at(0)
