@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -11,9 +12,8 @@ from elasticboard.state.checkpoints import Checkpoint
 from elasticboard.state.rounds import Round
 
 TRAINING_STATE = ("weights", "optimizer", "state", "folder")  # of `CheckpointBegan.content`
-_CHECKPOINT_NAME = re.compile(
-    r"ckpt|checkpoint|(?<![a-z])(snapshot|last|latest|resume|weights|model|state)(?![a-z])", re.I
-)
+_CHECKPOINT_NAME = re.compile(r"ckpt|checkpoint", re.I)
+_STATE_NAME = re.compile(r"(?<![a-z])(snapshot|last|latest|resume|weights|model|state)(?![a-z])", re.I)
 _OTHER_NAME = re.compile(
     r"(?<![a-z])(bad|nan|debug|dump|pred\w*|batch|samples?|logits|outputs?|features?|cache|stats|rng|random)"
     r"(?![a-z])",
@@ -41,20 +41,25 @@ def pattern_of(path: str) -> str:
     return re.sub(r"\d+", "#", path)
 
 
-def is_named_like_a_checkpoint(path: str) -> bool:
-    return bool(_CHECKPOINT_NAME.search(name_of(path))) and not _OTHER_NAME.search(name_of(path))
+class Habits(NamedTuple):
+    """How a job keeps its state. A script may resume from anything, such as a bare number."""
+
+    saves_models: bool  # it has saved or loaded a model or an optimizer
+    loads: frozenset[str]  # if it has not: the patterns of the paths that it loads when it starts
 
 
-def _holds_state(save: Checkpoint, resumed_from: frozenset[str]) -> bool:
+def _holds_state(save: Checkpoint, habits: Habits) -> bool:
     """By what was saved, by the file's name, or because the job has resumed from the like."""
     name, content = name_of(save.path), save.began.content
-    if save.is_folder or (save.began.step and pattern_of(save.path) in resumed_from):
+    if save.is_folder or (save.began.step and pattern_of(save.path) in habits.loads):
         return True
     if content in TRAINING_STATE:
         return not _DEBUG_NAME.search(name)
-    if not content:  # a log that does not tell
-        return not _OTHER_NAME.search(name)
-    return is_named_like_a_checkpoint(save.path)
+    if _OTHER_NAME.search(name):
+        return False
+    if not content or _CHECKPOINT_NAME.search(name):  # a log may not tell the content
+        return True
+    return not habits.saves_models and bool(_STATE_NAME.search(name))
 
 
 @dataclass(frozen=True)
@@ -228,25 +233,23 @@ def _in_turns(saves: list[Checkpoint]) -> list[list[Checkpoint]]:
     return list(turns.values())
 
 
-def _members(saves: list[Checkpoint], resumed_from: frozenset[str]) -> list[Checkpoint]:
+def _members(saves: list[Checkpoint], habits: Habits) -> list[Checkpoint]:
     """The files with training state, and those beside them that a resume may need. A retry stands."""
     last_to = {(save.rank, save.began.path): save for save in saves}
     latest = [save for save in saves if save.moved or last_to[save.rank, save.began.path] is save]
     folders = {
-        save.path if save.is_folder else folder_of(save.path)
-        for save in latest
-        if _holds_state(save, resumed_from)
+        save.path if save.is_folder else folder_of(save.path) for save in latest if _holds_state(save, habits)
     }
 
     def belongs(save: Checkpoint) -> bool:
         name = name_of(save.path)
         beside = folder_of(save.path) in folders and (_SIDE_NAME.search(name) or not _OTHER_NAME.search(name))
-        return bool(beside) or _holds_state(save, resumed_from)
+        return bool(beside) or _holds_state(save, habits)
 
     return [save for save in latest if belongs(save)] if folders else []
 
 
-def _group(round: Round, resumed_from: frozenset[str]) -> list[Files]:
+def _group(round: Round, habits: Habits) -> list[Files]:
     removed = {(event.step, event.path): event.order for event in round.removals.values()}
     by_step: dict[int, list[Checkpoint]] = defaultdict(list)
     for save in sorted(round.saves(), key=lambda save: save.began.order):
@@ -259,15 +262,15 @@ def _group(round: Round, resumed_from: frozenset[str]) -> list[Files]:
     for step, saves in sorted(by_step.items()):
         saves = _with_folder_moves(saves)
         turns = [saves] if step else _in_turns(saves)
-        groups = [members for turn in turns if (members := _members(turn, resumed_from))]
+        groups = [members for turn in turns if (members := _members(turn, habits))]
         found += [Files(step, tuple(members), members is not groups[-1]) for members in groups]
     return found
 
 
-def saved_files(round: Round, resumed_from: frozenset[str]) -> list[Files]:
-    """A round's checkpoints, oldest first. `resumed_from` has the patterns of paths that the job loads."""
+def saved_files(round: Round, habits: Habits) -> list[Files]:
+    """A round's checkpoints, oldest first."""
     memo = round.checkpoint_memo
-    if memo.get("resumed_from") != resumed_from:
-        memo["files"], memo["resumed_from"] = _group(round, resumed_from), resumed_from
+    if memo.get("habits") != habits:
+        memo["files"], memo["habits"] = _group(round, habits), habits
     files: list[Files] = memo["files"]
     return files

@@ -5,6 +5,7 @@ import re
 from elasticboard.state.checkpoint_files import (
     TRAINING_STATE,
     Files,
+    Habits,
     folder_of,
     is_numbered,
     name_of,
@@ -50,25 +51,21 @@ def _resumes(load: Checkpoint) -> bool:
     return named and not load.ended.content  # a log that does not tell
 
 
-def _patterns(round: Round) -> tuple[bool, frozenset[str]]:
-    """Whether the round has saved or loaded training state, and the patterns of the paths that it loaded."""
-    if "patterns" not in round.checkpoint_memo:
+def _habits(round: Round) -> Habits:
+    if "own habits" not in round.checkpoint_memo:
         loads = opening_loads(round)
-        saves_state = any(save.is_folder or save.began.content in TRAINING_STATE for save in round.saves())
-        loaded = frozenset(pattern_of(path) for path in {load.path for load in loads})
-        round.checkpoint_memo["patterns"] = saves_state or any(map(_holds_state, loads)), loaded
-    patterns: tuple[bool, frozenset[str]] = round.checkpoint_memo["patterns"]
-    return patterns
+        saves = any(save.is_folder or save.began.content in TRAINING_STATE for save in round.saves())
+        patterns = frozenset(map(pattern_of, {load.path for load in loads}))
+        round.checkpoint_memo["own habits"] = Habits(saves or any(map(_holds_state, loads)), patterns)
+    habits: Habits = round.checkpoint_memo["own habits"]
+    return habits
 
 
 def files_of(job: Job, round: Round) -> list[Files]:
-    """The checkpoints that a round has saved, oldest first.
-
-    A script may resume from anything, such as a bare number. If it never saves or loads a model or an
-    optimizer, what it loads at its start is therefore a checkpoint too.
-    """
-    if "loaded" not in job.memo:
-        found = [_patterns(round) for round in job.rounds]
-        has_state = any(state for state, _ in found)
-        job.memo["loaded"] = frozenset().union(*(loaded for _, loaded in found if not has_state))
-    return saved_files(round, job.memo["loaded"])
+    """The checkpoints that a round has saved, oldest first."""
+    if "habits" not in job.memo:
+        rounds = [_habits(each) for each in job.rounds]
+        saves_models = any(each.saves_models for each in rounds)
+        loads = frozenset().union(*(each.loads for each in rounds if not saves_models))
+        job.memo["habits"] = Habits(saves_models, loads)
+    return saved_files(round, job.memo["habits"])

@@ -101,7 +101,7 @@ def test_one_rank_may_rename_the_folder_of_all():
         ("bad_batch.pt", "other"),
         ("preds.pt", "other"),
         ("x.pt", "other"),
-        ("hidden_states.pt", "other"),
+        ("last_hidden_state.pt", "other"),
         ("elastic_metrics.pt", "other"),
         ("nan_debug.pt", "state"),
         ("preds.pt", ""),
