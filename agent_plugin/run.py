@@ -207,6 +207,7 @@ def _last_words(node: Node, exited: NodeExited) -> None:
     if node.agent:
         node.agent.membership.vitals.close()
     node.recorder.close()
+    node.monitor.close()
     node.reaper.close()
 
 

@@ -4,7 +4,6 @@ import contextlib
 import os
 import queue
 import signal
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from agent_plugin.monitor import evidence, messages, sources
 from agent_plugin.monitor.awake import AwakeClock
 from agent_plugin.monitor.pace import STALL_AFTER, Pace
 from agent_plugin.monitor.safety import harmless
+from agent_plugin.monitor.scratch import Scratch
 from agent_plugin.monitor.switchboard import Switchboard
 from agent_plugin.monitor.worker import Worker, time_spent
 from agent_plugin.probe import contract
@@ -38,12 +38,6 @@ MAX_TASKS = 20_000  # messages that wait for the desk
 _BOOT = str(Path(contract.__file__).with_name("boot"))
 
 
-def _scratch() -> str:
-    # A Unix socket's path has room for about 100 bytes.
-    parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) < 70 else "/tmp"
-    return os.path.realpath(tempfile.mkdtemp(prefix="elasticboard-", dir=parent))
-
-
 def _tells_of_an_end(message: messages.Message) -> bool:
     if isinstance(message, messages.Evidence):
         return message.reason != "request"
@@ -56,7 +50,6 @@ class NodeMonitor:
     def __init__(self, recorder: Recorder, admit: Callable[[messages.Hello], Worker] | None = None) -> None:
         """With `admit`, a foreign launcher starts the workers: any probe may call, and `seat` names it."""
         self._admit = admit
-        self.folder = _scratch()
         self.clock = AwakeClock()
         self._recorder = recorder
         self._workers: dict[str, Worker] = {}
@@ -66,8 +59,8 @@ class NodeMonitor:
         self._began = self._changed = self._kept = self._sampled = self.clock.now()
         self._stalled = self._unusual = self._trained = self._stopping = False
         self._switchboard = Switchboard(recorder, self.clock, self._find, self._deliver)
-        self._socket = f"{self.folder}/{contract.SOCKET}"
-        self._switchboard.listen(self._socket)
+        self._scratch = Scratch(self._switchboard.listen)
+        self.folder = self._scratch.path
         if unknown := contract.switched_off() - {"all", *(patch.name for patch in PATCHES)}:
             names = ", ".join(patch.name for patch in PATCHES)
             warn(f"{contract.OFF_VARIABLE} names no patch {min(unknown)!r}. There are: {names}.")
@@ -80,21 +73,10 @@ class NodeMonitor:
         watched = {contract.WATCH_VARIABLE: self.folder} if self._admit else {}
         return {"PYTHONPATH": path, contract.FOLDER_VARIABLE: self.folder} | watched
 
-    def _keep_folder(self) -> None:
-        """Makes the temporary folder again if it has been deleted. The probes then reopen their files."""
-        with self._pulsing:
-            if os.path.exists(self._socket) or self._closed.is_set():
-                return
-            os.makedirs(self.folder, mode=0o700, exist_ok=True)
-            if os.lstat(self.folder).st_uid != os.getuid():
-                raise PermissionError(f"{self.folder} has been deleted, and is now another user's")
-            self._switchboard.listen(self._socket)
-            warn(f"The temporary folder {self.folder} was deleted. It has been made again.")
-
     def expect(self, round: int, ranks: list[int]) -> list[dict[str, str]]:
         """Begin a round. Gives each worker's own environment."""
         with harmless(self._recorder, "keep the temporary folder"):
-            self._keep_folder()
+            self._scratch.restore()
         now = self.clock.now()
         workers = [Worker(f"{round}-{rank}", round, rank, Pace(now)) for rank in ranks]
         self._workers = {worker.token: worker for worker in workers}
@@ -191,6 +173,7 @@ class NodeMonitor:
 
     def close(self) -> None:
         self._closed.set()
+        self._scratch.release()
         self._switchboard.close()
 
     def _find(self, hello: messages.Hello) -> Worker | None:
@@ -244,13 +227,16 @@ class NodeMonitor:
         workers = [
             worker for worker in workers if worker.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
         ]
-        if reason != "stall":  # one that is on its way out has sent better evidence than can be had now
-            workers = [worker for worker in workers if worker.connection or not worker.probed]
+        workers = [worker for worker in workers if reason == "stall" or not worker.is_leaving]
         if not workers:
             return
         began = self.clock.now()
         answers = self._switchboard.ask(workers, ANSWER_PATIENCE)
-        pairs = list(zip(workers, answers, strict=True))
+        pairs = [
+            (worker, answer)
+            for worker, answer in zip(workers, answers, strict=True)
+            if answer or reason == "stall" or not worker.is_leaving  # it may have left while it was asked
+        ]
         # Together, equal evidence is stored once. A stack from outside can take seconds, so it goes alone.
         for batch in ([pair for pair in pairs if pair[1]], *([pair] for pair in pairs if not pair[1])):
             snapshots = []
@@ -327,7 +313,7 @@ class NodeMonitor:
     def _run_pulse(self) -> None:
         while not self._closed.wait(MEMORY_EVERY):
             with harmless(self._recorder, "keep the temporary folder"):
-                self._keep_folder()
+                self._scratch.restore()
             with harmless(self._recorder, "take the pulse"):
                 now = self.clock.now()
                 for worker in self._live():

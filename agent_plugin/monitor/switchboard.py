@@ -48,8 +48,7 @@ class Switchboard:
         self._asked: dict[int, Future[dict[str, Any]]] = {}
         self._selector = selectors.DefaultSelector()
         self._closed = False
-        self._thread = threading.Thread(target=self._run, name="elasticboard-probes", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._run, name="elasticboard-probes", daemon=True).start()
 
     def listen(self, path: str) -> None:
         listener = socket.socket(socket.AF_UNIX)
@@ -79,7 +78,6 @@ class Switchboard:
 
     def close(self) -> None:
         self._closed = True
-        self._thread.join(1)
 
     def _run(self) -> None:
         while not self._closed:

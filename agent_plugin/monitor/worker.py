@@ -89,6 +89,11 @@ class Worker:
         return bool(self.connection and (self.joining or self.pace.tick.step))
 
     @property
+    def is_leaving(self) -> bool:
+        """Whether its probe has ended, which has then sent better evidence than can be had from outside."""
+        return self.probed and not self.connection
+
+    @property
     def is_in_doubt(self) -> bool:
         """Whether the process may be a helper of the worker's, whose failure would not be the rank's."""
         has_peers = self.joining is not None and self.joining.world_size > 1

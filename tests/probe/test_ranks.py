@@ -8,6 +8,7 @@ import textwrap
 
 import pytest
 
+from agent_plugin.monitor.switchboard import Switchboard
 from elasticboard import events as ev
 from elasticboard import state
 from tests.probe.watched import Watched
@@ -229,3 +230,21 @@ def test_a_resume_and_saves_by_less_usual_ways(watched):
     ]
     assert found == [("background.pt", 130, "good"), ("moved.pt", 120, "good"), ("renamed.pt", 110, "good")]
     assert state.current_step(watched.job) == 140
+
+
+def test_a_rank_that_ends_while_it_is_asked_keeps_its_own_last_evidence(watched, monkeypatch):
+    name = script(
+        watched, "import os, time\nopen('started', 'w')\nwhile not os.path.exists('go'): time.sleep(0.01)"
+    )
+    process = watched.start(sys.executable, name)
+    wait_for(lambda: watched.job.round.pulses and (watched.folder / "started").exists(), "the script")
+
+    def too_late(_, workers, patience):
+        (watched.folder / "go").touch()
+        wait_for(lambda: workers[0].is_leaving, "the probe's end")
+        return [None]
+
+    monkeypatch.setattr(Switchboard, "ask", too_late)
+    watched.monitor.take_evidence("stop", 60)
+    watched.finish(process)
+    assert [item.reason for item in watched.job.all(ev.Snapshot) if item.reason != "stall"] == ["exit"]
