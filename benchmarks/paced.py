@@ -36,7 +36,7 @@ while not stop.item():
     step += 1
     times.append(time.monotonic())
     if step == 1:
-        probe = sys.modules.get("_elasticboard_probe.probe")
+        probe = sys.modules.get("_elasticboard_probe")
         (args.folder / f"probe-{rank}").write_text(str(probe.current.thread.native_id) if probe else "")
         (args.folder / f"rank-{rank}").write_text(f"{os.getpid()} {os.getppid()}")
     if args.pause_every and step % round(args.pause_every / args.sleep) == 0:

@@ -58,7 +58,7 @@ class Probe:
         self.crash_report: CrashReport = CrashReport(self.channel)
         off = contract.switched_off()
         self._patches = [patch for patch in PATCHES if patch.name not in off]
-        self._thread: HiddenThread | None = None
+        self.thread: HiddenThread | None = None
         self._has_thread = self._was_rank = self._script_told = False
         self._launched_world = ""
         self._spawn_index: int | None = None
@@ -140,12 +140,12 @@ class Probe:
 
     def start_thread(self) -> None:
         self._has_thread = True
-        self._thread = HiddenThread(self._run)
+        self.thread = HiddenThread(self._run)
 
     def mute_fork_warning(self) -> None:
         def before_fork() -> None:
             with self.channel.harmless("a fork"):
-                filter_fork_warning(self._thread is not None and self.channel.open)
+                filter_fork_warning(self.thread is not None and self.channel.open)
 
         if sys.version_info >= (3, 12):
             os.register_at_fork(before=before_fork)
@@ -178,7 +178,7 @@ class Probe:
         self.channel.send({"type": "joining", "placement": launchers.placement(), **call})
 
     def _after_fork(self) -> None:
-        self._spawn_index, self._script_told, self._thread = None, False, None
+        self._spawn_index, self._script_told, self.thread = None, False, None
         self.progress.steps.thread = get_ident()
         self.progress.steps.shared = Counts()
         with self.channel.harmless("a forked process"):
@@ -226,7 +226,7 @@ class Probe:
 
     def _send_snapshot(self, reason: str, request: int = 0) -> None:
         self._send_tick()
-        evidence = snapshot.take(self.progress, self._ownership, self._thread.ident if self._thread else 0)
+        evidence = snapshot.take(self.progress, self._ownership, self.thread.ident if self.thread else 0)
         self.channel.send({"type": "snapshot", "request": request, "reason": reason, "snapshot": evidence})
         self.channel.flush(patience=0.5)
 
@@ -263,8 +263,8 @@ class Probe:
                 self.endings.script_ended()
         # A daemon thread that is inside torch when the interpreter ends can abort the process.
         self.channel.wake()
-        if self._thread:
-            self._thread.join(2)
+        if self.thread:
+            self.thread.join(2)
         with self.channel.harmless("the exit"):
             self.channel.close()
             self.crash_report.disarm()

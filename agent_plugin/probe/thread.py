@@ -3,7 +3,7 @@
 import re
 import signal
 import sys
-from _thread import allocate_lock, start_new_thread
+from _thread import allocate_lock, get_native_id, start_new_thread
 from collections.abc import Callable
 from os import listdir
 
@@ -29,6 +29,7 @@ class HiddenThread:
     def __init__(self, run: Callable[[], None]) -> None:
         self._running = allocate_lock()
         self._running.acquire()
+        self.native_id = 0  # by which the benchmarks find its CPU time
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
         try:
             self.ident = start_new_thread(self._run, (run,))
@@ -36,6 +37,7 @@ class HiddenThread:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _run(self, run: Callable[[], None]) -> None:
+        self.native_id = get_native_id()
         try:
             run()
         finally:
