@@ -19,8 +19,8 @@ from pathlib import Path
 from benchmarks import replay
 from benchmarks.nodes import ELASTICBOARD, Node
 from elasticboard import events as ev
-from elasticboard.feed import Feed
 from elasticboard.log import open_log
+from elasticboard.reading.feed import Feed
 from elasticboard.scenarios import SCENARIOS
 from tests.alerts.inbox import Inbox
 

@@ -23,7 +23,7 @@ import psutil
 from benchmarks.answers import ANSWERS
 from benchmarks.nodes import TORCHRUN, Node, free_port
 from elasticboard.events import Finding, FindingRaised, Location
-from elasticboard.feed import Feed
+from elasticboard.reading.feed import Feed
 from elasticboard.scenarios import SCENARIOS
 
 ATTACH = (sys.executable, "-m", "elasticboard", "attach")

@@ -22,8 +22,8 @@ from benchmarks import truth
 from benchmarks.nodes import ELASTICBOARD, Node
 from benchmarks.truth import Case, Observed
 from elasticboard import events as ev
-from elasticboard.feed import Feed
 from elasticboard.log import LogError
+from elasticboard.reading.feed import Feed
 
 GIVE_UP = 120.0  # seconds; the longest healthy case takes about 50 on an idle machine
 POLL = 0.2  # seconds; more often than a node writes its pulse, so that none is missed

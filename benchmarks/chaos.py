@@ -25,8 +25,8 @@ from benchmarks import injected
 from benchmarks.chaos_audit import Deeds, audit, gpu_of
 from benchmarks.nodes import STEPPER, steps
 from elasticboard import events as ev
-from elasticboard.feed import CommandError
 from elasticboard.launcher import Cluster, Plan
+from elasticboard.reading.feed import CommandError
 from elasticboard.state import Job, excluded_nodes, incidents
 from tests.health.nvml import FakeGpus
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from benchmarks.answers import ANSWERS, Answer, false_alarm, verdict
 from elasticboard.events import Finding, FindingRaised, Record
-from elasticboard.feed import Moment
 from elasticboard.launcher import Cluster, scenario_plan
+from elasticboard.reading.feed import Moment
 
 GIVE_UP = 200.0  # seconds
 

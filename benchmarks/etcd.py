@@ -19,8 +19,8 @@ from benchmarks.etcd_server import Etcd
 from benchmarks.nodes import rendezvous_store
 from elasticboard import events as ev
 from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY
-from elasticboard.feed import Feed
 from elasticboard.log import Recorder, open_log
+from elasticboard.reading.feed import Feed
 
 PROCESSES = 4
 GIVE_UP = 60  # seconds

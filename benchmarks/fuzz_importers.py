@@ -16,8 +16,8 @@ SEPARATOR = b"\n--next-file--\n"
 def exercise(contents, folder: Path, drawn: bool = True) -> int:
     """The exit code of `diagnose` for these files. Any exception is a bug."""
     from elasticboard.events.codec import encode
-    from elasticboard.feed import Feed
     from elasticboard.log import LogError
+    from elasticboard.reading.feed import Feed
     from elasticboard.views.report import report
 
     shutil.rmtree(folder, ignore_errors=True)
@@ -55,7 +55,7 @@ def main():
     import atheris
 
     with atheris.instrument_imports(include=["elasticboard"]):
-        import elasticboard.feed  # noqa: F401
+        import elasticboard.reading.feed  # noqa: F401
     with tempfile.TemporaryDirectory() as scratch:
         (corpus := Path(scratch, "corpus")).mkdir()
         for index, seed in enumerate(seeds(sys.argv[1])):

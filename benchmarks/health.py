@@ -20,7 +20,7 @@ from benchmarks.nodes import ELASTICBOARD, Node
 from benchmarks.overhead import private
 from elasticboard import events as ev
 from elasticboard.events.codec import encode
-from elasticboard.feed import Feed
+from elasticboard.reading.feed import Feed
 from tests.health.machine import FakeMachine
 from tests.health.nvml import FakeGpus
 from tests.waiting import wait_for

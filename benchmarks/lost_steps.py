@@ -21,7 +21,7 @@ from pathlib import Path
 import elasticboard as eb
 from benchmarks.nodes import TORCHRUN, Node
 from elasticboard.events import JustInTimeSave
-from elasticboard.feed import Feed
+from elasticboard.reading.feed import Feed
 from elasticboard.state import RUNNING, just_in_time_saves
 
 SCRIPT = str(Path(__file__).with_name("resumable.py"))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from benchmarks import injected
 from benchmarks.nodes import ELASTICBOARD, STEPPER, Node, rendezvous_store, steps
-from elasticboard.feed import Feed
+from elasticboard.reading.feed import Feed
 from elasticboard.state import excluded_nodes
 from tests.health.nvml import FakeGpus
 from tests.waiting import wait_for

@@ -12,7 +12,7 @@ from benchmarks.answers import Answer, false_alarm, verdict
 from benchmarks.truth import Case, Observed
 from elasticboard import events as ev
 from elasticboard.events.codec import decode, encode
-from elasticboard.feed import Moment
+from elasticboard.reading.feed import Moment
 from elasticboard.state import Job
 
 RECORDINGS = Path(__file__).parents[1] / "tests/scenarios/recordings"

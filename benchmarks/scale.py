@@ -18,9 +18,9 @@ import psutil
 
 from benchmarks.overhead import private
 from benchmarks.simulated import RANKS, Simulation
-from elasticboard.feed import Feed, Moment
-from elasticboard.following import Follower
 from elasticboard.log import open_log
+from elasticboard.reading.feed import Feed, Moment
+from elasticboard.reading.following import Follower
 from elasticboard.views.board import CHARTS, VIEWS
 from elasticboard.views.catalog import Catalog
 from elasticboard.views.scene import Focus, Scene
@@ -176,7 +176,7 @@ def main() -> None:
     sizes = sorted({ranks for ranks, _ in HANGS})
     parser.add_argument("--ranks", type=int, nargs="+", choices=sizes, help="verdicts: only these sizes")
     args = parser.parse_args()
-    if args.against and not (args.against / "elasticboard/feed.py").is_file():
+    if args.against and not (args.against / "elasticboard/reading/feed.py").is_file():
         parser.error(f"{args.against} is no checkout of elasticboard")
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.folder if args.part == "month" and args.folder else Path(scratch)

@@ -5,7 +5,7 @@ import sys
 import time
 
 import elasticboard
-from elasticboard.feed import Feed
+from elasticboard.reading.feed import Feed
 
 
 def main() -> None:

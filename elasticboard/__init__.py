@@ -18,6 +18,8 @@ if TYPE_CHECKING:
         open,
     )
 
+__path__.append(f"{__path__[0]}/old_names")
+
 __all__ = [
     "CommandError",
     "Finding",

@@ -16,15 +16,15 @@ from agent_plugin.attach.discovery import LocalJob
 from agent_plugin.attach.monitor import AttachMonitor
 from agent_plugin.attach.recorder import RememberingRecorder
 from agent_plugin.attach.starting import once_started
-from agent_plugin.environment import recorded
-from agent_plugin.identity import launch_key, node_name
 from agent_plugin.observer.errors import CannotObserve
 from agent_plugin.observer.options import Options
+from agent_plugin.startup.environment import recorded
+from agent_plugin.startup.identity import launch_key, node_name
 from elasticboard.diagnosis.wording import STACKS_ONLY
 from elasticboard.events import NodeExited, NodeStarted
 from elasticboard.events.text import format_ranks
-from elasticboard.feed import Moment
 from elasticboard.log import open_log
+from elasticboard.reading.feed import Moment
 
 FIRST_VERDICT_AFTER = 3.0  # seconds of samples after which something is said, be it "nothing found"
 FIRST_SAMPLES = 6  # and at least so many samples, which a loaded host is slow to give

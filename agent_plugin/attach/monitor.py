@@ -19,7 +19,7 @@ from agent_plugin.observer.command import int_or
 from agent_plugin.observer.errors import CannotObserve
 from agent_plugin.observer.node import ObserverNode, round_to_join
 from agent_plugin.observer.placement import World, round_started
-from agent_plugin.reporter import Reporter
+from agent_plugin.reporting.reporter import Reporter
 from elasticboard import events as ev
 from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY
 from elasticboard.log import Recorder

@@ -6,8 +6,8 @@ import threading
 from msgspec.structs import replace
 
 from elasticboard.events import Event, Pulse, Record
-from elasticboard.feed import Moment
 from elasticboard.log import Log, Recorder
+from elasticboard.reading.feed import Moment
 from elasticboard.state import Job
 
 

@@ -9,7 +9,7 @@ from agent_plugin.doctor.options import Options
 from agent_plugin.doctor.protocol import LEADER, SILENCE, Beat, Hello, poll_interval
 from agent_plugin.doctor.reports import ClockOffset
 from agent_plugin.membership.records import Records
-from agent_plugin.stopwatch import Stopwatch
+from elasticboard.system.stopwatch import Stopwatch
 
 SPARES_CALL = 1.0  # seconds for which a full job still waits, for spares that were started with the rest
 POLLS_TO_BE_HEARD = 3  # after the last node has come, before those that are not heard are left out

@@ -26,8 +26,8 @@ from agent_plugin.doctor.reports import Backend, Reports, Survey, Timing
 from agent_plugin.doctor.result import Problem
 from agent_plugin.doctor.venue import Venue
 from agent_plugin.membership.records import Records
-from agent_plugin.stopwatch import Stopwatch
 from elasticboard.log import new_job_id
+from elasticboard.system.stopwatch import Stopwatch
 
 T = TypeVar("T")
 

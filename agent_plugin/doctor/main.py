@@ -15,7 +15,7 @@ from agent_plugin.doctor.tasks import Tasks
 from agent_plugin.doctor.venue import CutOff, Venue, open_venue, private_venue
 from agent_plugin.doctor.workers import Workers
 from elasticboard.events.text import format_duration, plural
-from elasticboard.stderr import warn
+from elasticboard.system.stderr import warn
 
 
 def _attend(

@@ -30,7 +30,7 @@ from agent_plugin.doctor.tasks import Tasks
 from agent_plugin.doctor.venue import CutOff, Venue
 from agent_plugin.membership.interruptible import call_interruptibly
 from agent_plugin.membership.records import STORE_ERRORS, Records
-from agent_plugin.stopwatch import Stopwatch
+from elasticboard.system.stopwatch import Stopwatch
 
 PARTING = 10.0  # seconds for which the store's host waits for the others to read the result
 RUN_AGAIN = "Look at the other nodes' output, and run the doctor again."

@@ -9,11 +9,11 @@ from torch.distributed import run as torchrun
 from torch.distributed.argparse_util import env
 from torch.distributed.elastic.rendezvous import RendezvousParameters
 
-from agent_plugin import run
+from agent_plugin.compat.torch_compat import parse_rendezvous_config
 from agent_plugin.doctor.reports import Flags
-from agent_plugin.flags import positive_seconds
 from agent_plugin.membership.connect import store_address
-from agent_plugin.torch_compat import parse_rendezvous_config
+from agent_plugin.startup import run
+from agent_plugin.startup.flags import positive_seconds
 from elasticboard.log import Log, open_log
 
 WAIT = 60  # seconds for the nodes to come, unless the flags say otherwise

@@ -9,12 +9,12 @@ from urllib.parse import quote
 from torch.distributed import HashStore, Store, TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError, RendezvousParameters
 
+from agent_plugin.compat.torch_compat import is_this_machine
 from agent_plugin.doctor import network
 from agent_plugin.doctor.background import in_background
 from agent_plugin.doctor.result import Problem, Severity
 from agent_plugin.membership.connect import is_loopback, store_address, why_unreachable
 from agent_plugin.membership.records import STORE_ERRORS, Records
-from agent_plugin.torch_compat import is_this_machine
 from elasticboard.events.text import format_duration
 
 ANSWER_WITHIN = 15.0  # seconds for a store to greet a new client

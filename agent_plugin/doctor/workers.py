@@ -13,8 +13,8 @@ import msgspec
 from msgspec import Struct
 
 from agent_plugin.doctor.reports import Backend, Cuda
-from agent_plugin.stopwatch import Stopwatch
-from elasticboard.reaper import Reaper
+from elasticboard.system.reaper import Reaper
+from elasticboard.system.stopwatch import Stopwatch
 
 START_WITHIN = 120.0  # seconds; importing torch from a cold network file system can take a minute
 TRIAL_WITHIN = 60.0  # seconds; NCCL takes many to connect two nodes of eight GPUs

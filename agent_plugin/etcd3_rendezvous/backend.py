@@ -10,9 +10,9 @@ from typing import Any
 from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousParameters, RendezvousStateError
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import RendezvousBackend, create_handler
 
+from agent_plugin.compat.torch_compat import expire_by_own_clock, summarize_state
 from agent_plugin.etcd3_rendezvous.keyspace import Keyspace, as_rendezvous_error
 from agent_plugin.etcd3_rendezvous.store import Etcd3Store
-from agent_plugin.torch_compat import expire_by_own_clock, summarize_state
 from elasticboard.etcd import Client, EtcdError, parse_address
 
 DEFAULTS = {"connect_timeout": 3, "read_timeout": 60, "ttl": 600}  # seconds

@@ -4,8 +4,8 @@ from agent_plugin.fallback.log_reader import LogReader
 from agent_plugin.fallback.outages import Outages
 from agent_plugin.fallback.peers import Peers
 from elasticboard.events import Record
-from elasticboard.feed import Moment
 from elasticboard.log import Recorder
+from elasticboard.reading.feed import Moment
 from elasticboard.state import Job
 
 PATIENCE = 0.4  # seconds; a read that storage holds up for longer is not waited for

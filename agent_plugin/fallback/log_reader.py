@@ -4,9 +4,9 @@ import threading
 import time
 
 from agent_plugin.monitor.safety import harmless
-from elasticboard.following import Follower
 from elasticboard.log import LogError, Recorder
 from elasticboard.log.failure import CallTracker, Failure
+from elasticboard.reading.following import Follower
 from elasticboard.state import Job
 
 STEP = 0.1  # seconds between checks that a read is getting on

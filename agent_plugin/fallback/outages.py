@@ -6,7 +6,7 @@ import time
 from elasticboard import events as ev
 from elasticboard.log import Recorder
 from elasticboard.log.failure import Failure
-from elasticboard.stderr import warn
+from elasticboard.system.stderr import warn
 
 FAILED_AFTER = 1.2  # seconds; below the 2 s of the quickest verdict, which is to mention it
 RESTORED_AFTER = 3.0  # seconds without a failure; by then the other nodes have written their backlog too

@@ -21,7 +21,7 @@ from agent_plugin.health.node_gpus import NodeGpus
 from agent_plugin.health.notices import NoticeBook
 from agent_plugin.health.ports import find_ports
 from elasticboard import events as ev
-from elasticboard.stderr import warn
+from elasticboard.system.stderr import warn
 
 OFF_VARIABLE = "ELASTICBOARD_HEALTH_OFF"  # the user's: any of PARTS, or `all`
 PARTS = ("gpus", "ports", "host")

@@ -18,8 +18,8 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
+from agent_plugin.compat.torch_compat import DynamicSteps, RendezvousView, ViewTest
 from agent_plugin.membership.records import Records
-from agent_plugin.torch_compat import DynamicSteps, RendezvousView, ViewTest
 from elasticboard.events import RendezvousWaiting
 
 STORE_TIMEOUT = timedelta(seconds=60)

@@ -16,10 +16,10 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import DEFAULT_PORT
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
+from agent_plugin.compat.torch_compat import is_this_machine
 from agent_plugin.membership.backends import Backend, Dynamic, Static
 from agent_plugin.membership.interruptible import call_interruptibly
 from agent_plugin.membership.records import STORE_ERRORS
-from agent_plugin.torch_compat import is_this_machine
 from elasticboard.etcd import parse_address
 
 RECHECK_EVERY = 10  # checks of `call_interruptibly`, which is a second

@@ -19,7 +19,6 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.elastic.utils.distributed import get_free_port
 
 from agent_plugin.fallback.relay import Relay
-from agent_plugin.identity import JobIdentity
 from agent_plugin.membership import roster
 from agent_plugin.membership.backends import Assignment
 from agent_plugin.membership.connect import (
@@ -43,10 +42,11 @@ from agent_plugin.membership.standing import Standing
 from agent_plugin.membership.timing import Timing, tune
 from agent_plugin.membership.vitals import Vitals
 from agent_plugin.membership.wait_reporter import PRINT_AFTER, WaitReporter
-from agent_plugin.stopwatch import Stopwatch
+from agent_plugin.startup.identity import JobIdentity
 from elasticboard.events import JobEnded, RendezvousWaiting
 from elasticboard.events.text import format_duration
 from elasticboard.log import Recorder
+from elasticboard.system.stopwatch import Stopwatch
 
 LINGER = 4.0  # seconds that the store's host stays, at most, for the others to learn how the job ended
 _CLOSING = "closing"

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torch.distributed.elastic.rendezvous import RendezvousError
 
-from agent_plugin.stopwatch import Stopwatch
+from elasticboard.system.stopwatch import Stopwatch
 
 T = TypeVar("T")
 

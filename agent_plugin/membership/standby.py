@@ -3,12 +3,12 @@
 import time
 from collections.abc import Collection
 
+from agent_plugin.compat.torch_compat import RendezvousView
 from agent_plugin.membership.backends import Backend
 from agent_plugin.membership.decision import Decision
 from agent_plugin.membership.records import Records
 from agent_plugin.membership.timing import Timing
-from agent_plugin.stopwatch import Stopwatch
-from agent_plugin.torch_compat import RendezvousView
+from elasticboard.system.stopwatch import Stopwatch
 
 MEMBERS_FIRST = 2.0  # seconds in which the last round's members may take their places again
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 
 from agent_plugin.membership import responder
 from agent_plugin.membership.timing import Timing
-from elasticboard.stderr import warn
+from elasticboard.system.stderr import warn
 
 Address = tuple[str, int]
 

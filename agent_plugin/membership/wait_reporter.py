@@ -1,9 +1,9 @@
 """Says whom a node is waiting for: in the log at once, and on stderr when it takes a while."""
 
-from agent_plugin.stopwatch import Stopwatch
 from elasticboard.events import RendezvousWaiting
 from elasticboard.log import Recorder
-from elasticboard.stderr import warn
+from elasticboard.system.stderr import warn
+from elasticboard.system.stopwatch import Stopwatch
 
 PRINT_AFTER = 3.0  # seconds
 

@@ -29,7 +29,7 @@ from agent_plugin.probe.patches import PATCHES
 from agent_plugin.probe.requests import Request
 from elasticboard import events as ev
 from elasticboard.log import Recorder
-from elasticboard.stderr import warn
+from elasticboard.system.stderr import warn
 
 LOOK_EVERY = 0.1  # seconds between looks for stalls and aborts
 CALM_LOOK_EVERY = 0.4  # the same while all ranks train; waking up is most of what a look costs

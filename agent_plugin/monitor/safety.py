@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 
 from elasticboard.log import Recorder
-from elasticboard.stderr import warn
+from elasticboard.system.stderr import warn
 
 _told: set[str] = set()
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 
 from agent_plugin.probe import contract
-from elasticboard.stderr import warn
+from elasticboard.system.stderr import warn
 
 LONGEST_PARENT = 70  # bytes; a Unix socket's path has room for about 100
 

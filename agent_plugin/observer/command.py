@@ -5,7 +5,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from agent_plugin.identity import launch_key
+from agent_plugin.startup.identity import launch_key
 
 _LAUNCHERS = ("torch.distributed.", "accelerate.", "deepspeed.")
 

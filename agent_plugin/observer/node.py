@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import TypeVar
 
-from agent_plugin.identity import launch_key
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.observer.command import global_address
 from agent_plugin.observer.placement import World
-from agent_plugin.reporter import Reporter
+from agent_plugin.reporting.reporter import Reporter
+from agent_plugin.startup.identity import launch_key
 from elasticboard import events as ev
-from elasticboard.feed import Moment
-from elasticboard.inbox import Inbox
 from elasticboard.log import LogError, Recorder, new_job_id
+from elasticboard.log.inbox import Inbox
+from elasticboard.reading.feed import Moment
 from elasticboard.state import Round, refusal, result_of
 
 T = TypeVar("T")

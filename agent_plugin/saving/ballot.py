@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from agent_plugin.membership import Session
 from agent_plugin.saving.votes import Vote
-from agent_plugin.stopwatch import Stopwatch
+from elasticboard.system.stopwatch import Stopwatch
 
 LATE = 3.0  # seconds beyond a stage's own time, after which the others vote for a silent node
 

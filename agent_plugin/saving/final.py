@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from agent_plugin.membership import Decision
 from agent_plugin.membership.records import STORE_ERRORS
-from agent_plugin.reporter import Reporter
+from agent_plugin.reporting.reporter import Reporter
 from agent_plugin.saving.attempt import Result
 from agent_plugin.saving.ballot import LATE
 from agent_plugin.saving.series import Occasion, Series
 from agent_plugin.saving.votes import Vote
-from agent_plugin.stopwatch import Stopwatch
 from elasticboard.state import just_in_time_saves
+from elasticboard.system.stopwatch import Stopwatch
 
 LOG_POLL = 0.2  # seconds
 

@@ -14,7 +14,7 @@ from agent_plugin.probe.requests import LastSave
 from agent_plugin.probe.saving import journal, numbering
 from agent_plugin.saving.votes import Vote
 from elasticboard.diagnosis import is_effect
-from elasticboard.stderr import warn
+from elasticboard.system.stderr import warn
 
 _CALLS = ("call", "rescue")
 _Call = tuple[Worker, SaveStage, str]  # with its token

@@ -10,7 +10,7 @@ from agent_plugin.membership.interruptible import try_within
 from agent_plugin.membership.records import STORE_ERRORS
 from agent_plugin.monitor import NodeMonitor
 from agent_plugin.monitor.safety import harmless
-from agent_plugin.reporter import Reporter
+from agent_plugin.reporting.reporter import Reporter
 from agent_plugin.saving.attempt import UNNUMBERED
 from agent_plugin.saving.ballot import LATE, Abandoned, Ballot
 from agent_plugin.saving.final import FinalSave
@@ -18,11 +18,11 @@ from agent_plugin.saving.ranks import Ranks
 from agent_plugin.saving.requested import Requests
 from agent_plugin.saving.series import FILES_PATIENCE, Occasion, SaveSettings, Series
 from agent_plugin.saving.votes import Vote, of_all
-from agent_plugin.stopwatch import Stopwatch
-from agent_plugin.workers import SAVE_GRACE
+from agent_plugin.supervision.workers import SAVE_GRACE
 from elasticboard.events import SaveRegistered
 from elasticboard.log import Recorder
-from elasticboard.stderr import warn
+from elasticboard.system.stderr import warn
+from elasticboard.system.stopwatch import Stopwatch
 
 SPREAD = 0.3  # seconds for the cause to show, before a worker's mere symptom ends the round
 END_PATIENCE = 0.5  # seconds for the probes to give SIGTERM back

@@ -14,7 +14,7 @@ from agent_plugin.saving.ballot import Ballot
 from agent_plugin.saving.ranks import Ranks
 from elasticboard.events import JustInTimeSave, SaveReason
 from elasticboard.log import Recorder
-from elasticboard.stderr import warn
+from elasticboard.system.stderr import warn
 
 FILES_PATIENCE = 10.0  # seconds for keeping or undoing a save's files; the mount may be hung
 EARLIER_KEY = "save/earlier"

@@ -6,19 +6,19 @@ import socket
 import sys
 from typing import NoReturn
 
-from agent_plugin.environment import recorded
-from agent_plugin.identity import launch_key, node_name, scheduled_name
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.observer.command import int_or, read_launch
 from agent_plugin.observer.errors import CannotObserve
 from agent_plugin.observer.options import Options
+from agent_plugin.startup.environment import recorded
+from agent_plugin.startup.identity import launch_key, node_name, scheduled_name
 from agent_plugin.watch import srun
 from agent_plugin.watch.relay import Relay, exit_like
 from agent_plugin.watch.watcher import Watcher
 from elasticboard.events import NodeStarted
 from elasticboard.log import Recorder, open_log
-from elasticboard.reaper import Reaper
-from elasticboard.stderr import warn
+from elasticboard.system.reaper import Reaper
+from elasticboard.system.stderr import warn
 
 
 def _check(program: str) -> None:

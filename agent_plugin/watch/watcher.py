@@ -11,7 +11,6 @@ import time
 import psutil
 from msgspec.structs import replace
 
-from agent_plugin.alerting import NodeAlerts
 from agent_plugin.monitor import EVIDENCE_DEADLINE, NodeMonitor
 from agent_plugin.monitor.messages import Hello
 from agent_plugin.monitor.pace import Pace
@@ -20,7 +19,8 @@ from agent_plugin.observer.command import read_launch
 from agent_plugin.observer.node import LAST_WRITES, ObserverNode, round_to_join
 from agent_plugin.observer.options import Options
 from agent_plugin.observer.placement import Claim, World, round_started, task_of
-from agent_plugin.reporter import Reporter
+from agent_plugin.reporting.alerting import NodeAlerts
+from agent_plugin.reporting.reporter import Reporter
 from agent_plugin.watch import assignment, endings
 from agent_plugin.watch.process import WatchedProcess
 from elasticboard import events as ev

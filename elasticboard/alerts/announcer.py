@@ -10,9 +10,9 @@ from elasticboard.alerts.delivery import Courier
 from elasticboard.alerts.messages import Board, compose
 from elasticboard.alerts.policy import Notice, Policy
 from elasticboard.alerts.receivers import Receiver
-from elasticboard.feed import Moment
 from elasticboard.log import LogError, Recorder
-from elasticboard.stderr import warn
+from elasticboard.reading.feed import Moment
+from elasticboard.system.stderr import warn
 
 LOOK_EVERY = 0.3  # seconds, at least
 LOOKING_SHARE = 0.2  # of a core, at most

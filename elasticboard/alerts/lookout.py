@@ -10,12 +10,12 @@ from elasticboard.alerts.delivery import Courier
 from elasticboard.alerts.messages import Board, Message, compose
 from elasticboard.alerts.policy import JOB_LOST, Policy
 from elasticboard.alerts.receivers import Receiver
-from elasticboard.feed import Feed, Moment
 from elasticboard.listing import Listing
 from elasticboard.listing.activity import IDLE_AFTER, activity
 from elasticboard.log import LogError
+from elasticboard.reading.feed import Feed, Moment
 from elasticboard.state import Job
-from elasticboard.stderr import warn
+from elasticboard.system.stderr import warn
 
 LOOK_EVERY = 0.4  # seconds, at least
 LOOKING_SHARE = 0.5  # of a core, at most

@@ -10,7 +10,7 @@ from elasticboard import state
 from elasticboard.alerts.policy import JOB_LOST, Notice
 from elasticboard.diagnosis import JobState
 from elasticboard.events.text import format_duration, format_ranks, plural, printable
-from elasticboard.feed import Moment
+from elasticboard.reading.feed import Moment
 
 LINE_MOST = 300  # characters; an exception's message can be long
 STORY_MOST = 1_400  # characters between the title and the job's id; Discord refuses more than 2,000 in all

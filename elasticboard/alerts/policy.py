@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from elasticboard import events as ev
 from elasticboard.events.kinds import traits_of
 from elasticboard.events.text import format_duration, format_ranks
-from elasticboard.feed import Moment
+from elasticboard.reading.feed import Moment
 from elasticboard.state import Round
 
 # All in seconds.

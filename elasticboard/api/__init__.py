@@ -3,9 +3,9 @@
 from elasticboard.api.cluster import LocalCluster
 from elasticboard.api.job import Job, jobs, open
 from elasticboard.events import Finding
-from elasticboard.feed import CommandError
 from elasticboard.launcher import LaunchError
 from elasticboard.log import LogError
+from elasticboard.reading.feed import CommandError
 from elasticboard.server.process import ServeError
 
 __all__ = [

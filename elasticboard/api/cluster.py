@@ -10,9 +10,9 @@ from elasticboard.api.handle import Handle
 from elasticboard.api.job import Job
 from elasticboard.api.page import Page
 from elasticboard.events import DEFAULT_HANG_TIMEOUT, DEFAULT_SAVE_TIMEOUT, OnBadNode, OnHang
-from elasticboard.feed import Moment
 from elasticboard.launcher import Cluster, Plan
 from elasticboard.log import Source
+from elasticboard.reading.feed import Moment
 
 
 class LocalCluster(Handle):

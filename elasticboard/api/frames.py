@@ -8,8 +8,8 @@ import pandas as pd
 
 from elasticboard import state
 from elasticboard.events import Event, Record
-from elasticboard.feed import Moment
 from elasticboard.listing import Summary
+from elasticboard.reading.feed import Moment
 from elasticboard.views.health_values import health_values
 from elasticboard.views.rank_status import rank_statuses
 from elasticboard.views.rendezvous import cause

@@ -17,7 +17,7 @@ import cloudpickle
 
 from elasticboard.api import cells
 from elasticboard.launcher import LaunchError
-from elasticboard.reaper import Reaper
+from elasticboard.system.reaper import Reaper
 
 _RUNNER = """\
 import pathlib

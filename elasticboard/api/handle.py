@@ -11,8 +11,8 @@ from elasticboard.api.progress import Progress, summary
 from elasticboard.api.views import Views
 from elasticboard.diagnosis import JobState
 from elasticboard.events import Verb
-from elasticboard.feed import CommandError, Feed, Moment
 from elasticboard.log import Detail
+from elasticboard.reading.feed import CommandError, Feed, Moment
 from elasticboard.server.process import Dashboard
 
 POLL = 0.2  # seconds, while waiting

@@ -9,10 +9,10 @@ from elasticboard.api.handle import Handle
 from elasticboard.diagnosis import JobState
 from elasticboard.events import Finding
 from elasticboard.events.base import LATEST_TIME
-from elasticboard.feed import Feed
 from elasticboard.listing import Listing, Only, matching
 from elasticboard.log import LogError
-from elasticboard.sources import Sources, open_sources
+from elasticboard.reading.feed import Feed
+from elasticboard.reading.sources import Sources, open_sources
 from elasticboard.state import current_step, goodput, last_good_checkpoint, skipped_steps
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import sys
 
 from elasticboard.api import cells
 from elasticboard.events.text import plural, printable
-from elasticboard.feed import Moment
+from elasticboard.reading.feed import Moment
 from elasticboard.state import current_step
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from elasticboard.api import cells
 from elasticboard.api.progress import summary
-from elasticboard.feed import Feed
+from elasticboard.reading.feed import Feed
 from elasticboard.views.catalog import Catalog
 from elasticboard.views.scene import Colour, Focus, Topic
 from elasticboard.views.scene import View as ViewName

@@ -8,8 +8,8 @@ from typing import NoReturn
 from elasticboard.alerts.flags import without_urls
 from elasticboard.alerts.receivers import BadReceiver
 from elasticboard.cli.printing import complain
-from elasticboard.feed import CommandError
 from elasticboard.log import LogError
+from elasticboard.reading.feed import CommandError
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,7 +37,7 @@ def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
         if argv[:1] == ["run"]:
-            from agent_plugin.entry import main as run
+            from agent_plugin.startup.entry import main as run
 
             run(argv[1:])
         if argv[:1] == ["doctor"]:

@@ -34,9 +34,9 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def _serve(args: argparse.Namespace) -> int:
-    from elasticboard.feed import pick_job
+    from elasticboard.reading.feed import pick_job
+    from elasticboard.reading.sources import open_sources
     from elasticboard.server.process import ServeError
-    from elasticboard.sources import open_sources
 
     receivers, logs = take_receivers(args.alert), open_sources(args.source)
     entries = [entry for log in logs for entry in log.jobs()]  # a folder that is no log is reported here
@@ -65,7 +65,7 @@ def _serve(args: argparse.Namespace) -> int:
 def _report(args: argparse.Namespace) -> int:
     from pathlib import Path
 
-    from elasticboard.feed import Feed
+    from elasticboard.reading.feed import Feed
     from elasticboard.views.report import report
 
     feed = Feed.open(args.source, args.job)

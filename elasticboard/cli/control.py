@@ -3,7 +3,7 @@
 import argparse
 
 from elasticboard.cli.printing import say
-from elasticboard.feed import Feed
+from elasticboard.reading.feed import Feed
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

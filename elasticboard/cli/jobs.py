@@ -12,7 +12,7 @@ from elasticboard.cli.printing import clock, complain, json_head, say, say_json,
 from elasticboard.events.text import plural
 from elasticboard.listing import Listing, Summary, matching
 from elasticboard.log import Log, LogError, open_log
-from elasticboard.sources import ImportedLog, open_sources
+from elasticboard.reading.sources import ImportedLog, open_sources
 
 TROUBLE_WIDTH = 100  # characters in the table
 OTHERS_SHOWN = 5

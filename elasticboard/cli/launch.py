@@ -7,7 +7,12 @@ import signal
 import threading
 from typing import get_args
 
-from agent_plugin.flags import GPU_TIMING_HELP, ON_BAD_NODE_HELP, SAVE_TIMEOUT_HELP, STOP_ON_REPEAT_HELP
+from agent_plugin.startup.flags import (
+    GPU_TIMING_HELP,
+    ON_BAD_NODE_HELP,
+    SAVE_TIMEOUT_HELP,
+    STOP_ON_REPEAT_HELP,
+)
 from elasticboard.alerts.flags import add_alert_flags
 from elasticboard.alerts.receivers import take_receivers
 from elasticboard.cli.printing import complain, say, say_table

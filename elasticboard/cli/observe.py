@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Callable
 from dataclasses import replace
 
-from agent_plugin.flags import GPU_TIMING_HELP, add_shared, enable_gpu_timing
 from agent_plugin.observer.errors import CannotObserve
 from agent_plugin.observer.options import Options
+from agent_plugin.startup.flags import GPU_TIMING_HELP, add_shared, enable_gpu_timing
 from elasticboard.alerts.flags import add_alert_flags
 from elasticboard.alerts.receivers import take_receivers
 from elasticboard.cli.printing import complain, say

@@ -8,7 +8,7 @@ import msgspec
 
 from elasticboard.events.codec import encode
 from elasticboard.events.text import printable
-from elasticboard.feed import Moment
+from elasticboard.reading.feed import Moment
 
 
 def say(text: str = "") -> None:

@@ -13,9 +13,9 @@ from elasticboard.cli.printing import clock, complain, json_head, say, say_json,
 from elasticboard.diagnosis import group_stacks
 from elasticboard.events import Event, FilesRead, Frame, Kind, Remark
 from elasticboard.events.text import format_bytes, format_duration, format_ranks, plural, printable
-from elasticboard.feed import CommandError, Feed, Moment
 from elasticboard.listing.summary import SILENT
 from elasticboard.log import Detail, LogError, open_log
+from elasticboard.reading.feed import CommandError, Feed, Moment
 
 FOLLOW_EVERY = 0.25  # seconds
 STACKS_TIMEOUT = 4.0  # seconds for the other nodes' stacks, once the first has answered

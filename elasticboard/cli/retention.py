@@ -6,8 +6,8 @@ import re
 from elasticboard.cli.printing import say
 from elasticboard.events import Event
 from elasticboard.events.text import format_duration, plural
-from elasticboard.feed import Feed
 from elasticboard.log import LogError, open_log
+from elasticboard.reading.feed import Feed
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _SOURCE = "default: $ELASTICBOARD_LOG, else ./elasticboard-logs"

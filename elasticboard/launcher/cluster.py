@@ -15,9 +15,9 @@ import msgspec
 
 from elasticboard.alerts.receivers import VARIABLE, Receiver
 from elasticboard.events import REPEAT_EXIT_CODE
-from elasticboard.feed import Feed
 from elasticboard.launcher.plan import Plan
 from elasticboard.log import LogError, Source, new_job_id, open_log
+from elasticboard.reading.feed import Feed
 
 START_TIMEOUT = 60.0  # seconds for the supervisor's first event; it comes before torch is imported
 STOP_MARGIN = 18.0  # seconds for the supervisor's last alert and its end, after its nodes' grace

@@ -15,7 +15,7 @@ import psutil
 from elasticboard.events import NodeFrozen, NodeThawed
 from elasticboard.launcher.cluster import SupervisorConfig
 from elasticboard.launcher.plan import MAX_NODES
-from elasticboard.reaper import REAPER_NAME, Reaper
+from elasticboard.system.reaper import REAPER_NAME, Reaper
 
 LIVE_NODES_KEY = "elasticboard.live_nodes"
 RESERVE_KEY = "elasticboard.reserve"  # how many more agents the launcher could start for excluded nodes

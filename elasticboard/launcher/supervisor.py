@@ -14,13 +14,13 @@ import msgspec
 
 from elasticboard import events as ev
 from elasticboard.alerts.announcer import Announcer
-from elasticboard.feed import Feed
-from elasticboard.inbox import Inbox
 from elasticboard.launcher.cluster import SupervisorConfig
 from elasticboard.launcher.exclusions import read_exclusions
 from elasticboard.launcher.gpus import visible_gpus
 from elasticboard.launcher.nodes import LIVE_NODES_KEY, RESERVE_KEY, NodeProcess, Nodes, Refused
 from elasticboard.log import LogError, Recorder, open_log
+from elasticboard.log.inbox import Inbox
+from elasticboard.reading.feed import Feed
 from elasticboard.state import (
     RESTARTING_ANYWAY,
     Job,

@@ -6,13 +6,13 @@ import time
 import weakref
 from typing import NamedTuple
 
-from elasticboard.feed import Feed, Moment
-from elasticboard.following import Follower
 from elasticboard.listing.activity import activity
 from elasticboard.listing.remembered import Settled, recall, remember
 from elasticboard.listing.summary import Summary, summarise
 from elasticboard.log import JobEntry, Log, LogError
 from elasticboard.log.clock import TICK_TIMEOUT
+from elasticboard.reading.feed import Feed, Moment
+from elasticboard.reading.following import Follower
 
 LISTING_AGE = 1.0  # seconds for which the names of the jobs are not read again
 LAST_WRITES = 5.0  # seconds for which nodes may go on writing after the job's end

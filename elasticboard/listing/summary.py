@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from elasticboard.diagnosis import JobState
 from elasticboard.events import Severity
-from elasticboard.feed import Moment
 from elasticboard.log import JobEntry
+from elasticboard.reading.feed import Moment
 from elasticboard.state import current_step, goodput
 
 Only = Literal["all", "live", "trouble"]

@@ -26,7 +26,7 @@ from elasticboard.log.mounts import INSTEAD, object_store_problem
 from elasticboard.log.names import safe_name
 from elasticboard.log.protocol import Log, StreamDeleted, Writer
 from elasticboard.log.recent import RecentRecords
-from elasticboard.stderr import warn
+from elasticboard.system.stderr import warn
 
 R = TypeVar("R", bound=Record)
 

@@ -3,9 +3,9 @@
 import contextlib
 import threading
 
-from elasticboard.feed import CommandError
 from elasticboard.launcher import Cluster, LaunchError, scenario_plan
 from elasticboard.log import LogError
+from elasticboard.reading.feed import CommandError
 from elasticboard.views.catalog import Catalog
 
 

@@ -13,8 +13,8 @@ from elasticboard.diagnosis import JobState
 from elasticboard.events import NodeExcluded, Severity
 from elasticboard.events.exclusions import Grounds
 from elasticboard.events.health import Proof, Topic
-from elasticboard.feed import Moment
 from elasticboard.listing.summary import NEWS_FOR, Summary
+from elasticboard.reading.feed import Moment
 from elasticboard.state import (
     RUNNING,
     NodeState,

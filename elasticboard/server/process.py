@@ -8,7 +8,7 @@ import weakref
 
 import msgspec
 
-from elasticboard.reaper import Reaper
+from elasticboard.system.reaper import Reaper
 
 START_TIMEOUT = 120.0  # seconds; importing Panel from a cold network file system can take a minute
 STOP_TIMEOUT = 25.0  # seconds; it may have a demo's cluster to stop

@@ -14,12 +14,12 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from tornado.web import RequestHandler
 
 from elasticboard.log import Log, LogError
+from elasticboard.reading.sources import open_sources
 from elasticboard.server import compat
 from elasticboard.server.access import VIEW_ONLY, Access, is_loopback
 from elasticboard.server.demos import Demos
 from elasticboard.server.gate import gate, has_login
 from elasticboard.server.metrics import metrics
-from elasticboard.sources import open_sources
 from elasticboard.views.catalog import Catalog
 from elasticboard.views.scene import Focus
 from elasticboard.views.surface import PERIOD, Surface

@@ -17,9 +17,9 @@ from panel.io.server import Server
 from elasticboard.alerts.lookout import Lookout
 from elasticboard.alerts.receivers import Receiver
 from elasticboard.log import Log, LogError
+from elasticboard.reading.sources import open_sources
 from elasticboard.server.process import Answer, Request, ServeError
 from elasticboard.server.site import DEFAULT_ADDRESS, Site
-from elasticboard.sources import open_sources
 
 DEFAULT_PORT = 5006
 

@@ -5,10 +5,10 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from elasticboard.feed import Feed, Moment
 from elasticboard.listing import Listing
 from elasticboard.listing.jobs import LISTING_AGE
 from elasticboard.log import JobEntry, Log, LogError
+from elasticboard.reading.feed import Feed, Moment
 from elasticboard.views.picture_cache import PictureCache
 
 OPEN_JOBS = 32  # kept in memory besides the live ones; one that is dropped is read again when somebody looks

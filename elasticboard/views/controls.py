@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from elasticboard.events import CommandResult, Verb
 from elasticboard.events.text import plural
-from elasticboard.feed import RESULT_GRACE
+from elasticboard.reading.feed import RESULT_GRACE
 from elasticboard.scenarios import SCENARIOS
 from elasticboard.state import exclusion_refusal, frozen_nodes, node_range, result_of, save_for, unavailable
 from elasticboard.views.markup import Html, tag

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from elasticboard import events as ev
-from elasticboard.feed import Moment
+from elasticboard.reading.feed import Moment
 from elasticboard.state import Job, gpu_devices, hardware_faults
 from elasticboard.views.charts import Chart, Charts, Line, Mark, thinned
 from elasticboard.views.health_values import health_values

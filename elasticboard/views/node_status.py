@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from elasticboard import events as ev
-from elasticboard.feed import Moment
+from elasticboard.reading.feed import Moment
 from elasticboard.state import Job, NodeState, excluded_nodes, hardware_faults, kept_nodes, open_notices
 from elasticboard.views.parts import SEVERITY_TONES, Tone, capital
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
-from elasticboard.feed import Feed, Moment
+from elasticboard.reading.feed import Feed, Moment
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from importlib.resources import files
 
-from elasticboard.feed import Moment
+from elasticboard.reading.feed import Moment
 from elasticboard.views.board import logo
 from elasticboard.views.checkpoints import checkpoints
 from elasticboard.views.events import events

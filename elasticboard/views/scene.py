@@ -9,8 +9,8 @@ import msgspec
 
 from elasticboard.events import Command, Finding
 from elasticboard.events.base import LATEST_TIME
-from elasticboard.feed import Moment
 from elasticboard.listing import Only
+from elasticboard.reading.feed import Moment
 from elasticboard.state import Job, Round
 
 View = Literal[

@@ -11,8 +11,8 @@ from urllib.parse import urlencode
 import msgspec
 
 from elasticboard.events import Command, Verb
-from elasticboard.feed import COMMAND_LIFETIME, CommandError, Feed, Moment
 from elasticboard.log import JobEntry, LogError
+from elasticboard.reading.feed import COMMAND_LIFETIME, CommandError, Feed, Moment
 from elasticboard.state import Job
 from elasticboard.views.board import CHARTS, VIEWS, board, single_view, top_bar
 from elasticboard.views.catalog import Catalog

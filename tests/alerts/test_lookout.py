@@ -8,17 +8,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from agent_plugin import alerting
-from agent_plugin.alerting import NodeAlerts
-from agent_plugin.reporter import Reporter
+from agent_plugin.reporting import alerting
+from agent_plugin.reporting.alerting import NodeAlerts
+from agent_plugin.reporting.reporter import Reporter
 from benchmarks.nodes import Node
 from elasticboard import events as ev
 from elasticboard.alerts import policy
 from elasticboard.alerts.lookout import Lookout
 from elasticboard.alerts.receivers import receivers_of
-from elasticboard.feed import Feed
 from elasticboard.listing import Listing
 from elasticboard.log import Recorder, open_log
+from elasticboard.reading.feed import Feed
 from tests.alerts.inbox import SECRET
 from tests.stories import Story, write
 from tests.waiting import wait_for

@@ -8,7 +8,7 @@ from benchmarks.record import NAMES
 from elasticboard import events as ev
 from elasticboard.alerts.messages import Board, as_plain_text, compose
 from elasticboard.alerts.policy import Notice, Policy
-from elasticboard.feed import Moment
+from elasticboard.reading.feed import Moment
 from elasticboard.state import Job
 from tests.stories import Story, line
 

@@ -6,8 +6,8 @@ import time
 from msgspec.structs import replace
 
 from elasticboard import events as ev
-from elasticboard.feed import Moment
 from elasticboard.log import open_log
+from elasticboard.reading.feed import Moment
 from elasticboard.state import Job
 
 START = 1_700_000_000

@@ -5,8 +5,8 @@ import pytest
 from benchmarks import replay
 from elasticboard import events as ev
 from elasticboard.cli import main
-from elasticboard.feed import Feed
 from elasticboard.log import open_log
+from elasticboard.reading.feed import Feed
 from tests.board.builder import bad_gpu
 from tests.board.reading import text
 from tests.scenarios.test_replay import recording

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.simulated_dumps import FAULTS, faulty_job, write
 from elasticboard import events as ev
 from elasticboard.events.text import format_ranks
-from elasticboard.feed import Feed
+from elasticboard.reading.feed import Feed
 from elasticboard.views.alignment import alignments
 from elasticboard.views.report import report
 from tests.board.builder import Story, frame

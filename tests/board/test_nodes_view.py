@@ -7,10 +7,10 @@ from bokeh import models
 from prometheus_client.parser import text_string_to_metric_families
 
 from elasticboard import events as ev
-from elasticboard import following, past_health
 from elasticboard.cli import main
-from elasticboard.feed import Feed
 from elasticboard.log import open_log
+from elasticboard.reading import following, past_health
+from elasticboard.reading.feed import Feed
 from elasticboard.server.metrics import NODES, metrics
 from elasticboard.state.timeline import lanes
 from elasticboard.views.catalog import Catalog

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from elasticboard import events as ev
-from elasticboard.feed import COMMAND_LIFETIME, CommandError
 from elasticboard.log import open_log
+from elasticboard.reading.feed import COMMAND_LIFETIME, CommandError
 from elasticboard.server.demos import Demos
 from elasticboard.state import refusal
 from elasticboard.views import catalog, viewer

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from agent_plugin.run import parse
+from agent_plugin.startup.run import parse
 from elasticboard.cli import main
 from elasticboard.log import open_log
 from tests.cluster.hosts import need_root

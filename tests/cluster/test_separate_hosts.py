@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.nodes import ELASTICBOARD, rendezvous_store
 from elasticboard import events as ev
-from elasticboard.feed import Feed
+from elasticboard.reading.feed import Feed
 from elasticboard.scenarios import SCENARIOS
 from tests.cluster.conftest import WORKER, runs
 from tests.cluster.hosts import Network, need_root

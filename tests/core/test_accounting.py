@@ -6,7 +6,7 @@ import pytest
 
 from elasticboard import events as ev
 from elasticboard import state
-from elasticboard.feed import Moment
+from elasticboard.reading.feed import Moment
 from elasticboard.state.timeline import lanes
 from elasticboard.views.rank_status import rank_statuses
 from elasticboard.views.scene import Focus, Scene

@@ -8,7 +8,7 @@ import pytest
 
 from elasticboard import events as ev
 from elasticboard.cli import main
-from elasticboard.feed import Feed
+from elasticboard.reading.feed import Feed
 from tests.core.test_log import a_story, write
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -92,7 +92,7 @@ def test_reading_imports_nothing_heavy():
         .stdout.splitlines()[-1]
         .split()
     )
-    assert "elasticboard.feed" in loaded
+    assert "elasticboard.reading.feed" in loaded
     assert not {"torch", "panel", "bokeh", "pandas", "numpy", "elasticboard.importers"} & set(loaded)
 
 

@@ -6,7 +6,6 @@ import pytest
 from msgspec.structs import replace
 from torch.distributed import HashStore
 
-from agent_plugin.failures import failure_by_error, failure_by_exit, placed_in
 from agent_plugin.health.faults import ProvenFaults
 from agent_plugin.membership import suspicion
 from agent_plugin.membership.backends import Assignment
@@ -15,6 +14,7 @@ from agent_plugin.membership.judgement import Judgement, Policy, judge
 from agent_plugin.membership.ledger import Agent, Failure, Fault, Ledger, Strike
 from agent_plugin.membership.records import Records
 from agent_plugin.membership.standing import Standing
+from agent_plugin.supervision.failures import failure_by_error, failure_by_exit, placed_in
 from elasticboard import events as ev
 from elasticboard.launcher.exclusions import read_exclusions
 from tests.stories import Story

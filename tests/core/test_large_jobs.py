@@ -8,10 +8,11 @@ import pytest
 import elasticboard as eb
 from benchmarks.simulated import Simulation
 from elasticboard import events as ev
-from elasticboard import following, state
+from elasticboard import state
 from elasticboard.cli import main
-from elasticboard.feed import Feed, Moment
 from elasticboard.log import folder_reader, open_log
+from elasticboard.reading import following
+from elasticboard.reading.feed import Feed, Moment
 from elasticboard.state.timeline import lanes, step_rates
 from elasticboard.views.catalog import Catalog
 from elasticboard.views.scene import Focus

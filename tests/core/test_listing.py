@@ -17,10 +17,10 @@ from elasticboard import events as ev
 from elasticboard.cli import main
 from elasticboard.cli.jobs import say_others
 from elasticboard.diagnosis import diagnose
-from elasticboard.following import Follower
 from elasticboard.listing import Listing
 from elasticboard.listing.summary import SILENT
 from elasticboard.log import open_log
+from elasticboard.reading.following import Follower
 from elasticboard.server.metrics import JOBS, metrics
 from elasticboard.views.catalog import OPEN_JOBS, Catalog
 from elasticboard.views.scene import Focus
@@ -186,7 +186,8 @@ def test_a_job_of_nothing_but_damaged_lines_is_unreadable(log, capsys):
 
 def test_a_job_that_breaks_diagnosis_hides_no_other(log, capsys, monkeypatch):
     monkeypatch.setattr(
-        "elasticboard.feed.diagnose", lambda job, now: 1 / 0 if job.id == "hung" else diagnose(job, now)
+        "elasticboard.reading.feed.diagnose",
+        lambda job, now: 1 / 0 if job.id == "hung" else diagnose(job, now),
     )
     troubles = {row["job"]: row["trouble"] for row in listed(capsys)}
     assert troubles.keys() == set(ORDER)

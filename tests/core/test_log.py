@@ -7,8 +7,8 @@ import pytest
 
 from elasticboard import events as ev
 from elasticboard.events.codec import encode
-from elasticboard.feed import Feed
 from elasticboard.log import LogError, Recorder, lines, open_log, recent, recorder
+from elasticboard.reading.feed import Feed
 from elasticboard.state import Job
 from tests.stories import Story
 from tests.waiting import wait_for

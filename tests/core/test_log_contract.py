@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from benchmarks.simulated import Simulation
 from elasticboard import events as ev
-from elasticboard import following
 from elasticboard.cli import main
-from elasticboard.feed import Feed
 from elasticboard.log import LogError, Recorder, open_log
+from elasticboard.reading import following
+from elasticboard.reading.feed import Feed
 from elasticboard.state import Job
 from tests.core.test_log import a_story, read, write
 from tests.stories import Story

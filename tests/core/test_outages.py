@@ -11,12 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from agent_plugin import reporter, stuck
 from agent_plugin.fallback import outages, peers
 from agent_plugin.fallback.job_view import JobView
 from agent_plugin.fallback.relay import Relay, fetch
 from agent_plugin.monitor import safety, slow_files
 from agent_plugin.monitor.file_waits import file_wait, with_mount
+from agent_plugin.reporting import reporter
+from agent_plugin.supervision import stuck_workers as stuck
 from elasticboard import events as ev
 from elasticboard.log import LogError, Recorder, lines, mounts, open_log, recorder
 from elasticboard.log.failure import CallTracker, Failure

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from agent_plugin import stopwatch
 from agent_plugin.membership import responder
 from agent_plugin.membership.decision import Budget, Cause, Report, decide
 from agent_plugin.membership.timing import Timing
 from agent_plugin.membership.vitals import ASK_AFTER, PeerWorkers, ResponderClient, Vitals
-from agent_plugin.stopping import Grace
+from agent_plugin.supervision.stopping import Grace
 from elasticboard.launcher import Plan
+from elasticboard.system import stopwatch
 from tests.waiting import wait_for
 
 TIMING = Timing(poll=0.025, silence=10.0, join=600.0)

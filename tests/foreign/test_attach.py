@@ -12,8 +12,8 @@ from agent_plugin.monitor import spy
 from agent_plugin.observer.errors import CannotObserve
 from benchmarks.nodes import TORCHRUN, free_port
 from elasticboard import events as ev
-from elasticboard.feed import Feed
 from elasticboard.log import open_log
+from elasticboard.reading.feed import Feed
 from elasticboard.state import unavailable
 from tests.foreign.conftest import ATTACH, blamed, cli
 from tests.real.conftest import finds

@@ -12,7 +12,7 @@ from agent_plugin.attach.processes import Python
 from agent_plugin.monitor import spy
 from agent_plugin.observer.errors import CannotObserve
 from agent_plugin.observer.options import Options
-from elasticboard.feed import Feed
+from elasticboard.reading.feed import Feed
 from tests.waiting import wait_for
 
 

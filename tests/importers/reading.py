@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from elasticboard.feed import Feed
+from elasticboard.reading.feed import Feed
 
 LOGS = Path(__file__).with_name("logs")
 SHARED = Path(__file__).parents[3] / "shared"

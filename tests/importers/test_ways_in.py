@@ -9,9 +9,9 @@ import pytest
 
 import elasticboard as eb
 from benchmarks.simulated_dumps import faulty_job, write
-from elasticboard import sources
 from elasticboard.cli import main
-from elasticboard.feed import CommandError, Feed
+from elasticboard.reading import sources
+from elasticboard.reading.feed import CommandError, Feed
 from elasticboard.views.controls import why_not
 from elasticboard.views.report import report
 from elasticboard.views.scene import Focus, Scene

@@ -5,10 +5,10 @@ import socket
 
 import pytest
 
-from agent_plugin.failures import failure_by_exit
 from agent_plugin.monitor import known_lines
 from agent_plugin.monitor.pace import Pace
 from agent_plugin.monitor.worker import Worker
+from agent_plugin.supervision.failures import failure_by_exit
 from elasticboard.events import OutputLine, WorkerExited
 
 HOST = socket.gethostname()

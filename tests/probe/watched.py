@@ -9,8 +9,8 @@ from pathlib import Path
 
 from agent_plugin.monitor import NodeMonitor
 from elasticboard import events as ev
-from elasticboard.feed import Feed
 from elasticboard.log import Recorder, open_log
+from elasticboard.reading.feed import Feed
 
 
 @dataclass

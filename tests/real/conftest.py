@@ -3,8 +3,8 @@ import textwrap
 import pytest
 
 from benchmarks.nodes import ELASTICBOARD, Node
-from elasticboard.feed import Feed
 from elasticboard.log import LogError
+from elasticboard.reading.feed import Feed
 from tests.waiting import wait_for
 
 

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from agent_plugin import stopping, workers
+from agent_plugin.supervision import stopping, workers
 from benchmarks.nodes import free_port, rendezvous_store
 from elasticboard import events as ev
 from elasticboard.cli import main

@@ -15,7 +15,7 @@ import elasticboard as eb
 from elasticboard import events as ev
 from elasticboard import state
 from elasticboard.cli import main
-from elasticboard.feed import Feed
+from elasticboard.reading.feed import Feed
 from elasticboard.views.report import report
 from tests.real.conftest import finds
 from tests.waiting import wait_for

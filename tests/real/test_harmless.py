@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from benchmarks.nodes import ELASTICBOARD, TORCHRUN, Node, free_port
 from elasticboard import events as ev
 from elasticboard.cli import main
-from elasticboard.feed import Feed
+from elasticboard.reading.feed import Feed
 from tests.waiting import wait_for
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -23,7 +23,8 @@ REQUESTS = 3_000
 
 FAULTY_AGENT = """
 import sys
-from agent_plugin import commands, reporter
+from agent_plugin.supervision import commands
+from agent_plugin.reporting import reporter
 from agent_plugin.monitor import evidence, messages, node, probe_server, pulses
 from elasticboard.cli import main
 

@@ -11,8 +11,8 @@ from benchmarks.nodes import STEPPER, steps
 from elasticboard import events as ev
 from elasticboard import state
 from elasticboard.cli import main
-from elasticboard.feed import CommandError
 from elasticboard.launcher import Cluster, LaunchError, Plan
+from elasticboard.reading.feed import CommandError
 from tests.real.conftest import finds, trains
 from tests.real.test_incidents import IDLER, QUICK
 from tests.waiting import wait_for

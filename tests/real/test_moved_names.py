@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 
-from agent_plugin import torch_compat
-from agent_plugin.moved import Unsupported
+from agent_plugin.compat import torch_compat
+from agent_plugin.compat.required_names import Unsupported
 from agent_plugin.probe import snapshot
 from agent_plugin.probe import torch_compat as probe_compat
 from agent_plugin.probe.channel import Channel

@@ -10,9 +10,9 @@ import pytest
 from torch.distributed import distributed_c10d
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 
-from agent_plugin.agent import BoardAgent
 from agent_plugin.monitor import outside
 from agent_plugin.probe import torch_compat
+from agent_plugin.supervision.agent import BoardAgent
 from elasticboard import events as ev
 
 

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from agent_plugin.stopping import BLOCKED_GRACE
+from agent_plugin.supervision.stopping import BLOCKED_GRACE
 from benchmarks.nodes import free_port
 from elasticboard import events as ev
 from tests.real.test_incidents import IDLER, QUICK, SILENCE, c10d, static

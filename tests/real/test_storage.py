@@ -7,8 +7,8 @@ import pytest
 
 from benchmarks.nodes import ELASTICBOARD, free_port
 from elasticboard import events as ev
-from elasticboard.feed import Feed
 from elasticboard.log import LogError
+from elasticboard.reading.feed import Feed
 from tests.real.mounts import Mounts
 from tests.waiting import wait_for
 

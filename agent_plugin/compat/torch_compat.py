@@ -25,7 +25,7 @@ from torch.distributed.elastic.rendezvous import (
 )
 from torch.distributed.launcher import api as launcher
 
-from agent_plugin.moved import available, require
+from agent_plugin.compat.required_names import available, require
 
 LONGEST_POLL_GAP = 2.0  # seconds; a longer gap between two reads of the rendezvous was an outage
 _LONG_AGO = datetime.fromtimestamp(0, UTC)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 import psutil
 
 from agent_plugin.monitor.file_waits import file_wait, with_mount
-from agent_plugin.stopping import live_members
+from agent_plugin.supervision.stopping import live_members
 from elasticboard.events import FileWait
 
 _OWN_DISK = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs")  # types of file system

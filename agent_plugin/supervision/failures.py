@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from agent_plugin.membership import Failure
-from agent_plugin.reporter import Reporter
+from agent_plugin.reporting.reporter import Reporter
 from elasticboard.catalogue import KnownFailure, Weight, look_up
 from elasticboard.diagnosis import is_effect
 from elasticboard.events import Error, WorkerExited, user_frame

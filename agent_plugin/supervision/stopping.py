@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from agent_plugin.stopwatch import Stopwatch
+from elasticboard.system.stopwatch import Stopwatch
 
 POLL = 0.02  # seconds
 # Seconds from SIGKILL until a worker counts as stuck: torch's grace, within these bounds. A sound worker

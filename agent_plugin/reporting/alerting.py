@@ -4,12 +4,12 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 
-from agent_plugin.reporter import Reporter
+from agent_plugin.reporting.reporter import Reporter
 from elasticboard import events as ev
 from elasticboard.alerts.announcer import LAST_LOOK, Announcer
 from elasticboard.alerts.receivers import Receiver
-from elasticboard.feed import Moment
 from elasticboard.log import LogError, Recorder
+from elasticboard.reading.feed import Moment
 from elasticboard.state import RUNNING
 
 STAND_IN_AFTER = 100.0  # seconds outside any round, shortly before a warning would be due

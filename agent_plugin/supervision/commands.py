@@ -7,14 +7,14 @@ import threading
 import time
 from dataclasses import dataclass
 
-from agent_plugin.agent import Node
 from agent_plugin.membership import Cause, Session
 from agent_plugin.monitor import EVIDENCE_DEADLINE
 from agent_plugin.monitor.safety import harmless
+from agent_plugin.supervision.agent import Node
 from elasticboard.events import Command, CommandResult, NodeLost
 from elasticboard.events.text import plural
-from elasticboard.inbox import Inbox
 from elasticboard.log import LogError
+from elasticboard.log.inbox import Inbox
 from elasticboard.state import (
     RESTARTING_ANYWAY,
     RUNNING,

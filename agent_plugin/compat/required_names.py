@@ -3,7 +3,7 @@
 import functools
 import sys
 
-from elasticboard.stderr import warn
+from elasticboard.system.stderr import warn
 
 
 def _torch() -> str:

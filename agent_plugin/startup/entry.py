@@ -4,14 +4,15 @@ import gc
 import sys
 from typing import NoReturn
 
-from agent_plugin.moved import Unsupported
+from agent_plugin.compat.required_names import Unsupported
 
 
 def main(argv: list[str]) -> NoReturn:
     """Imports torch's agent and runs it, or exits with the reason why this torch is not supported."""
     gc.disable()  # collecting among what torch's import leaves behind delays the workers and frees little
     try:
-        from agent_plugin import run, torch_compat
+        from agent_plugin.compat import torch_compat
+        from agent_plugin.startup import run
 
         torch_compat.require_agent()
     except ImportError as error:

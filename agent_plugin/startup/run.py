@@ -19,12 +19,16 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters
 
-from agent_plugin import torch_compat
-from agent_plugin.agent import BoardAgent, Departure, Node
-from agent_plugin.alerting import NodeAlerts
-from agent_plugin.commands import Commands
-from agent_plugin.environment import recorded
-from agent_plugin.flags import (
+from agent_plugin.compat import torch_compat
+from agent_plugin.compat.required_names import Unsupported
+from agent_plugin.membership import Membership, Policy, Standing, Vitals, this_agent
+from agent_plugin.membership.connect import is_loopback
+from agent_plugin.monitor import NodeMonitor
+from agent_plugin.reporting.alerting import NodeAlerts
+from agent_plugin.reporting.reporter import Reporter
+from agent_plugin.saving import SaveSettings
+from agent_plugin.startup.environment import recorded
+from agent_plugin.startup.flags import (
     GPU_TIMING_HELP,
     ON_BAD_NODE_HELP,
     SAVE_TIMEOUT_HELP,
@@ -33,14 +37,10 @@ from agent_plugin.flags import (
     enable_gpu_timing,
     positive_seconds,
 )
-from agent_plugin.identity import JobIdentity, launch_key, node_name, scheduled_name
-from agent_plugin.membership import Membership, Policy, Standing, Vitals, this_agent
-from agent_plugin.membership.connect import is_loopback
-from agent_plugin.monitor import NodeMonitor
-from agent_plugin.moved import Unsupported
-from agent_plugin.reporter import Reporter
-from agent_plugin.saving import SaveSettings
-from agent_plugin.spares import Spares
+from agent_plugin.startup.identity import JobIdentity, launch_key, node_name, scheduled_name
+from agent_plugin.supervision.agent import BoardAgent, Departure, Node
+from agent_plugin.supervision.commands import Commands
+from agent_plugin.supervision.spares import Spares
 from elasticboard.alerts.flags import add_alert_flags, without_urls
 from elasticboard.alerts.receivers import take_receivers
 from elasticboard.events import (
@@ -52,8 +52,8 @@ from elasticboard.events import (
     OnHang,
 )
 from elasticboard.log import Log, Recorder, open_log
-from elasticboard.reaper import Reaper
-from elasticboard.stderr import warn
+from elasticboard.system.reaper import Reaper
+from elasticboard.system.stderr import warn
 
 
 def _one_of(choices: tuple[str, ...], text: str) -> str:

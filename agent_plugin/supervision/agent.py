@@ -13,22 +13,22 @@ from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, W
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import SignalException
 
-from agent_plugin import torch_compat
-from agent_plugin.failures import with_job_step
+from agent_plugin.compat import torch_compat
 from agent_plugin.membership import Cause, Decision, JobOver, Membership, Report, RoundOver, Session
 from agent_plugin.membership.interruptible import try_within
 from agent_plugin.membership.suspicion import has_suspect
 from agent_plugin.monitor import NodeMonitor
-from agent_plugin.reporter import Reporter
+from agent_plugin.reporting.reporter import Reporter
 from agent_plugin.saving import RoundSaves, SaveSettings
-from agent_plugin.spares import Spares
-from agent_plugin.stopping import Grace, live_members
-from agent_plugin.stopwatch import Stopwatch
-from agent_plugin.stuck import is_held_by_shared_storage
-from agent_plugin.workers import Workers
+from agent_plugin.supervision.failures import with_job_step
+from agent_plugin.supervision.spares import Spares
+from agent_plugin.supervision.stopping import Grace, live_members
+from agent_plugin.supervision.stuck_workers import is_held_by_shared_storage
+from agent_plugin.supervision.workers import Workers
 from elasticboard.events import JobEnded, Outcome, RoundEnded, RoundStarted
 from elasticboard.log import Recorder
-from elasticboard.reaper import Reaper
+from elasticboard.system.reaper import Reaper
+from elasticboard.system.stopwatch import Stopwatch
 
 DEFAULT_SHUTDOWN_TIMEOUT = 30  # seconds, as in torch
 SIGNAL_SPREAD = 0.3  # seconds; a scheduler that ends one node is often about to end them all

@@ -11,9 +11,9 @@ from msgspec import structs
 
 from elasticboard.diagnosis import JobState, diagnose, job_state
 from elasticboard.events import Command, CommandResult, Finding, Verb
-from elasticboard.following import Follower
 from elasticboard.log import Detail, JobClock, JobEntry, Log, LogError
-from elasticboard.sources import Sources, open_source
+from elasticboard.reading.following import Follower
+from elasticboard.reading.sources import Sources, open_source
 from elasticboard.state import (
     HealthReading,
     Job,

@@ -12,10 +12,10 @@ from agent_plugin.monitor.safety import harmless
 from elasticboard import events as ev
 from elasticboard.diagnosis import current_stall
 from elasticboard.events.kinds import traits_of
-from elasticboard.feed import Moment
 from elasticboard.log import Recorder
+from elasticboard.reading.feed import Moment
 from elasticboard.state import kept_nodes
-from elasticboard.stderr import warn
+from elasticboard.system.stderr import warn
 
 if TYPE_CHECKING:
     from agent_plugin.membership import Cause

@@ -14,16 +14,16 @@ from msgspec.structs import replace
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
 from torch.distributed.elastic.multiprocessing import PContext
 
-from agent_plugin.failures import failure_by_error, failure_by_exit
+from agent_plugin.compat.torch_compat import exit_codes
 from agent_plugin.membership import Cause, Failure, Report, Vitals
 from agent_plugin.monitor import EVIDENCE_DEADLINE, NodeMonitor
-from agent_plugin.stopping import Grace, live_members, signal_group, wait_for_groups
-from agent_plugin.stopwatch import Stopwatch
-from agent_plugin.torch_compat import exit_codes
+from agent_plugin.supervision.failures import failure_by_error, failure_by_exit
+from agent_plugin.supervision.stopping import Grace, live_members, signal_group, wait_for_groups
 from elasticboard.diagnosis import is_effect
 from elasticboard.events import WorkerExited, WorkerStarted
 from elasticboard.log import Recorder
-from elasticboard.reaper import Reaper
+from elasticboard.system.reaper import Reaper
+from elasticboard.system.stopwatch import Stopwatch
 
 FLUSH_DEADLINE = 0.5  # seconds for snapshots to reach the log
 SAVE_GRACE = 10.0  # seconds for a save to finish before a restart; cutting it could cost the checkpoint

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from elasticboard import events as ev
 from elasticboard.log import Detail, DirectoryLog, FolderReader, Log, Reader
-from elasticboard.past_health import FolderHealth, KeptHealth
+from elasticboard.reading.past_health import FolderHealth, KeptHealth
 from elasticboard.state import Job, Round
 
 DETAILED_ROUNDS = 2  # a verdict may rest on how the round before it ended

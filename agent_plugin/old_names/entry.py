@@ -1,0 +1,5 @@
+import sys
+
+from agent_plugin.startup import entry
+
+sys.modules[__name__] = entry

@@ -1,0 +1,1 @@
+"""Tells the user what diagnosis finds, on stderr and by alerts."""

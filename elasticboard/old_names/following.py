@@ -1,0 +1,5 @@
+import sys
+
+from elasticboard.reading import following
+
+sys.modules[__name__] = following

@@ -1,0 +1,5 @@
+import sys
+
+from elasticboard.log import inbox
+
+sys.modules[__name__] = inbox

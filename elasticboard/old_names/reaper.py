@@ -1,0 +1,5 @@
+import sys
+
+from elasticboard.system import reaper
+
+sys.modules[__name__] = reaper

@@ -1,0 +1,5 @@
+import sys
+
+from elasticboard.system import stderr
+
+sys.modules[__name__] = stderr

@@ -1,0 +1,1 @@
+"""Opens a source and follows its jobs, for the commands, the board and the Python API."""
