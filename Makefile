@@ -37,6 +37,7 @@ lint: .venv/.installed-dev
 # What apt can install while pip runs.
 programs: | $(BIN)/python
 	@bash .ci/install-browser --without-playwright
+	@bash .ci/install-proxy
 	@bash .ci/install-servers
 
 browser: .venv/.installed-dev

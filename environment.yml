@@ -3,10 +3,10 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python >=3.11,<3.14
+  - python >=3.10,<3.14
   - pytorch >=2.9
-  - panel >=1.9,<2
-  - bokeh >=3.9,<4
+  - panel >=1.9,<1.10
+  - bokeh >=3.9,<3.10
   - cloudpickle >=3
   - msgspec >=0.19
   - numpy >=1.26
@@ -14,7 +14,7 @@ dependencies:
   - pandas >=2.2
   - prometheus_client >=0.20
   - psutil >=6
-  - requests >=2.32
+  - requests >=2.33
   - jupyterlab
   - pip
   - pip:

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from types import FrameType
 from typing import Any
 
@@ -28,7 +28,7 @@ from torch.distributed.launcher import api as launcher
 from agent_plugin.compat.required_names import available, require
 
 LONGEST_POLL_GAP = 2.0  # seconds; a longer gap between two reads of the rendezvous was an outage
-_LONG_AGO = datetime.fromtimestamp(0, UTC)
+_LONG_AGO = datetime.fromtimestamp(0, timezone.utc)
 
 _OVERRIDDEN = ("_invoke_run", "_rendezvous", "_setup_local_watchdog", "_start_workers")
 _ACTIONS = (
@@ -164,7 +164,9 @@ class StateSummary:
 def summarize_state(state: bytes) -> StateSummary:
     """Returns a summary of the pickled state that torch hands to a backend."""
     decoded = pickle.loads(state)
-    left = (decoded.deadline - datetime.now(UTC)).total_seconds() if decoded.deadline else float("inf")
+    left = (
+        (decoded.deadline - datetime.now(timezone.utc)).total_seconds() if decoded.deadline else float("inf")
+    )
     return StateSummary(len(decoded.participants), decoded.complete, left)
 
 
@@ -291,7 +293,7 @@ class DynamicSteps:
         def decide(context: Any, deadline: float) -> Any:
             action, state = join(context, deadline), context.state
             if action == self._actions.REMOVE_FROM_REDUNDANCY_LIST and holds_back(self._view(state)):
-                age = datetime.now(UTC) - state.last_heartbeats[context.node]
+                age = datetime.now(timezone.utc) - state.last_heartbeats[context.node]
                 due = age > context.settings.keep_alive_interval
                 return self._actions.KEEP_ALIVE if due else self._actions.FINISH
             if action != self._actions.SYNC:

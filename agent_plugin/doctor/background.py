@@ -2,15 +2,24 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
+class _Pending(Future[T]):
+    """A future whose time-out is the builtin TimeoutError, as every future's is from Python 3.11 on."""
+
+    def result(self, timeout: float | None = None) -> T:
+        if not wait([self], timeout).done:
+            raise TimeoutError
+        return super().result()
+
+
 def in_background(call: Callable[[], T]) -> Future[T]:
     """Starts a call in a thread that, unlike an executor's, is not waited for at the exit."""
-    future: Future[T] = Future()
+    future: Future[T] = _Pending()
 
     def run() -> None:
         try:

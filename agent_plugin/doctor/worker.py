@@ -4,9 +4,13 @@ It runs as a script, with its local rank as the argument. It answers its start, 
 stdin, with a line of JSON on stdout.
 """
 
+import sys
+
+if __name__ == "__main__" and not getattr(sys.flags, "safe_path", False):
+    del sys.path[0]  # this file's folder, whose modules must not hide others
+
 import json
 import os
-import sys
 import time
 from datetime import timedelta
 

@@ -75,7 +75,7 @@ class Workers:
         # It gets none of our streams: one that is stuck in the driver cannot be killed, and whoever reads
         # them would wait for it. With NCCL_DEBUG, the user has asked for its output.
         process = subprocess.Popen(
-            [sys.executable, "-P", _SCRIPT, str(local_rank)],
+            [sys.executable, _SCRIPT, str(local_rank)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if "NCCL_DEBUG" in os.environ else subprocess.DEVNULL,

@@ -115,7 +115,7 @@ class Driver:
         # Its own session keeps the terminal's signals away. It gets none of our streams: one that is stuck
         # in the driver cannot be killed, and whoever reads them would wait for it.
         return subprocess.Popen(
-            [sys.executable, "-P", _SCRIPT, str(os.getpid())],
+            [sys.executable, _SCRIPT, str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

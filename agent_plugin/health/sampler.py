@@ -4,12 +4,16 @@ It runs as a script and imports only the standard library and pynvml. It writes 
 `driver.py` defines. Each line on stdin asks for a new sample: a number, and `vitals` or `memory`.
 """
 
+import sys
+
+if __name__ == "__main__" and not getattr(sys.flags, "safe_path", False):
+    del sys.path[0]  # this file's folder, whose modules must not hide others
+
 import ctypes
 import json
 import os
 import select
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable

@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import BinaryIO
@@ -84,7 +85,7 @@ class ProbeServer:
         for worker, request in zip(workers, requests, strict=True):
             answer = self._asked.get(request)
             while answer and not answer.done() and worker.connection and time.monotonic() < deadline:
-                with contextlib.suppress(TimeoutError):
+                with contextlib.suppress(futures.TimeoutError):
                     answer.result(0.02)
             answers.append(answer.result() if answer and answer.done() else None)
             self._asked.pop(request, None)

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent import futures
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -46,7 +47,7 @@ def _within(seconds: float, ask: Callable[[], T]) -> T | None:
     """Returns what `ask` returns, or None if that takes longer than `seconds`."""
     answer: Future[T] = Future()
     threading.Thread(target=lambda: answer.set_result(ask()), name="elasticboard-log", daemon=True).start()
-    with contextlib.suppress(TimeoutError):
+    with contextlib.suppress(futures.TimeoutError):
         return answer.result(seconds)
     return None
 

@@ -1,5 +1,10 @@
 """A warm spare: imports torch, touches no GPU, and waits to become a worker."""
 
+import sys
+
+if __name__ == "__main__" and not getattr(sys.flags, "safe_path", False):
+    del sys.path[0]  # this file's folder, whose modules must not hide others
+
 import builtins
 import contextlib
 import importlib
@@ -7,7 +12,6 @@ import json
 import os
 import runpy
 import socket
-import sys
 import types
 
 

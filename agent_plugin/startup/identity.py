@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import threading
+from concurrent import futures
 from concurrent.futures import Future
 
 from elasticboard.log import LogError, Recorder, new_job_id
@@ -70,7 +71,7 @@ class JobIdentity:
         """Returns the id that this node suggests to the store."""
         try:
             return self._claimed.result(LOG_TIMEOUT)
-        except TimeoutError:  # the log's file system is not answering
+        except futures.TimeoutError:  # the log's file system is not answering
             return self._own
 
     def settle(self, job: str, final: bool) -> None:

@@ -34,7 +34,7 @@ class Spares:
             ours, theirs = socket.socketpair()
             with theirs:
                 process = subprocess.Popen(
-                    [self._python, "-u", "-P", _SPARE],
+                    [self._python, "-u", _SPARE],
                     env=os.environ | {contract.SPARE_VARIABLE: str(theirs.fileno())},
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,

@@ -93,7 +93,7 @@ class Job(Handle):
         seconds = time.timestamp() if isinstance(time, datetime.datetime) else float(time)
         started = self._feed.refresh().job.started
         if not started - 0.001 <= seconds < LATEST_TIME:
-            began = datetime.datetime.fromtimestamp(started, datetime.UTC)
+            began = datetime.datetime.fromtimestamp(started, datetime.timezone.utc)
             raise ValueError(
                 f"{time} is not a time in this job, which began at {began:%Y-%m-%d %H:%M:%S} UTC."
             )

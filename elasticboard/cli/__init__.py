@@ -10,6 +10,7 @@ from elasticboard.alerts.receivers import BadReceiver
 from elasticboard.cli.printing import complain
 from elasticboard.log import LogError
 from elasticboard.reading.feed import CommandError
+from elasticboard.system.installation import BOARD_MODULES, explain_missing
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,6 +52,12 @@ def main(argv: list[str] | None = None) -> int:
         return 1
     except (LogError, BadReceiver) as error:
         complain(error)
+        return 2
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in BOARD_MODULES:
+            raise
+        complain(explain_missing(package))
         return 2
     except BrokenPipeError:  # `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

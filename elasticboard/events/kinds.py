@@ -1,11 +1,22 @@
 """The kinds of finding, and what is true of every finding of a kind. docs/findings.md describes each."""
 
 from dataclasses import dataclass
-from enum import StrEnum, auto
+from enum import Enum, auto
 from typing import Literal
 
 
-class Kind(StrEnum):
+class _NamedByValue(str, Enum):
+    """Members are their own names in lower case, as with `enum.StrEnum` from Python 3.11 on."""
+
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[object]) -> str:
+        return name.lower()
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Kind(_NamedByValue):
     """The values of `Finding.kind`. That field is a plain string, so a kind from a later version decodes."""
 
     COLLECTIVE_MISMATCH = auto()

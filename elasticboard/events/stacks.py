@@ -1,5 +1,7 @@
 """Places in a program: frames, stacks and exceptions."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from elasticboard.events.base import Value
@@ -45,7 +47,7 @@ class Error(Value, frozen=True):
     message: str = ""
     frames: tuple[Frame, ...] = ()  # innermost first
     traceback: str = ""
-    causes: tuple["Error", ...] = ()  # what it was raised from or during, the earliest last
+    causes: tuple[Error, ...] = ()  # what it was raised from or during, the earliest last
 
     @property
     def gist(self) -> str:

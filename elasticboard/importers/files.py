@@ -1,7 +1,6 @@
 """Find the files, tell what they are by their content, and open them however they are packed."""
 
 import bz2
-import codecs
 import contextlib
 import gzip
 import io
@@ -14,12 +13,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, cast
 
+import chardet
+
 from elasticboard.importers.limits import MAX_FILES, MAX_FOLDER_DEPTH, Unreadable
 
 Progress = Callable[[int, int], None]  # bytes read and in all, as they are on disk
 Kind = Literal["pickle", "json", "text", "other"]
 
 HEAD = 4096  # bytes that decide what a file is
+SAMPLE = 1 << 20  # bytes that decide its encoding
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 BROKEN_STREAM = (OSError, EOFError, zlib.error, lzma.LZMAError)
 _PACKERS = ((rb"\x1f\x8b", gzip.open), (rb"BZh\d1AY", bz2.open), (rb"\xfd7zXZ\0", lzma.open))
 _ARCHIVE = re.compile(rb"PK\x03\x04|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar[\0 ]", re.S)
@@ -49,16 +52,10 @@ def unpacked(path: Path) -> Iterator[tuple[io.BufferedIOBase, io.BufferedReader]
             yield cast(io.BufferedIOBase, content), disk
 
 
-def encoding_of(head: bytes) -> str:
-    """UTF-8, unless a byte order mark or the pattern of zeros says UTF-16 or UTF-32."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = head[0:HEAD:2].count(0), head[1:HEAD:2].count(0)
-    if max(even, odd) > min(len(head), HEAD) / 4 > 4 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"
+def encoding_of(start: bytes) -> str:
+    """Returns the encoding of a file that begins with these bytes. ASCII may go on as UTF-8."""
+    found = chardet.detect(start, include_encodings=_ENCODINGS, max_bytes=SAMPLE)["encoding"]
+    return found if found and found != "ascii" else "utf-8"
 
 
 def _kind(head: bytes) -> tuple[Kind, str]:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 import weakref
@@ -18,6 +17,7 @@ from elasticboard.events import REPEAT_EXIT_CODE
 from elasticboard.launcher.plan import Plan
 from elasticboard.log import LogError, Source, new_job_id, open_log
 from elasticboard.reading.feed import Feed
+from elasticboard.system.python import module_command
 
 START_TIMEOUT = 60.0  # seconds for the supervisor's first event; it comes before torch is imported
 STOP_MARGIN = 18.0  # seconds for the supervisor's last alert and its end, after its nodes' grace
@@ -82,7 +82,7 @@ class Cluster:
             config.write(msgspec.json.encode(self._config))
             config.seek(0)
             self._supervisor = subprocess.Popen(
-                [sys.executable, "-P", "-m", "elasticboard.launcher.supervisor", str(error_file.fileno())],
+                [*module_command("elasticboard.launcher.supervisor"), str(error_file.fileno())],
                 env={name: value for name, value in os.environ.items() if name != VARIABLE},
                 stdin=config,
                 stdout=subprocess.DEVNULL if quiet else None,

@@ -15,6 +15,7 @@ import psutil
 from elasticboard.events import NodeFrozen, NodeThawed
 from elasticboard.launcher.cluster import SupervisorConfig
 from elasticboard.launcher.plan import MAX_NODES
+from elasticboard.system.python import module_command
 from elasticboard.system.reaper import REAPER_NAME, Reaper
 
 LIVE_NODES_KEY = "elasticboard.live_nodes"
@@ -183,10 +184,7 @@ class Nodes:
         if plan.gpu_timing:
             words.append("--gpu-timing")
         return [
-            sys.executable,
-            "-P",
-            "-m",
-            "elasticboard",
+            *module_command("elasticboard"),
             "run",
             *words,
             os.path.abspath(plan.script),

@@ -1,6 +1,7 @@
 """Following a file of lines that another process, perhaps on another host, appends to."""
 
 import codecs
+import json
 import os
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, Generic, TypeVar
@@ -11,7 +12,6 @@ T = TypeVar("T")
 
 CHUNK = 1024 * 1024  # bytes
 MAX_LINE = 16 << 20  # bytes; a longer line counts as damaged and is never held in memory
-_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 class LineFollower(Generic[T]):
@@ -38,11 +38,9 @@ class LineFollower(Generic[T]):
                 self._inode = status.st_ino
                 if status.st_size == self._offset:
                     return
-                if self._offset == 0 and file.read(2) in _UTF16:  # saved again by an editor: it grows no more
-                    self._offset = status.st_size
-                    file.seek(0)
-                    with open(file.fileno(), encoding="utf-16", errors="replace", closefd=False) as text:
-                        text.seek(0)
+                if self._offset == 0 and json.detect_encoding(file.read(4)) == "utf-16":
+                    self._offset = status.st_size  # an editor has saved it again, so it grows no more
+                    with open(self._path, encoding="utf-16", errors="replace") as text:
                         for decoded in text:
                             yield from self._parse(decoded.encode())
                     return

@@ -62,7 +62,8 @@ def _guarded(handler: type[RequestHandler], access: Access) -> type[RequestHandl
             await self.finish(reason + "\n")
             return
         if in_url:
-            secure: dict[str, Any] = {"secure": True} if request.protocol == "https" else {}
+            over_tls = "https" in (request.protocol, request.headers.get("X-Forwarded-Proto"))
+            secure: dict[str, Any] = {"secure": True} if over_tls else {}
             self.set_cookie(access.cookie, access.cookie_value, httponly=True, samesite="Lax", **secure)
         if inspect.isawaitable(rest := handler.prepare(self)):
             await rest

@@ -1,13 +1,15 @@
 """The board's server as a child process, which stays responsive whatever its owner is doing."""
 
+import importlib.util
 import os
 import select
 import subprocess
-import sys
 import weakref
 
 import msgspec
 
+from elasticboard.system.installation import BOARD_MODULES, explain_missing
+from elasticboard.system.python import module_command
 from elasticboard.system.reaper import Reaper
 
 START_TIMEOUT = 120.0  # seconds; importing Panel from a cold network file system can take a minute
@@ -57,11 +59,14 @@ class Dashboard:
     def __init__(
         self, source: str, *, job: str | None = None, port: int | None = None, address: str | None = None
     ) -> None:
+        for module in BOARD_MODULES:
+            if not importlib.util.find_spec(module):
+                raise ServeError(explain_missing(module))
         request = msgspec.json.encode(Request(job, port, address)).decode()
         reaper = Reaper()
         self._answer: Answer | None = None
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "elasticboard.server.standalone", request],
+            [*module_command("elasticboard.server.standalone"), request],
             env=os.environ | {"ELASTICBOARD_LOG": source},  # it may hold a password
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

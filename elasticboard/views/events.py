@@ -74,7 +74,9 @@ def as_csv(events: list[ev.Event]) -> str:
     writer = csv.writer(text)
     writer.writerow(("time", "round", "node", "kind", "text"))
     for event in events:
-        time = datetime.datetime.fromtimestamp(event.time, datetime.UTC).isoformat(timespec="milliseconds")
+        time = datetime.datetime.fromtimestamp(event.time, datetime.timezone.utc).isoformat(
+            timespec="milliseconds"
+        )
         writer.writerow((time, event.round, _csv_safe(event.node), event.kind, _csv_safe(event.describe())))
     return text.getvalue()
 

@@ -1,27 +1,22 @@
 """Building HTML so that text stays text: whatever is not `Html` is escaped."""
 
 from collections.abc import Iterable
-from html import escape
 from typing import TypeAlias
+
+from markupsafe import Markup, escape
 
 from elasticboard.events.text import printable
 
-
-class Html(str):
-    """Markup that `tag` has built."""
-
-    __slots__ = ()
-
-
+Html: TypeAlias = Markup
 Content: TypeAlias = "str | int | Iterable[Content] | None"
 Attribute: TypeAlias = str | int | float | bool | None
 
 _VOID = frozenset({"input", "img", "meta", "link", "br"})
 
 
-def _text(text: str) -> str:
+def _text(text: str) -> Html:
     # A lone surrogate, from a path that is not UTF-8, could not be sent at all.
-    return escape(printable(text) if text.isascii() else printable(text).encode(errors="replace").decode())
+    return escape(printable(text).encode(errors="replace").decode())
 
 
 def join(*content: Content) -> Html:
@@ -29,16 +24,16 @@ def join(*content: Content) -> Html:
 
     None, False and empty text leave nothing, so that `condition and part` works.
     """
-    parts = []
+    parts: list[str] = []
     for item in content:
         if isinstance(item, Html):
             parts.append(item)
         elif isinstance(item, str):
-            parts.append(Html(_text(item)))
+            parts.append(_text(item))
         elif item is None or isinstance(item, bool):
             continue
         elif isinstance(item, int):
-            parts.append(Html(f"{item:,}"))
+            parts.append(f"{item:,}")
         else:
             parts.append(join(*item))
     return Html("".join(parts))

@@ -9,7 +9,7 @@ from elasticboard.views.checkpoints import checkpoints
 from elasticboard.views.events import events
 from elasticboard.views.hang import default_round, hang, incident_rounds
 from elasticboard.views.header import header, notices
-from elasticboard.views.markup import Html, tag
+from elasticboard.views.markup import Html, join, tag
 from elasticboard.views.nodes import nodes
 from elasticboard.views.output import output
 from elasticboard.views.parts import date_and_clock
@@ -80,4 +80,4 @@ def report(moment: Moment) -> str:
         tag("div.notices", notices(scene)),
         sections,
     )
-    return "<!DOCTYPE html>\n" + tag("html", head, tag("body", body), lang="en")
+    return str(join(Html("<!DOCTYPE html>\n"), tag("html", head, tag("body", body), lang="en")))

@@ -32,7 +32,7 @@ def elements(markup):
 
 def test_text_is_escaped_and_markup_is_not():
     built = tag("p.a.b", "<b>", tag("i", 1234), None, False, ["x", ["y"]], title='"', hidden=True, id=None)
-    assert built == '<p class="a b" title="&quot;" hidden>&lt;b&gt;<i>1,234</i>xy</p>'
+    assert built == '<p class="a b" title="&#34;" hidden>&lt;b&gt;<i>1,234</i>xy</p>'
     assert tag("p", "caf\udce9\x1b").encode() == b"<p>caf?\\x1b</p>"
 
 
@@ -41,7 +41,7 @@ def test_users_text_stays_text(view):
     moment = nasty_story().moment(10)
     scene = scene_of(moment, search=NASTY[:20], node=NASTY)
     markup = report(moment) if view == "report" else board(scene, VIEWS[view](scene), Html())
-    assert html.escape(NASTY) in markup
+    assert NASTY in html.unescape(markup)
     for name, attributes in elements(markup):
         assert name not in ("script", "img")
         assert "onerror" not in attributes

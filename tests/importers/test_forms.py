@@ -30,6 +30,10 @@ FORMS = {
         "cp1252", "replace"
     ),
     "curly quotes, no indentation": lambda text: each_line(str.strip)(re.sub(r'"([^"\n]*)"', r"“\1”", text)),
+    "cp1252 after much plain text": lambda text: (
+        "step 1\n" * 30_000 + re.sub(r'"([^"\n]*)"', r"“\1”", text)
+    ).encode("cp1252", "replace"),
+    "cut inside a character": lambda text: f"██\n{text}".encode()[1:],
     "gzip": lambda text: gzip.compress(text.encode()),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode("utf-16")),

@@ -17,11 +17,12 @@ def _counted(padding: bytes, lengths: range) -> bytes:
     return b"|".join(b"\\x%02x%s.{%d}" % (length, padding, length) for length in lengths)
 
 
+# A run of opcodes that need no check. It is bounded, since the matcher keeps a note of each repetition.
 _PLAIN = re.compile(
     rb"(?:[hqK].|[\]}(eausN\x88\x89\x94]|M..|J.{4}|G.{8}|[jr]..[\0-\x1f]\0|\x80[\x02-\x05]"
     + rb"|\x8a(?:%s)" % _counted(b"", range(9))
     + rb"|X(?:%s)" % _counted(rb"\0\0\0", range(64))
-    + rb"|\x8c(?:%s))*+" % _counted(b"", range(64)),
+    + rb"|\x8c(?:%s)){1,1000}" % _counted(b"", range(64)),
     re.S,
 )
 _TUPLES = b")t\x85\x86\x87"
@@ -46,10 +47,17 @@ class _Loader(pickle.Unpickler):
         return list(value)
 
 
+def _end_of_plain(data: bytes, start: int) -> int:
+    """Returns the offset of the first opcode from `start` on that needs a check."""
+    while plain := _PLAIN.match(data, start):
+        start = plain.end()
+    return start
+
+
 def _checked(data: bytes) -> tuple[bytearray, bool]:
     """The opcodes, each tuple followed by a call of `persistent_load`, and whether the last one is there."""
     safe, start, stops = bytearray(), 0, 0
-    while (plain := _PLAIN.match(data, start)) and (end := plain.end()) < len(data):
+    while (end := _end_of_plain(data, start)) < len(data):
         safe += data[start:end]
         opcode, start = data[end], end + 1
         if (stops := stops + 1) > MAX_CONTAINERS // 4:  # these take far longer than the plain ones

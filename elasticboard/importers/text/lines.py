@@ -2,43 +2,35 @@
 
 import codecs
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 
 from elasticboard.events.text import format_bytes
-from elasticboard.importers.files import BROKEN_STREAM, HEAD, File, encoding_of, unpacked
+from elasticboard.importers.files import BROKEN_STREAM, SAMPLE, File, encoding_of, unpacked
 from elasticboard.importers.limits import MAX_LINE, MAX_TEXT, Unreadable
 
 BLOCK = 1 << 16  # bytes
 
 
-def _as_windows(error: UnicodeError) -> tuple[str, int]:
-    """Decodes what is not UTF-8 as Windows-1252, which it most often is: curly quotes from an editor."""
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
-
-
-codecs.register_error("elasticboard-windows", _as_windows)
-
-
-def _decoded(file: File, notes: list[str], moved: Callable[[int], None]) -> Iterator[str]:
+def _chunks(file: File, notes: list[str], moved: Callable[[int], None]) -> Iterator[bytes]:
     size = 0
     try:
         with unpacked(file.path) as (content, disk):
-            data = content.read1(BLOCK)
-            encoding = encoding_of(data[:HEAD])
-            errors = "elasticboard-windows" if encoding == "utf-8-sig" else "replace"
-            decoder = codecs.getincrementaldecoder(encoding)(errors)
-            while data:
+            while data := content.read1(BLOCK):
                 size += len(data)
                 if max(size, file.size) > MAX_TEXT:
                     raise Unreadable(
                         f"{file.name} is larger than {format_bytes(MAX_TEXT)}, the limit for a log. "
                         "Pass its end, for example from `tail -c 1G`."
                     )
-                yield decoder.decode(data)
+                yield data
                 moved(disk.tell() if file.size else 0)
-                data = content.read1(BLOCK)
-    except (*BROKEN_STREAM, UnicodeError) as error:
+    except BROKEN_STREAM as error:
         notes.append(f"{file.name} breaks off after {format_bytes(size)}: {error}.")
+
+
+def _decoded(chunks: Iterator[bytes]) -> Iterator[str]:
+    start = list(islice(chunks, SAMPLE // BLOCK))
+    return codecs.iterdecode(chain(start, chunks), encoding_of(b"".join(start)), errors="replace")
 
 
 def blocks(file: File, notes: list[str], moved: Callable[[int], None]) -> Iterator[str]:
@@ -47,7 +39,7 @@ def blocks(file: File, notes: list[str], moved: Callable[[int], None]) -> Iterat
     A carriage return inside a line stays, unless the file has no other line ending.
     """
     rest, skipping, cut, fed = "", False, False, False
-    for text in _decoded(file, notes, moved):
+    for text in _decoded(_chunks(file, notes, moved)):
         fed = fed or "\n" in text or "%|" in text  # a progress bar's returns end no line
         text = text if fed else text.replace("\r", "\n")
         if skipping:

@@ -1,12 +1,12 @@
 """Strips what terminals, schedulers and launchers put around a line, and notes who wrote it."""
 
 import contextlib
-import datetime
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
+from dateutil.parser import isoparse
 
 from elasticboard.importers.limits import MAX_LINE, MAX_WORLD
 
@@ -100,5 +100,5 @@ def time_in(raw: str, year: int) -> float | None:
     with contextlib.suppress(ValueError, OverflowError, OSError):
         if found := _WHEN.search(raw, 0, 300):
             stamp = found[1] or f"{year}-{found[2]:0>2}-{found[3]} {found[4]}"
-            return max(0.0, datetime.datetime.fromisoformat(stamp.replace("/", "-")).timestamp()) or None
+            return max(0.0, isoparse(stamp.replace("/", "-")).timestamp()) or None
     return None

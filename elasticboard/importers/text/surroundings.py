@@ -28,7 +28,7 @@ _ENDS = {
 
 @MESSAGES.on(
     "srun: ",
-    rf"srun: error: (\S{{1,253}}): tasks? ((?:\d{{1,6}}[,-]?){{1,64}}+): (?:Exited with exit code "
+    rf"srun: error: (\S{{1,253}}): tasks? (\d{{1,6}}(?:[,-]\d{{1,6}}){{0,63}}): (?:Exited with exit code "
     rf"(\d{{1,3}})|({'|'.join(_ENDS)}))",
 )
 def _task_ended(writer: Writer, found: re.Match[str], line: Line, origin: Origin) -> None:

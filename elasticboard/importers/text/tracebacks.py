@@ -17,7 +17,7 @@ MAX_CAUSES = 4
 _FRAME = re.compile(r'File "([^"]{1,1000})", line (\d{1,9})(?:, in ?(\S*))?')
 _EXCEPTION = re.compile(r"((?:[\w<>]{1,80}\.){0,12})([A-Za-z_]\w{0,80})(?::(?: +(.*))?)?$")
 _USUAL_NAME = re.compile(r"[A-Z]\w*(Error|Exception|Interrupt|Exit|Iteration)$|Exception$")
-_FIRST_NAME = re.compile(r"(?:\w{0,80}+\.){0,24}([A-Z]\w{0,80}?(?:Error|Exception|Interrupt))")
+_FIRST_NAME = re.compile(r"(?:\w{0,80}\.){0,24}([A-Z]\w{0,80}?(?:Error|Exception|Interrupt))")
 _OTHER_NAMES = re.compile(r"[\w.]{1,400}(?:Error|Exception)(?:: ){2,}")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _HARMLESS = ("Exception ignored", "Exception in thread", "--- Logging error", "Error in atexit")
@@ -85,7 +85,7 @@ class Tracebacks:
         self.frames.clear()
         self.open, self.mixed, self.indent = 1, 0, len(lead) - len(lead.lstrip())
         self.link = "original" if lead.strip() == "Original" else self.link
-        shape = re.sub(r"\d+", r"\\d++", re.escape(lead[:200]))
+        shape = re.sub(r"\d+", r"\\d+(?!\\d)", re.escape(lead[:200]))
         self.lead = re.compile(shape) if lead.strip() else None
 
     def _stack(self) -> tuple[Frame, ...]:
