@@ -31,7 +31,7 @@ class Host:
 
     def __init__(self, root: str) -> None:
         self._cgroups = Cgroups(root)
-        self._memory: Memory | None = None
+        self.memory: Memory | None = None
         self._trend = Trend()
         self._peak = self._passed_peak = 0  # bytes; growth up to a peak that has passed before is routine
         self._full_since = self._throttled_since = math.inf
@@ -40,8 +40,8 @@ class Host:
         self._pressures: list[float | None] = []
 
     def read(self, now: float) -> HostHealth:
-        before, memory = self._memory, self._cgroups.memory()
-        self._memory = memory
+        before, memory = self.memory, self._cgroups.memory()
+        self.memory = memory
         if memory:
             if before and before.limit != memory.limit:
                 self._trend = Trend()
@@ -81,7 +81,7 @@ class Host:
         return found
 
     def _memory_warning(self, training: bool, now: float) -> str:
-        if not (memory := self._memory):
+        if not (memory := self.memory):
             return ""
         limit = "the cgroup's limit of" if memory.of_cgroup else "the host's"
         level = f"memory is at {format_bytes(memory.used)} of {limit} {format_bytes(memory.limit)}"

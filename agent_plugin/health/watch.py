@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from msgspec.structs import replace
 
 from agent_plugin.health import driver
+from agent_plugin.health.cgroups import Memory
 from agent_plugin.health.checkpoint_disks import CheckpointDisks
 from agent_plugin.health.disks import Disk
 from agent_plugin.health.faults import ProvenFaults
@@ -66,6 +67,11 @@ class HealthWatch:
             self._repeat("ports", self._read_ports, PORTS_EVERY)
         if parts:
             self._repeat("health", self._read, READ_EVERY)
+
+    @property
+    def memory(self) -> Memory | None:
+        """The host's memory against its nearest limit, as last read."""
+        return self._host.memory if self._host else None
 
     def note_checkpoint(self, event: ev.Event) -> None:
         """Takes a save's or a load's events, from which the place and size of the next save follow."""

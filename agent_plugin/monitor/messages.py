@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from agent_plugin.monitor.gpu_share import Timed
 from agent_plugin.monitor.tick import Tick
-from agent_plugin.probe.messages import SaveStage, Withheld
+from agent_plugin.probe.messages import ProfileStage, SaveStage, Withheld
 from elasticboard import events as ev
 
 ProbeEvent = (
@@ -218,8 +218,19 @@ class Saving(_Tagged):
     files: dict[str, float]  # that a call has written, or with a start, that the script has loaded
 
 
+class Profiling(_Tagged):
+    """A rank has reached a stage of a profile. The fields are those of `events.ProfileProgress`."""
+
+    command: str
+    stage: ProfileStage
+    steps: int
+    path: str  # of the trace in the monitor's folder, once it is "written"
+    detail: str
+
+
 Message = (
     Hello
+    | Profiling
     | Saving
     | Joining
     | Group

@@ -20,6 +20,7 @@ from agent_plugin.monitor.awake import AwakeClock
 from agent_plugin.monitor.devices import RankGpus, memory_report
 from agent_plugin.monitor.pace import STALL_AFTER, Pace
 from agent_plugin.monitor.probe_server import ProbeServer
+from agent_plugin.monitor.profiles import Profiles
 from agent_plugin.monitor.pulses import PulseWriter
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.monitor.scratch import Scratch
@@ -80,6 +81,7 @@ class NodeMonitor:
             self.faults,
             partial(harmless, recorder),
         )
+        self.profiles = Profiles(recorder, self._server.send, self._free_memory)
         if unknown := contract.switched_off() - {"all", *(patch.name for patch in PATCHES)}:
             names = ", ".join(patch.name for patch in PATCHES)
             warn(f"{contract.OFF_VARIABLE} names no patch {min(unknown)!r}. There are: {names}.")
@@ -222,10 +224,15 @@ class NodeMonitor:
         return self._stalled
 
     def close(self) -> None:
+        self.profiles.finish()
         self._closed.set()
         self._health.close()
         self._scratch.release()
         self._server.close()
+
+    def _free_memory(self) -> int | None:
+        memory = self._health.memory
+        return memory.free if memory else None
 
     def _find(self, hello: messages.Hello) -> Worker | None:
         known = self._workers.get(hello.worker)
@@ -269,6 +276,8 @@ class NodeMonitor:
             worker.throttle.dropped = 0
         elif isinstance(message, messages.SavePlan):  # other nodes' own disks may never get a whole model
             self._health.expect_checkpoint(message.folder, 0 if worker.rank else message.size)
+        elif isinstance(message, messages.Profiling):
+            self.profiles.note(worker, message)
         elif isinstance(message, messages.Evidence):
             self._recorder.emit(self._snapshot(worker, message.reason, message.snapshot))
 

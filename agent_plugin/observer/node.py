@@ -53,7 +53,7 @@ def _within(seconds: float, ask: Callable[[], T]) -> T | None:
 
 
 class ObserverNode:
-    """Names the job and its rounds, decides who reports, and answers `stacks`."""
+    """Names the job and its rounds, decides who reports, and answers `stacks` and `profile`."""
 
     def __init__(
         self,
@@ -63,6 +63,7 @@ class ObserverNode:
         mode: ev.Mode,
         troubled: Callable[[], bool],
         take_stacks: Callable[[], None],
+        profile: Callable[[ev.Command], None] | None = None,
     ) -> None:
         self._recorder = recorder
         self._reporter = reporter
@@ -70,6 +71,7 @@ class ObserverNode:
         self._mode = mode
         self._troubled = troubled
         self._take_stacks = take_stacks
+        self._profile = profile
         self._own = self._job = new_job_id(name)
         self._launch_keys: list[str] = []
         self._world_key: str | None = None
@@ -187,7 +189,9 @@ class ObserverNode:
         taken = False  # one snapshot answers all the requests that were read together
         for command in commands:
             reason = refusal(job, command, moment.now) or (None if job.round else "No workers are running.")
-            if not reason and not taken:
+            if not reason and command.verb == "profile" and self._profile:
+                self._profile(command)
+            elif not reason and not taken:
                 taken = True
                 self._take_stacks()
             if first and not result_of(job, command):

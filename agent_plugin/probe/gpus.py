@@ -10,7 +10,7 @@ LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRA
 MOST_LOOKS = 60  # for a context, once CUDA is initialised; a call into the driver can hang with the GIL held
 
 
-def _initialised_cuda() -> Any:
+def initialised_cuda() -> Any:
     """Returns torch.cuda if the script has initialised it, else None."""
     is_initialized = getattr(cuda := sys.modules.get("torch.cuda"), "is_initialized", None)
     return cuda if is_initialized and is_initialized() else None
@@ -32,7 +32,7 @@ class GpuFinder:
 
     def news(self, has_stepped: bool) -> messages.Gpus | None:
         """Returns a message if it differs from the last one."""
-        if cuda := _initialised_cuda():
+        if cuda := initialised_cuda():
             if not self._is_final and (has_stepped or (not self._uuids and self._looks < MOST_LOOKS)):
                 self._looks, self._is_final = self._looks + 1, has_stepped
                 devices = torch_compat.devices_in_use(cuda)
@@ -50,7 +50,7 @@ class GpuFinder:
 def allocator_figures(error: messages.Error) -> messages.Allocator | None:
     """Returns what torch holds on the rank's fullest GPU, if the error tells of a lack of memory."""
     text = error["message"].lower()
-    if not ("out of memory" in text or "alloc_failed" in text) or not (cuda := _initialised_cuda()):
+    if not ("out of memory" in text or "alloc_failed" in text) or not (cuda := initialised_cuda()):
         return None
     device = max(torch_compat.devices_in_use(cuda), key=cuda.memory_reserved, default=None)
     if device is None:

@@ -30,6 +30,10 @@ class Graphs:
         observe(graphs.CUDAGraph, "capture_begin", self._capture_beginning, self._channel)
         observe(graphs.CUDAGraph, "capture_end", self._capture_ending, self._channel)
 
+    @property
+    def is_capturing(self) -> bool:
+        return bool(self._open)
+
     @contextlib.contextmanager
     def captures_held_back(self) -> Iterator[bool]:
         """Keeps a capture from beginning within the block. Yields False if one is under way."""

@@ -221,6 +221,18 @@ class Saving(TypedDict):
     files: dict[str, float]
 
 
+ProfileStage = Literal["starting", "recording", "writing", "written", "failed"]
+
+
+class Profiling(TypedDict):
+    type: Literal["profiling"]
+    command: str
+    stage: ProfileStage
+    steps: int
+    path: str
+    detail: str
+
+
 class EventFields(TypedDict, total=False):
     """The fields of the log's events that a probe fills in. Each kind of event has some of them."""
 

@@ -195,6 +195,13 @@ PATCHES = (
         {"start": lambda probe, _: probe.allow_saves()},
     ),
     Patch(
+        "profiler",
+        "Wraps `torch.profiler.profile.start` and `stop`; while a profile is recorded, what "
+        "[Profiling](profiling.md#what-it-does-to-the-job) lists",
+        "Profiles on request that give way to the script's own",
+        {"torch.profiler": lambda probe, module: probe.profiler.watch_script(module)},
+    ),
+    Patch(
         "dynamo",
         "Adds the probe to the folders that `torch.compile` skips",
         "Compiled code that does not trace the probe",

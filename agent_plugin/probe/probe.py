@@ -22,6 +22,7 @@ from .frames import Ownership, absolute, is_ours
 from .gpus import GpuFinder
 from .imports import AfterImport
 from .patches import PATCHES, Apply
+from .profiling.profiler import Profiler
 from .progress import UNRECORDED_STEPS, Progress, master_address
 from .requests import Request, Variables
 from .saving.saver import Saver
@@ -70,6 +71,7 @@ class Probe:
         self.endings: Endings = Endings(self.channel, self._ownership, self.progress, self._send_snapshot)
         self.stack_requests: StackRequests = StackRequests()
         self.crash_report: CrashReport = CrashReport(self.channel)
+        self.profiler: Profiler = Profiler(self.channel, self.progress, folder)
         off = contract.switched_off()
         self._patches = [patch for patch in PATCHES if patch.name not in off]
         self.thread: HiddenThread | None = None
@@ -229,6 +231,7 @@ class Probe:
         with self.channel.harmless("a forked process"):
             self.channel.forget()
             self.endings.reset()
+            self.profiler.after_fork()
             if self._saver:
                 self._saver.after_fork()
             self.crash_report.disarm()
@@ -244,6 +247,7 @@ class Probe:
                 if self.channel.open:
                     rest = TICK if self._send_tick()["importing"] else 0.0  # such a stack is deep
                     self.checkpoints.poll()
+                    self.profiler.poll()
                     if self._saver:
                         self._saver.poll()
                 if monotonic() - mended > MEND_EVERY:
@@ -265,6 +269,9 @@ class Probe:
     def _answer(self, request: Request) -> None:
         if request["type"] == "snapshot":
             self._send_snapshot("request", request["id"], request["variables"])
+            return
+        if request["type"] == "profile":
+            self.profiler.obey(request)
             return
         if request["type"] == "save":
             if self._saver:
@@ -304,6 +311,8 @@ class Probe:
         if not self._script_told:
             self._tell_script()
         tick = take_tick(self.progress, self._ownership, self.checkpoints.blocked_since)
+        if self.profiler.busy:  # being recorded does not make a rank slow
+            tick = {**tick, "paused": True}
         self.channel.send({**tick, "dropped": self.channel.dropped})
         return tick
 
@@ -348,6 +357,8 @@ class Probe:
             self.endings.signalled_itself(int(args[1]))
 
     def _at_exit(self) -> None:
+        with self.channel.harmless("a profile"):
+            self.profiler.before_exit()
         if self.channel.open:
             with self.channel.harmless("the exit"):
                 self.checkpoints.poll(final=True)

@@ -47,4 +47,15 @@ class SaveOrder(TypedDict):
     last: LastSave | None
 
 
-Request = SnapshotRequest | GpuTimesRequest | SaveOrder
+class ProfileOrder(TypedDict):
+    """Record the next steps with torch.profiler."""
+
+    type: Literal["profile"]
+    command: str  # its id
+    steps: int
+    deadline: float  # for the step after which it begins, by the host's monotonic clock
+    longest_step: float  # seconds without a step after which the recording ends
+    room: int  # bytes by which the process may grow while it records
+
+
+Request = ProfileOrder | SnapshotRequest | GpuTimesRequest | SaveOrder

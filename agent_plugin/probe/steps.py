@@ -53,6 +53,8 @@ class Steps:
         self._unconfirmed = 0  # optimizer steps since the framework's last
         self.on_optimizer: Callable[[object], None] | None = None  # is told of each call that is counted
         self.on_framework_step: Callable[[], None] | None = None  # once the framework's callbacks have run
+        # What the probe's thread has the training thread do after each step, until it is removed.
+        self.errands: dict[str, Callable[[], None]] = {}
 
     def watch_optimizers(self, optimizer: ModuleType) -> None:
         def hook(stepped: Any, *_: object) -> None:
@@ -177,6 +179,9 @@ class Steps:
         self.thread = self._backward_thread if torch_compat.in_backward() else get_ident()
         self._evaluated.clear()
         self.note_stack()
+        if self.errands:
+            for errand in list(self.errands.values()):
+                errand()
 
     def _tell_number(self, step: int, source: str) -> None:
         self._channel.send_event("step_numbered", {"counted": self.count, "step": step, "source": source})

@@ -41,6 +41,8 @@ DDP_BEFORE_FORWARD = "_pre_forward"  # of DistributedDataParallel; it broadcasts
 OPEN_ZIP_WRITER = "_open_zipfile_writer"  # in torch.serialization
 # The methods of a ProcessGroup that need other ranks, besides its barriers.
 COLLECTIVE_METHODS = re.compile(r"_?(all_?(reduce|gather|to_?all)|broadcast|reduce|gather|scatter|send|recv)")
+# In torch.autograd.profiler; every kind of profiler begins with one of them.
+PROFILER_STARTS = ("_prepare_profiler", "_enable_profiler")
 
 _dumping = RLock()
 _guard_inductor = False
@@ -212,6 +214,17 @@ def entries_without_stacks() -> list[dict[str, Any]]:
 def in_backward() -> bool:
     """Whether the calling thread runs a part of a backward pass."""
     return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
+
+
+def is_profiling() -> bool:
+    """Whether a profiler runs on the calling thread, or one of torch.autograd's on any."""
+    autograd = sys.modules["torch"].autograd
+    return bool(autograd._profiler_enabled() or autograd.profiler._is_profiler_enabled)
+
+
+def stop_recording_functions() -> None:
+    """Keeps the calling thread's operators from reaching a profiler."""
+    sys.modules["torch"].autograd._enable_record_function(False)
 
 
 def has_autograd_thread() -> bool:

@@ -251,6 +251,7 @@ def _run(args: argparse.Namespace, launch: _Launch) -> NodeExited:
 
 
 def _last_words(node: Node, exited: NodeExited, alerts: NodeAlerts | None) -> None:
+    node.monitor.profiles.finish()
     if node.end and not node.cut_off:
         node.recorder.emit(node.end)
     node.recorder.emit(exited)

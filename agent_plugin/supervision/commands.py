@@ -120,12 +120,22 @@ class Commands:
             self._node.monitor.take_evidence("request", EVIDENCE_DEADLINE)
             self._stacks_taken = time.monotonic()
 
+    def _profile(self, command: Command) -> None:
+        """Has the ranks here record that the command names. Only their nodes read the log for it."""
+        monitor = self._node.monitor
+        is_named = any(worker.rank in command.ranks for worker in monitor.workers)
+        moment = self._node.reporter.moment() if is_named else None
+        if moment and not refusal(moment.job, command, moment.now):
+            monitor.profiles.order(command, monitor.workers)
+
     def _on_receipt(self, command: Command, read: float) -> None:
         """Does what every node does on a command, whoever answers it."""
         node = self._node
         if node.recorder.clock.now() <= command.expires:
             if command.verb == "stacks":
                 self._take_stacks(read)
+            if command.verb == "profile":
+                self._profile(command)
             node.stopped |= command.verb == "stop"  # the round may be ending already, for another reason
             if command.verb == "scale" and self._name in command.parks + command.wakes:
                 self._moving.append(command)
@@ -205,6 +215,8 @@ class Commands:
             verb = "Parking" if command.parks else "Bringing back"
             more = ", …" if len(moved) > 8 else ""
             return f"{verb} {', '.join(moved[:8])}{more}."
+        if command.verb == "profile":
+            return "The recording begins after the next step."
         if command.verb == "save":
             return "All ranks save after their next step."
         if command.verb == "restart" and command.node:

@@ -47,6 +47,7 @@ class Watcher:
             "watch",
             lambda: self.monitor.troubled,
             lambda: self.monitor.take_evidence("request", EVIDENCE_DEADLINE),
+            lambda command: self.monitor.profiles.order(command, self.monitor.workers),
         )
         self._connected: queue.SimpleQueue[WatchedProcess] = queue.SimpleQueue()
         self._waiting: list[WatchedProcess] = []

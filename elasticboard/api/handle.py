@@ -2,7 +2,10 @@
 
 import operator
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
+from itertools import islice
+from pathlib import Path
 from typing import get_args
 
 from elasticboard.api import cells
@@ -11,8 +14,10 @@ from elasticboard.api.progress import Progress, summary
 from elasticboard.api.views import Views
 from elasticboard.diagnosis import JobState
 from elasticboard.events import Verb
+from elasticboard.events.profiling import DEFAULT_PROFILED_STEPS, MOST_PROFILED_RANKS
 from elasticboard.log import Detail
 from elasticboard.reading.feed import CommandError, Feed, Moment
+from elasticboard.reading.profiles import profile
 from elasticboard.server.process import Dashboard
 
 POLL = 0.2  # seconds, while waiting
@@ -43,11 +48,14 @@ class Handle:
             present = Feed(self._feed.log, self._feed.job_id, detail).refresh()
         return present if self._past is None else present.at(min(self._past, present.now))
 
-    def _run(self, verb: Verb, node: str = "", count: int = 0) -> str:
+    def _require_present(self) -> None:
         if self._past is not None:
             raise CommandError(
                 "This is the job as it was at an earlier time. Send commands to the job itself."
             )
+
+    def _run(self, verb: Verb, node: str = "", count: int = 0) -> str:
+        self._require_present()
         if not isinstance(node, str):
             raise TypeError(f"A node is given by its name, such as 'node-0', not as {node!r}.")
         return self._feed.run(verb, node, count, origin="python").detail
@@ -89,6 +97,24 @@ class Handle:
     def save(self) -> str:
         """Have all ranks call the script's save function after their next step, and wait until they have."""
         return self._run("save")
+
+    def profile(self, rank: int | Iterable[int] = 0, steps: int = DEFAULT_PROFILED_STEPS) -> list[Path]:
+        """Record the next steps of one rank or several with torch.profiler. Returns the traces, by rank.
+
+        It warns of a trace that is missing, short or on another host, and raises if there is none at all.
+        """
+        self._require_present()
+        ranks = list(islice(rank, MOST_PROFILED_RANKS + 1)) if isinstance(rank, Iterable) else [rank]
+        for number in (*ranks, steps):
+            if isinstance(number, bool) or not hasattr(number, "__index__"):
+                raise TypeError(f"Ranks and steps are whole numbers, not {number!r}.")
+        traces = profile(self._feed, map(operator.index, ranks), operator.index(steps), origin="python")
+        remarks = [remark for trace in traces for remark in trace.remarks]
+        if not (paths := [trace.path for trace in traces if trace.path]):
+            raise CommandError(" ".join(remarks))
+        for remark in remarks:
+            warnings.warn(remark, stacklevel=2)
+        return paths
 
     def take_stacks(self) -> str:
         """Have every rank log its stack and recent collectives."""

@@ -10,6 +10,7 @@ from elasticboard.diagnosis import history
 from elasticboard.diagnosis.context import with_context
 from elasticboard.diagnosis.evidence.build import job_evidence, round_evidence
 from elasticboard.diagnosis.evidence.model import Capability, JobEvidence, RoundEvidence
+from elasticboard.diagnosis.profiling import without_profiling
 from elasticboard.diagnosis.rules import RULES
 from elasticboard.diagnosis.rules.health.joining import with_health
 from elasticboard.diagnosis.rules.rule import JobRule, Rule, name_of
@@ -106,6 +107,7 @@ def _examine(evidence: RoundEvidence, unread: bool) -> RoundFindings:
                 else:
                     cause = finding
     if evidence.has(Capability.PROGRESS):
+        cause, advisories = without_profiling(evidence, cause, advisories)
         cause = with_printed_line(evidence, cause) if cause else None
         try:
             cause, advisories = with_health(evidence, cause, advisories)

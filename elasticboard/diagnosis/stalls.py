@@ -4,6 +4,7 @@ from elasticboard.diagnosis.evidence.build import job_evidence, round_evidence
 from elasticboard.diagnosis.evidence.model import RankEvidence
 from elasticboard.diagnosis.evidence.operations import OperationType, Wait
 from elasticboard.diagnosis.evidence.wait_graph import wait_graph
+from elasticboard.diagnosis.profiling import pausing_ranks
 from elasticboard.diagnosis.wording import operation_name
 from elasticboard.events import StallBegan
 from elasticboard.state import Job, Round
@@ -45,6 +46,7 @@ def current_stall(job: Job) -> StallBegan | None:
     missing = sorted({*operation.awaited, *operation.arrived} - set(arrived))  # or in another call there
     waited = max(evidence.stalled[rank].idle for rank in arrived)
     expected = bool(missing) and _saving_or_evaluating(round, missing)
+    expected = expected or bool(pausing_ranks(evidence))
     return StallBegan(
         group, op, position, tuple(arrived), tuple(missing), waited, expected, round=round.number
     )

@@ -52,6 +52,13 @@ NOTICE_LINGERS = 10.0  # for which a notice may stay open after the workers that
 CPU_PRESSURE_GAP = 0.3  # between the shares of time in which a straggler's node and the usual one lack a CPU
 GPU_MEMORY_TAKEN = 0.1  # the share of a GPU's memory in other hands from which they are the first suspects
 
+# Profiles
+PROFILE_PAUSE_LINGERS = (
+    3.0  # after a pause for the profiler, until every rank's pulse shows that it has ended
+)
+PROFILE_LINGERS = 30.0  # after a profile, until the measures of speed no longer include it
+PROFILE_LINGERS_STEPS = 20  # and at least so many steps
+
 # Performance
 HARDLY_WAITS = 0.2  # the share of its time that a straggler waits at most
 PLACE_LOGGED_BELOW = 0.3  # the monitor logs where a rank is busy only below this share, a little above that

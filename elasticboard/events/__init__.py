@@ -80,6 +80,7 @@ from elasticboard.events.lifecycle import (
     WorkerRaised,
     WorkerStarted,
 )
+from elasticboard.events.profiling import ProfileProgress
 from elasticboard.events.pulses import Pulse, RankPulse, StepDrought, TimeSpent
 from elasticboard.events.saving import (
     DEFAULT_SAVE_TIMEOUT,
@@ -160,6 +161,7 @@ __all__ = [
     "OutputLine",
     "Poll",
     "PortHealth",
+    "ProfileProgress",
     "Pulse",
     "RankPulse",
     "RanksAwaited",

@@ -3,10 +3,12 @@
 from typing import Literal
 
 from elasticboard.events.base import Event, Value
+from elasticboard.events.text import format_ranks
 
 Verb = Literal[
-    "scale", "kill", "restart", "drain", "freeze", "thaw", "stacks", "stop", "exclude", "readmit", "save"
-]
+    "scale", "kill", "restart", "drain", "freeze", "thaw", "stacks", "stop", "exclude", "readmit", "save",
+    "profile",
+]  # fmt: skip
 
 
 class Command(Value, frozen=True):
@@ -20,8 +22,12 @@ class Command(Value, frozen=True):
     job: str = ""  # a command that is copied to another job does nothing there
     parks: tuple[str, ...] = ()  # the agents that a `scale` without a launcher takes out of the job
     wakes: tuple[str, ...] = ()  # or brings back
+    ranks: tuple[int, ...] = ()  # to `profile`
+    steps: int = 0  # that each of them records
 
     def describe(self) -> str:
+        if self.verb == "profile" and self.ranks:
+            return f"profile {format_ranks(self.ranks)}"
         return f"scale to {self.count}" if self.verb == "scale" else f"{self.verb} {self.node}".strip()
 
 

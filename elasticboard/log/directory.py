@@ -26,6 +26,8 @@ from elasticboard.log.protocol import (
 HEADER = "job.json"
 COMMANDS = "commands.jsonl"
 CLOCK = ".clock"
+TRACES = "profiles"  # a folder
+TRACE_SUFFIX = ".pt.trace.json.gz"  # as torch.profiler names its own for TensorBoard
 
 
 def _stored_header(path: Path) -> Header | None:
@@ -73,6 +75,16 @@ class DirectoryLog:
     def _folder(self, job: str) -> Path:
         check_job_id(job)
         return self._root if job == self._root.name and _header(self._root) else self._root / job
+
+    def folder(self, job: str) -> Path:
+        """Returns where a job's files are."""
+        return self._folder(job)
+
+    def traces(self, job: str) -> list[Path]:
+        """Returns the traces that `profile` has left in a job's folder. A link could lead to any file."""
+        folder = self._folder(job) / TRACES
+        found = () if folder.is_symlink() else folder.glob(f"*{TRACE_SUFFIX}")
+        return sorted(path for path in found if path.is_file() and not path.is_symlink())
 
     def jobs(self) -> list[JobEntry]:
         if own := _header(self._root):
@@ -168,6 +180,8 @@ class DirectoryLog:
             streams = [path for path in folder.iterdir() if path.name.endswith(STREAMS)]
             for path in (
                 *streams,
+                *self.traces(job),
+                folder / TRACES,
                 *folder.glob(".*.tmp"),
                 folder / CLOCK,
                 folder / COMMANDS,

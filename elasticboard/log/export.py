@@ -8,9 +8,10 @@ from pathlib import Path
 
 from elasticboard.events import Pulse, Record
 from elasticboard.events.codec import encode
-from elasticboard.log.directory import HEADER, DirectoryLog
+from elasticboard.log.directory import HEADER, TRACES, DirectoryLog
 from elasticboard.log.names import safe_name
 from elasticboard.log.protocol import Batch, Log, LogError, new_header
+from elasticboard.log.traces import stored_traces
 
 
 def _write(folder: DirectoryLog, job: str, records: list[Record]) -> None:
@@ -47,6 +48,9 @@ def export(log: Log, job: str, destination: str) -> tuple[Path, Batch]:
         try:
             _write(DirectoryLog(scratch), job, batch.records)
             (scratch / job / HEADER).write_bytes(encode(new_header(created)) + b"\n")
+            for name, trace in stored_traces(log, job).items():
+                (scratch / job / TRACES).mkdir(exist_ok=True)
+                shutil.copyfile(trace, scratch / job / TRACES / name)
             (scratch / job).rename(target)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)

@@ -18,6 +18,7 @@ from elasticboard.state import (
     HealthReading,
     Job,
     health_history,
+    profile_refusal,
     result_of,
     save_for,
     save_registration,
@@ -147,6 +148,8 @@ class Feed:
         round: int | None = None,
         issued: float | None = None,
         lifetime: float = COMMAND_LIFETIME,
+        ranks: tuple[int, ...] = (),
+        steps: int = 0,
     ) -> Command:
         """Sends a command without waiting for it. Its result appears in the log.
 
@@ -168,7 +171,11 @@ class Feed:
             job=self.job_id,
             parks=parks,
             wakes=wakes,
+            ranks=ranks,
+            steps=steps,
         )
+        if verb == "profile" and (reason := profile_refusal(moment.job, command)):
+            raise CommandError(reason)
         self.log.send(self.job_id, command)
         return command
 

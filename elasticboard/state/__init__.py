@@ -33,6 +33,7 @@ from elasticboard.state.health import (
 from elasticboard.state.incidents import Incident, incidents
 from elasticboard.state.job import Job
 from elasticboard.state.nodes import RUNNING, NodeState, WriterState
+from elasticboard.state.profiles import profile_progress, profile_refusal, saved_profiles
 from elasticboard.state.rounds import Round, Stall
 from elasticboard.state.save_interval import SaveInterval, save_interval
 from elasticboard.state.saving import just_in_time_saves, save_for, save_registration
@@ -82,6 +83,8 @@ __all__ = [
     "needs_workers",
     "node_range",
     "open_notices",
+    "profile_progress",
+    "profile_refusal",
     "rank_lags",
     "rank_steps",
     "refusal",
@@ -90,6 +93,7 @@ __all__ = [
     "save_for",
     "save_interval",
     "save_registration",
+    "saved_profiles",
     "scale_moves",
     "skipped_steps",
     "step_offsets",

@@ -8,6 +8,7 @@ from elasticboard.state.exclusions import excluded_nodes, kept_nodes
 from elasticboard.state.freezes import frozen_nodes
 from elasticboard.state.job import Job
 from elasticboard.state.nodes import RUNNING, NodeState
+from elasticboard.state.profiles import profile_refusal
 from elasticboard.state.saving import save_registration
 
 NEEDS_NODE = ("kill", "drain", "freeze", "thaw", "exclude", "readmit")
@@ -77,7 +78,7 @@ def exclusion_refusal(job: Job, verb: Verb, node: str, now: float) -> str | None
 
 def needs_workers(command: Command) -> bool:
     """Whether the command acts on running workers, and so needs a round in progress."""
-    return command.verb in ("stacks", "save") or (command.verb == "restart" and not command.node)
+    return command.verb in ("stacks", "save", "profile") or (command.verb == "restart" and not command.node)
 
 
 def restarts_anyway(job: Job, command: Command, read_at: float, now: float) -> bool:
@@ -106,7 +107,9 @@ def unavailable(job: Job, verb: Verb, node: str, now: float) -> str | None:
         return f"The job has ended ({outcome})."
     if job.is_silent(now) or job.detached:
         return "No node of this job is writing to the log."
-    if job.mode != "run" and verb != "stacks":
+    if job.mode == "attach" and verb == "profile":
+        return "`elasticboard attach` has no probe in the workers. Start the job under `run` or `watch`."
+    if job.mode != "run" and verb not in ("stacks", "profile"):
         return (
             f"`elasticboard {job.mode}` only observes this job. Use its own launcher, or `elasticboard run`."
         )
@@ -132,6 +135,8 @@ def refusal(job: Job, command: Command, now: float, nodes: Collection[str] | Non
             f"{job.round_number}. Look again, then repeat it."
         )
     if command.verb == "scale" and (reason := _scale_refusal(job, command, now)):
+        return reason
+    if command.verb == "profile" and (reason := profile_refusal(job, command)):
         return reason
     if command.verb in NEEDS_NODE and not command.node:
         return f"{command.verb} needs a node's name."

@@ -13,6 +13,7 @@ from elasticboard.views.node_charts import node_charts
 from elasticboard.views.nodes import nodes, spares
 from elasticboard.views.output import output
 from elasticboard.views.parts import goes_to, link
+from elasticboard.views.profiles import profiles
 from elasticboard.views.rank_detail import rank_detail
 from elasticboard.views.rank_grid import rank_grid
 from elasticboard.views.rank_table import rank_table
@@ -59,6 +60,7 @@ def _overview(scene: Scene) -> Html:
             controls(scene),
             not scene.job.imported and last_good(scene),
             time_split(scene),
+            profiles(scene),
         ),
     )
 
@@ -66,7 +68,7 @@ def _overview(scene: Scene) -> Html:
 def _ranks(scene: Scene) -> Html:
     return tag(
         "div.columns.even",
-        tag("div.column", rank_grid(scene), rank_table(scene)),
+        tag("div.column", rank_grid(scene), rank_table(scene), profiles(scene)),
         tag("div.column", rank_detail(scene)),
     )
 
@@ -83,7 +85,7 @@ VIEWS: dict[View, Callable[[Scene], Html]] = {
     "header": lambda scene: tag("div.card", header(scene)),
     "verdict": lambda scene: join(verdict(scene), spares(scene), past_incidents(scene)),
     "timeline": timeline,
-    "controls": controls,
+    "controls": lambda scene: join(controls(scene), profiles(scene)),
     "replay": lambda scene: join(tag("div.card", replay(scene)), verdict(scene), timeline(scene)),
 }
 CHARTS: dict[View, Callable[[Scene], Charts]] = {"nodes": node_charts}

@@ -5,8 +5,17 @@ from collections.abc import Sequence
 from elasticboard.events import CommandResult, Verb
 from elasticboard.events.text import plural
 from elasticboard.reading.feed import RESULT_GRACE
+from elasticboard.reading.profiles import give_up_time
 from elasticboard.scenarios import SCENARIOS
-from elasticboard.state import exclusion_refusal, frozen_nodes, node_range, result_of, save_for, unavailable
+from elasticboard.state import (
+    exclusion_refusal,
+    frozen_nodes,
+    node_range,
+    profile_progress,
+    result_of,
+    save_for,
+    unavailable,
+)
 from elasticboard.views.markup import Html, tag
 from elasticboard.views.parts import Tone, capital, card, pill, when
 from elasticboard.views.questions import question
@@ -28,7 +37,7 @@ def why_not(scene: Scene, verb: Verb, node: str = "") -> str | None:
     low, high = node_range(job)
     if verb == "scale" and low == high:
         return f"This job runs on exactly {plural(low, 'node')}."
-    if verb in ("stacks", "restart") and not node and not job.round:
+    if verb in ("stacks", "restart", "profile") and not node and not job.round:
         return "No worker has started yet."
     if node and node not in job.nodes:
         return f"There is no node {node}."
@@ -73,6 +82,18 @@ def _save_outcome(scene: Scene, accepted: CommandResult) -> tuple[Tone, str, str
     return "start", "pending", accepted.detail
 
 
+def _profile_outcome(scene: Scene, accepted: CommandResult) -> tuple[Tone, str, str]:
+    job, command, now = scene.present.job, accepted.command, scene.present.now
+    progress = list(profile_progress(job, command, now).values())
+    if awaited := [item for item in progress if not (item and item.is_final)]:
+        if now > give_up_time(job, command, awaited[0]):
+            return "idle", "not done", "A rank has not answered."
+        return "start", "pending", f"{awaited[0].describe()}." if awaited[0] else accepted.detail
+    if failed := [item for item in progress if item and item.stage == "failed"]:
+        return "fault", "not done", f"{failed[0].describe()}."
+    return "good", "done", "The trace is under Profiles."
+
+
 def _outcome(scene: Scene, attempt: Attempt) -> tuple[Tone, str, str]:
     """Returns the tone, word and detail for what became of a click."""
     if not (command := attempt.command):
@@ -80,6 +101,8 @@ def _outcome(scene: Scene, attempt: Attempt) -> tuple[Tone, str, str]:
     if result := result_of(scene.present.job, command):
         if result.done and command.verb == "save":
             return _save_outcome(scene, result)
+        if result.done and command.verb == "profile":
+            return _profile_outcome(scene, result)
         return ("good", "done", result.detail) if result.done else ("fault", "refused", result.detail)
     if scene.present.finished:
         return "idle", "not done", "The job has ended."

@@ -30,7 +30,7 @@ _TOPICS: dict[Topic, tuple[type[ev.Event], ...]] = {
         ev.CheckpointBegan, ev.CheckpointEnded, ev.CheckpointMoved, ev.CheckpointRemoved,
         ev.CheckpointInspected,
     ),
-    "commands": (ev.CommandResult,),
+    "commands": (ev.CommandResult, ev.ProfileProgress),
 }  # fmt: skip
 
 

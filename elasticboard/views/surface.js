@@ -45,9 +45,10 @@ function confirmed(root, question, label) {
   })
 }
 
-function download({ name, text }) {
+function download({ name, text, data }) {
+  const bytes = data && Uint8Array.from(atob(data), (letter) => letter.charCodeAt(0))
   const link = document.createElement("a")
-  link.href = URL.createObjectURL(new Blob([text], { type: "text/csv" }))
+  link.href = URL.createObjectURL(new Blob([bytes || text], { type: bytes ? "application/gzip" : "text/csv" }))
   link.download = name
   link.click()
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000)
@@ -150,7 +151,9 @@ export function render({ model, el }) {
 
   const press = async (button) => {
     const field = (name) => button.closest(".row")?.querySelector(`[name=${name}]`)
-    if (field("count") && !(field("count").value && field("count").reportValidity())) return field("count").focus()
+    for (const input of ["count", "rank", "steps"].map(field)) {
+      if (input && !(input.value && input.reportValidity())) return input.focus()
+    }
     // Read before the question: the answer is about the job and the round that were on the screen.
     const { job, round } = screen()
     const values = {
@@ -168,7 +171,8 @@ export function render({ model, el }) {
     // Python's own time at the last picture, plus the time since: this machine's clock plays no part.
     const issued = model.beat + (performance.now() - lastUpdate) / 1000
     const { node, count } = values
-    send({ type: "press", verb: button.dataset.verb, job, round: Number(round), issued, node, count })
+    const profile = field("steps") && { ranks: [Number(field("rank").value)], steps: Number(field("steps").value) }
+    send({ type: "press", verb: button.dataset.verb, job, round: Number(round), issued, node, count, ...profile })
   }
 
   root.addEventListener("click", (event) => {
@@ -179,6 +183,7 @@ export function render({ model, el }) {
     if (target.dataset.set) look(JSON.parse(target.dataset.set))
     else if ("verb" in target.dataset || "scenario" in target.dataset) press(target)
     else if ("export" in target.dataset) send({ type: "export" })
+    else if ("trace" in target.dataset) send({ type: "trace", name: target.dataset.trace })
     else if ("themeSwitch" in target.dataset) theme.toggle()
   })
 

@@ -11,9 +11,11 @@ from urllib.parse import urlencode
 import msgspec
 
 from elasticboard.events import Command, Verb
+from elasticboard.events.text import format_bytes
 from elasticboard.log import JobEntry, LogError
+from elasticboard.log.traces import stored_traces
 from elasticboard.reading.feed import COMMAND_LIFETIME, CommandError, Feed, Moment
-from elasticboard.state import Job
+from elasticboard.state import Job, saved_profiles
 from elasticboard.views.board import CHARTS, VIEWS, board, single_view, top_bar
 from elasticboard.views.catalog import Catalog
 from elasticboard.views.charts import Charts
@@ -28,6 +30,7 @@ from elasticboard.views.scene import Attempt, Focus, Scene, View
 LISTED_FRESH = 2.0  # seconds for which the list of jobs reuses a reading of each
 QUEUED_TOO_LONG = 5.0  # seconds behind a running cell, after which a click would come as a surprise
 ATTEMPTS = 10
+LARGEST_DOWNLOAD = 64 << 20  # bytes; it goes through the web socket in one message
 IN_URL = ("job", "view", "rank", "time", "round", "search", "topic", "group", "filter", "only", "node")
 
 
@@ -59,6 +62,8 @@ class Press(msgspec.Struct, tag="press"):
     issued: float
     node: str = ""
     count: int = 0
+    ranks: tuple[int, ...] = ()
+    steps: int = 0
 
 
 class Start(msgspec.Struct, tag="start"):
@@ -71,11 +76,21 @@ class Export(msgspec.Struct, tag="export"):
     """The browser asks for the matching events as CSV."""
 
 
+class FetchTrace(msgspec.Struct, tag="trace"):
+    """The browser asks for the trace with this file name."""
+
+    name: str
+
+
 class Download(msgspec.Struct):
     """A file for the browser to save."""
 
     name: str
     text: str
+    data: bytes | None = None  # of a file that is not text
+
+
+Message = ChangeFocus | Open | Drawn | Press | Start | Export | FetchTrace
 
 
 @dataclass(frozen=True)
@@ -220,7 +235,7 @@ class Viewer:
         with self._lock:
             self._error = ""
             try:
-                match message := msgspec.convert(data, ChangeFocus | Open | Drawn | Press | Start | Export):
+                match message := msgspec.convert(data, Message):
                     case Open():
                         self._open(message.query)
                     case ChangeFocus():
@@ -231,6 +246,8 @@ class Viewer:
                         self._start(message.scenario)
                     case Export() if self._last:
                         return self._export(self._last.job)
+                    case FetchTrace() if self._last:
+                        return self._trace(self._last.job, message.name)
             except (msgspec.ValidationError, CommandError, LogError) as error:
                 self._error = f"That was not done. {error}"
             return None
@@ -241,6 +258,19 @@ class Viewer:
         if self.focus.time is not None:
             job = job.until(max(self.focus.time, job.started))
         return Download(f"{job.id}-events.csv", as_csv(matching(job, self.focus)))
+
+    def _trace(self, job: Job, name: str) -> Download:
+        """Reads a trace from the job's folder, and never from a path that the log or the browser gives."""
+        if not (path := stored_traces(self.catalog.feed(job.id).log, job.id).get(name)):
+            logged = [item for item in saved_profiles(job) if item.path.endswith(f"/{name}")]
+            place = f" It was written to {logged[0].host}:{logged[0].path}." if logged else ""
+            raise LogError(f"The trace is not in the log's folder.{place}")
+        try:
+            if (size := path.stat().st_size) > LARGEST_DOWNLOAD:
+                raise LogError(f"At {format_bytes(size)} the trace is too large for the board. Copy {path}.")
+            return Download(name, "", path.read_bytes())
+        except OSError as error:
+            raise LogError(f"Cannot read {path}: {error.strerror}.") from None
 
     def _change_focus(self, changes: dict[str, object]) -> None:
         focus = self.focus.changed(changes)
@@ -264,7 +294,9 @@ class Viewer:
 
     def _press(self, press: Press) -> None:
         now = time.time()
-        attempt = Attempt(Command("", press.verb, 0, 0, press.node, press.count).describe(), now)
+        attempt = Attempt(
+            Command("", press.verb, 0, 0, press.node, press.count, ranks=press.ranks).describe(), now
+        )
         try:
             if self.locked:
                 raise CommandError(self.locked)
@@ -280,6 +312,8 @@ class Viewer:
                 round=press.round,
                 issued=attempt.time - age,
                 lifetime=QUEUED_TOO_LONG if queued else COMMAND_LIFETIME,
+                ranks=press.ranks,
+                steps=press.steps,
             )
             attempt = replace(attempt, command=command)
         except (CommandError, LogError) as error:

@@ -1,0 +1,1 @@
+"""Records a few steps with torch.profiler, when `elasticboard profile` asks for that."""
