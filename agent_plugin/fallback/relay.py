@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from agent_plugin.startup.ports import ANY_PORTS, Ports
 from elasticboard.events import Record
 from elasticboard.events.codec import DamagedLine, decode, encode, encode_lines
 from elasticboard.log import Recorder
@@ -52,13 +53,12 @@ class Relay:
         self._recorder = recorder
         self.contact: Contact | None = None
 
-    def listen(self, host: str) -> None:
+    def listen(self, host: str, ports: Ports = ANY_PORTS) -> None:
         """Starts to serve, once. A node that cannot is heard through the log alone."""
         if self.contact:
             return
         with contextlib.suppress(OSError):
-            family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-            listener = socket.create_server(address[:2], family=family)
+            listener = ports.listen(host)
             bound, port = listener.getsockname()[:2]
             self.contact = Contact(bound, port, secrets.token_urlsafe(16))
             threading.Thread(

@@ -20,6 +20,7 @@ from agent_plugin.compat.torch_compat import is_this_machine
 from agent_plugin.membership.backends import Backend, Dynamic, Static
 from agent_plugin.membership.interruptible import call_interruptibly
 from agent_plugin.membership.records import STORE_ERRORS
+from agent_plugin.startup.ports import ANY_PORTS, Ports
 from elasticboard.etcd import parse_address
 
 RECHECK_EVERY = 10  # checks of `call_interruptibly`, which is a second
@@ -149,11 +150,13 @@ def connect(params: RendezvousParameters, may_host: bool, again: bool) -> Connec
         ) from None  # or another node won the port
 
 
-def host_worker_store(address: str) -> TCPStore:
+def host_worker_store(address: str, ports: Ports = ANY_PORTS) -> TCPStore:
     """Starts a fresh store for one round's workers, who would read stale addresses from an old one."""
-    if not is_loopback(address):
+    if not is_loopback(address) and not ports.is_limited:
         return TCPStore(address, 0, is_master=True, wait_for_workers=False)
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    listener = socket.create_server((address, 0), family=family, backlog=1024)  # torch would bind them all
+    if is_loopback(address):  # torch would listen on every interface
+        listener = ports.listen("127.0.0.1" if address == "localhost" else address, backlog=1024)
+    else:
+        listener = ports.listen(None, backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
     return TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

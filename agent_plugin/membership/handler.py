@@ -43,6 +43,7 @@ from agent_plugin.membership.timing import Timing, tune
 from agent_plugin.membership.vitals import Vitals
 from agent_plugin.membership.wait_reporter import PRINT_AFTER, WaitReporter
 from agent_plugin.startup.identity import JobIdentity
+from agent_plugin.startup.ports import Ports
 from elasticboard.events import JobEnded, RendezvousWaiting
 from elasticboard.events.text import format_duration
 from elasticboard.log import Recorder
@@ -75,6 +76,7 @@ class Membership(RendezvousHandler):
         identity: JobIdentity,
         vitals: Vitals,
         standing: Standing,
+        port_range: range | None = None,
     ) -> None:
         self._params = params
         self._timing = tune(params)
@@ -88,6 +90,7 @@ class Membership(RendezvousHandler):
         self.standing = standing
         self._standby: Standby | None = None
         self._store_address = store_address(params)
+        self._ports = Ports(port_range, reserved=self._store_address[1] if self._store_address else None)
         self._port: LivenessPort | None = None
         self._link: Link | None = None
         self._history: roster.History | None = None
@@ -352,10 +355,10 @@ class Membership(RendezvousHandler):
         one_host = is_loopback(self._params.local_addr)
         if not self._port:
             address = self._params.local_addr or own_address(self._params)
-            self._port = LivenessPort(address)
+            self._port = LivenessPort(address, self._ports)
             if self._params.max_nodes > 1:
-                self.vitals.start_responder(address)
-                self._relay.listen(address)
+                self.vitals.start_responder(address, self._ports)
+                self._relay.listen(address, self._ports)
         link = Link(
             connection,
             self._params.run_id,
@@ -476,8 +479,8 @@ class Membership(RendezvousHandler):
                 return self._store_address
             address = self._store_address[0]
         if not self.use_agent_store:
-            return address, get_free_port()
-        self._worker_store = host_worker_store(address)
+            return address, self._ports.free_port() if self._ports.is_limited else get_free_port()
+        self._worker_store = host_worker_store(address, self._ports)
         return address, self._worker_store.port
 
     # The rest of torch's interface.

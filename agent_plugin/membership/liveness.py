@@ -18,6 +18,7 @@ from msgspec import Struct, field
 from agent_plugin.membership.records import Records
 from agent_plugin.membership.timing import Timing
 from agent_plugin.membership.vitals import ASK_AFTER, Address, SilentPeer, Vitals
+from agent_plugin.startup.ports import ANY_PORTS, Ports
 
 WATCHED = 2  # successors; doubles with each loss, so that a whole rack is found in a few time-outs
 MOST_CONNECTIONS = 64  # to a liveness port; bounds the descriptors that stale ones can hold
@@ -80,13 +81,12 @@ class LivenessPort:
     Nothing is ever read or sent on it. It exists to be closed by the kernel.
     """
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, ports: Ports = ANY_PORTS) -> None:
         self._connections: list[socket.socket] = []
         self._listener: socket.socket | None = None
         self.address: tuple[str, int] | None = None
         with contextlib.suppress(OSError):
-            family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-            self._listener = socket.create_server(address[:2], family=family)
+            self._listener = ports.listen(host)
             self._listener.setblocking(False)
             self.address = self._listener.getsockname()[:2]
 

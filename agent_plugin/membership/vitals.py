@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 
 from agent_plugin.membership import responder
 from agent_plugin.membership.timing import Timing
+from agent_plugin.startup.ports import ANY_PORTS, Ports
 from elasticboard.system.stderr import warn
 
 Address = tuple[str, int]
@@ -31,23 +32,21 @@ class Vitals:
         self.address: Address | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
-    def start_responder(self, host: str) -> None:
+    def start_responder(self, host: str, ports: Ports = ANY_PORTS) -> None:
         """Starts it once, where there is a /proc for it to read. The node can do without."""
         if self._process or not os.path.exists("/proc/self/stat"):
             return
-        with contextlib.suppress(OSError):
-            family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-            with socket.create_server(address[:2], family=family, backlog=1024) as listener:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-I", "-S", responder.__file__, str(listener.fileno())],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    bufsize=0,
-                    pass_fds=[listener.fileno()],
-                    start_new_session=True,  # like the workers, it is out of reach of Ctrl-Z
-                )
-                self.address = listener.getsockname()[:2]
+        with contextlib.suppress(OSError), ports.listen(host, backlog=1024) as listener:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", responder.__file__, str(listener.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,  # like the workers, it is out of reach of Ctrl-Z
+            )
+            self.address = listener.getsockname()[:2]
 
     def set_workers(self, round: int, pids: Iterable[int]) -> None:
         """Tells the responder which workers have not succeeded yet.

@@ -38,6 +38,7 @@ from agent_plugin.startup.flags import (
     positive_seconds,
 )
 from agent_plugin.startup.identity import JobIdentity, launch_key, node_name, scheduled_name
+from agent_plugin.startup.ports import parse_range
 from agent_plugin.supervision.agent import BoardAgent, Departure, Node
 from agent_plugin.supervision.commands import Commands
 from agent_plugin.supervision.spares import Spares
@@ -61,6 +62,12 @@ def _one_of(choices: tuple[str, ...], text: str) -> str:
     if text not in choices:
         raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}")
     return text
+
+
+def _exit_code_flag(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 256):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an exit code from 0 to 255")
+    return int(text)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -97,6 +104,27 @@ def parser() -> argparse.ArgumentParser:
     add("--warm-spares", action=check_env, help="keep the next workers waiting with torch imported")
     add("--gpu-timing", action=check_env, help=GPU_TIMING_HELP)
     add("--drain-on-sigterm", action=check_env, help="on SIGTERM, let a save finish, leave, and exit 0")
+    add(
+        "--drain-exit-code",
+        type=_exit_code_flag,
+        default=0,
+        metavar="CODE",
+        help="exit with this after a drain, so that a scheduler does not count the node as done (default: 0)",
+    )
+    add(
+        "--final-exit-code",
+        type=_exit_code_flag,
+        default=1,
+        metavar="CODE",
+        help="exit with this when the whole job has failed or was stopped, so that a scheduler does not "
+        "start it again (default: 1)",
+    )
+    add(
+        "--port-range",
+        type=parse_range,
+        metavar="FIRST-LAST",
+        help="the ports for this agent and its workers' store, besides the rendezvous's (default: any)",
+    )
     add("--board-job", help=argparse.SUPPRESS)  # the embedded launcher's
     return flags
 
@@ -194,7 +222,9 @@ class _Launch:
         policy = Policy(min_nodes, args.on_bad_node == "exclude", args.stop_on_repeat)
         standing = Standing(this_agent(recorder.node), policy, monitor.faults, recorder)
         vitals = Vitals(lambda: monitor.completed)
-        return Membership(params, args.max_restarts, recorder, self.identity, vitals, standing)
+        return Membership(
+            params, args.max_restarts, recorder, self.identity, vitals, standing, args.port_range
+        )
 
     def _handle_signals(self, node: Node) -> None:
         """torch installs its handlers with the first workers; a node that is still waiting needs them too."""
@@ -272,11 +302,16 @@ def _last_words(node: Node, exited: NodeExited, alerts: NodeAlerts | None) -> No
     node.reaper.close()
 
 
-def _exit_code(node: Node | None, exited: NodeExited) -> int:
+def _exit_code(args: argparse.Namespace, node: Node | None, exited: NodeExited) -> int:
     if node and node.end and node.end.repeated:
         return REPEAT_EXIT_CODE
-    drained = node and node.drained and exited.reason == "left"
-    return 0 if exited.reason == "succeeded" or drained else 1
+    if exited.reason == "succeeded":
+        return 0
+    if node and node.drained and exited.reason == "left":
+        return int(args.drain_exit_code)
+    if node and exited.reason in ("failed", "stopped") and not node.cut_off:
+        return int(args.final_exit_code)
+    return 1
 
 
 def main(argv: list[str]) -> NoReturn:
@@ -296,4 +331,4 @@ def main(argv: list[str]) -> NoReturn:
         with contextlib.suppress(OSError, ValueError, AttributeError):  # full, or closed
             stream.flush()
     # Threads may be stuck in a store or a mount that never answers; a normal exit would abort on them.
-    os._exit(_exit_code(launch.node, exited))
+    os._exit(_exit_code(args, launch.node, exited))

@@ -14,6 +14,7 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing import SignalException
 
 from agent_plugin.compat import torch_compat
+from agent_plugin.fallback.unshared_log import SharingCheck
 from agent_plugin.membership import Cause, Decision, JobOver, Membership, Report, RoundOver, Session
 from agent_plugin.membership.interruptible import try_within
 from agent_plugin.membership.suspicion import has_suspect
@@ -77,6 +78,7 @@ class BoardAgent(LocalElasticAgent):
         self.saves: RoundSaves | None = None  # of the round whose workers these are
         self._result: RunResult | None = None
         self._round_began = 0.0
+        self._sharing = SharingCheck(node.recorder)
         self._unreaped: list[int] = []  # pids of earlier rounds' workers
         node.agent = self
 
@@ -135,6 +137,7 @@ class BoardAgent(LocalElasticAgent):
                 members=tuple(roster.nodes) if session.rank == 0 else (),
             )
         )
+        self._sharing.begin_round(roster.nodes)
         self._node.reporter.peers.begin_round(roster.round, roster.relays_without(session.rank))
         self._node.reporter.begin_round(roster.round, session.end if session.rank == 0 else None)
 
