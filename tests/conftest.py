@@ -12,9 +12,9 @@ from tests.alerts.inbox import Inbox
 MARK = "ELASTICBOARD_TEST_MARK"
 
 # A test that uses one of these, also through another fixture, starts an agent, a browser or a server.
-SLOW_FIXTURES = {"site", "browser", "shared_etcd", "start_etcd"}
+SLOW_FIXTURES = {"site", "browser", "shared_etcd", "start_etcd", "control_plane"}
 # The folders with the longest tests run first, so that parallel workers finish together.
-LONGEST_FIRST = ("board", "real", "cluster", "foreign")
+LONGEST_FIRST = ("kube", "board", "real", "cluster", "foreign")
 
 
 def pytest_configure(config):
@@ -49,7 +49,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if is_slow(item):
             item.add_marker(pytest.mark.slow)
-        if shares_a_fixture(item):
+        if "control_plane" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("control_plane"))
+        elif shares_a_fixture(item):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
     items.sort(key=place_in_the_run)
 
@@ -83,8 +85,10 @@ def no_leaks(monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def own_settings(tmp_path_factory):
-    """No test sends the developer an alert or fills their cache."""
+    """No test sends the developer an alert, fills their cache or finds their Kubernetes cluster."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KUBECONFIG", str(tmp_path_factory.mktemp("kube") / "no-such-config"))
+        patch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
         patch.delenv("ELASTICBOARD_ALERT", raising=False)
         patch.delenv("ELASTICBOARD_URL", raising=False)
         patch.setenv("ELASTICBOARD_CACHE", str(tmp_path_factory.mktemp("cache")))

@@ -5,11 +5,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-import yaml
 
-from agent_plugin.startup.run import parse
 from elasticboard.cli import main
-from elasticboard.log import open_log
 from tests.cluster.hosts import need_root
 from tests.cluster.slurm import PROGRAMS, Slurm
 from tests.real.conftest import finds
@@ -45,14 +42,3 @@ def test_a_hang_under_slurm_is_diagnosed_from_the_login_side(site, slurm, capsys
     assert (site.moment.job.name, list(site.moment.job.nodes)) == (f"my model-{number}", ["n1", "n2"])
     slurm.cancel_all()
     assert site.moment.state == "stopped"
-
-
-def test_the_manifests_commands_are_ones_that_exist():
-    documents = list(yaml.safe_load_all((RECIPES / "kubernetes.yaml").read_text()))
-    pods = {
-        item["kind"]: item["spec"]["template"]["spec"] for item in documents if "template" in item["spec"]
-    }
-    agent, board = (pods[kind]["containers"][0] for kind in ("Job", "Deployment"))
-    args = parse(agent["command"][2:])
-    assert (args.rdzv_backend, args.training_script) == ("etcd3", "train.py")
-    assert open_log(agent["env"][-1]["value"]).source == open_log(board["command"][2]).source

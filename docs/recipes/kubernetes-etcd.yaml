@@ -1,14 +1,13 @@
-# etcd, a job of 2 to 4 nodes, and the dashboard. NOT RUN ON A CLUSTER: it has only been checked against
-# the Kubernetes schemas and elasticboard's own flags.
+# An etcd of three members for logs and rendezvous, and a dashboard of the jobs in it.
 #
-# Replace the two `my-training-image` lines with an image that has train.py and elasticboard[etcd], and give
-# the job a volume for its checkpoints. Replace `my-etcd-image` too. Then:
+# Replace `my-etcd-image`, and `my-training-image` with an image that has elasticboard[etcd]. Then:
 #
-#   kubectl apply -f kubernetes.yaml
+#   kubectl apply -f kubernetes-etcd.yaml
 #   kubectl logs deployment/elasticboard            # prints the URL's token
 #   kubectl port-forward deployment/elasticboard 5006
 #
-# This etcd has no users, so the NetworkPolicy decides who can control the job. It is not the cluster's own.
+# This etcd has no users, so the NetworkPolicy decides who can control the jobs. It admits the pods that have the
+# label app.kubernetes.io/part-of=elasticboard. Give that label to your notebook's pod too.
 apiVersion: v1
 kind: Service
 metadata: {name: etcd}
@@ -57,44 +56,9 @@ spec:
   ingress:
     - from:
         - podSelector:
-            matchExpressions: [{key: app, operator: In, values: [etcd, train, elasticboard]}]
----
-# An indexed Job calls its pods' hosts train-0, train-1 and so on, also when it replaces one.
-apiVersion: batch/v1
-kind: Job
-metadata: {name: train}
-spec:
-  completionMode: Indexed
-  completions: 4
-  parallelism: 4
-  backoffLimitPerIndex: 2  # a pod that fails is replaced, and the others go on meanwhile
-  podFailurePolicy:
-    rules: [{action: Ignore, onPodConditions: [{type: DisruptionTarget, status: "True"}]}]
-  template:
-    metadata: {labels: {app: train}}
-    spec:
-      restartPolicy: Never
-      containers:
-        - name: agent
-          image: my-training-image
-          env:
-            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-            - {name: ELASTICBOARD_LOG, value: "etcd://etcd-0.etcd,etcd-1.etcd,etcd-2.etcd/jobs"}
-          command:
-            - elasticboard
-            - run
-            - --nnodes=2:4
-            - --nproc-per-node=8
-            - --max-restarts=3
-            - --rdzv-backend=etcd3
-            - --rdzv-endpoint=etcd-0.etcd,etcd-1.etcd,etcd-2.etcd
-            - --rdzv-id=train
-            - --rdzv-conf=connect_timeout=300
-            - --local-addr=$(POD_IP)
-            - train.py
-          resources: {limits: {nvidia.com/gpu: 8}}
-          volumeMounts: [{name: shm, mountPath: /dev/shm}]
-      volumes: [{name: shm, emptyDir: {medium: Memory}}]
+            matchExpressions: [{key: app, operator: In, values: [etcd, elasticboard]}]
+        - podSelector:
+            matchLabels: {app.kubernetes.io/part-of: elasticboard}
 ---
 apiVersion: apps/v1
 kind: Deployment
