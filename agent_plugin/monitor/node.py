@@ -18,6 +18,7 @@ from agent_plugin.health.watch import HealthWatch
 from agent_plugin.monitor import evidence, messages, sources
 from agent_plugin.monitor.awake import AwakeClock
 from agent_plugin.monitor.devices import RankGpus, memory_report
+from agent_plugin.monitor.measuring.collector import Collector
 from agent_plugin.monitor.pace import STALL_AFTER, Pace
 from agent_plugin.monitor.probe_server import ProbeServer
 from agent_plugin.monitor.profiles import Profiles
@@ -67,7 +68,8 @@ class NodeMonitor:
         self._workers: dict[str, Worker] = {}
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._closed = threading.Event()
-        self._pulses = PulseWriter(recorder, self.clock)
+        self._measurements = Collector(recorder)
+        self._pulses = PulseWriter(recorder, self.clock, self._measurements)
         self._stalled = self._unusual = self._trained = self._stopping = False
         self._paused = False  # the ranks are held for a save
         self._server = ProbeServer(recorder, self.clock, self._find, self._deliver)
@@ -149,6 +151,8 @@ class NodeMonitor:
                 if (returncode and not stopped) or isinstance(message, messages.Evidence):
                     self._log(worker, message)
             events.extend(evidence.exit_events(worker, returncode, stopped, self.folder, self.clock.now()))
+            with harmless(self._recorder, "read the measurements"):
+                self._measurements.finish(worker, self.workers)
             self._pulse(keep=True)
             worker.recorded = True
             for event in events:
@@ -226,6 +230,8 @@ class NodeMonitor:
     def close(self) -> None:
         self.profiles.finish()
         self._closed.set()
+        with harmless(self._recorder, "read the measurements"):
+            self._measurements.flush()
         self._health.close()
         self._scratch.release()
         self._server.close()
@@ -402,6 +408,8 @@ class NodeMonitor:
                 now = self.clock.now()
                 for worker in self._live():
                     worker.sample_memory(now)
+                with harmless(self._recorder, "read the measurements"):
+                    self._measurements.collect(self.workers)
                 self._tell_suspensions()
                 if now - self._pulses.written >= PULSE_EVERY - MEMORY_EVERY / 2:
                     self._pulse()

@@ -36,7 +36,7 @@ class _Client:
 
     worker: Worker | None = None
     hello: messages.Hello | None = None
-    shared_counts: BinaryIO | None = None
+    shared: list[BinaryIO] = field(default_factory=list)  # the memory of its counts, and of its values
     buffer: bytearray = field(default_factory=bytearray)
 
 
@@ -119,12 +119,12 @@ class ProbeServer:
 
     def _read(self, connection: socket.socket, client: _Client) -> None:
         try:
-            data, descriptors, _, _ = socket.recv_fds(connection, 1 << 16, 1)
+            data, descriptors, _, _ = socket.recv_fds(connection, 1 << 16, 2)
         except OSError:
             data, descriptors = b"", []
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-            client.shared_counts = os.fdopen(descriptor, "rb", buffering=0)
+            client.shared.append(os.fdopen(descriptor, "rb", buffering=0))
         client.buffer += data
         if not data or len(client.buffer) > MAX_MESSAGE:
             self._selector.unregister(connection)
@@ -144,7 +144,7 @@ class ProbeServer:
             worker = self._find(message)
             if worker and (not worker.is_taken or worker.rank_pid == message.pid):
                 client.worker, client.hello = worker, message
-                worker.greet(connection, message, client.shared_counts, now)
+                worker.greet(connection, message, client.shared, now)
             else:
                 connection.shutdown(socket.SHUT_RDWR)
         elif client.worker and client.hello:
@@ -152,9 +152,7 @@ class ProbeServer:
             if client.worker.connection is not connection and (
                 trains or isinstance(message, messages.Joining)
             ):
-                client.worker.greet(
-                    connection, client.hello, client.shared_counts, now
-                )  # the child was a helper
+                client.worker.greet(connection, client.hello, client.shared, now)  # the child was a helper
             if client.worker.connection is connection:  # else a child has taken its place
                 self._apply(message, client.worker, now)
 

@@ -8,12 +8,13 @@ from operator import attrgetter
 from msgspec import convert
 
 from agent_plugin.monitor.awake import AwakeClock
+from agent_plugin.monitor.measuring.collector import Collector
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.monitor.sources import annotate, source_line
 from agent_plugin.monitor.waiting_share import Share
 from agent_plugin.monitor.worker import Worker
 from agent_plugin.probe.frames import Place
-from elasticboard.events import Frame, NodeHealth, Pulse, RankPulse, TimeSpent
+from elasticboard.events import Frame, NodeHealth, Pulse, RankPulse, Table, TimeSpent
 from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY, StepDrought
 from elasticboard.log import Recorder
 
@@ -92,7 +93,8 @@ def time_spent(workers: list[Worker]) -> TimeSpent | None:
 class PulseWriter:
     """Writes pulses, from any thread, and chooses those that the history keeps."""
 
-    def __init__(self, recorder: Recorder, clock: AwakeClock) -> None:
+    def __init__(self, recorder: Recorder, clock: AwakeClock, measurements: Collector) -> None:
+        self._measurements = measurements
         self._recorder = recorder
         self._clock = clock
         self._lock = threading.Lock()
@@ -123,6 +125,10 @@ class PulseWriter:
                 with harmless(self._recorder, "take the pulse"):  # the pulse also carries the count of losses
                     ranks.append(rank_pulse(worker, now))
             failures = [time.monotonic() - worker.failed_at for worker in workers if worker.failed_at]
+            measured: tuple[Table, ...] = ()
+            with harmless(self._recorder, "read the measurements"):
+                measured = self._measurements.recent(workers[0].round) if workers else ()
+            is_last = keep and all(worker.exited for worker in workers)
             self._recorder.pulse(
                 Pulse(
                     tuple(ranks),
@@ -131,6 +137,8 @@ class PulseWriter:
                     failed_ago=round(max(failures), 2) if failures else None,
                     health=health,
                     health_kept=keep_health,
+                    measured=measured,
+                    measured_kept=bool(measured) and is_last and self._measurements.is_detailed,
                     round=workers[0].round if workers else 0,
                 )
             )

@@ -84,6 +84,7 @@ class Worker:
     stdout_file: tuple[str, int] | None = None
     groups: dict[str, str] = field(default_factory=dict)  # as in `Snapshot`
     shared_counts: BinaryIO | None = None  # see probe/shared_counts.py
+    shared_values: BinaryIO | None = None  # see probe/measuring/shared_values.py
     oom_kills: int | None = field(default_factory=outside.oom_kills)
     memory: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=240))
     io: IoMeter = field(default_factory=IoMeter)
@@ -117,7 +118,7 @@ class Worker:
         has_peers = self.joining is not None and self.joining.world_size > 1
         return self.rank_pid != self.pid and (self.below_a_python or not has_peers)
 
-    def greet(self, connection: socket.socket, hello: Hello, count: BinaryIO | None, now: float) -> None:
+    def greet(self, connection: socket.socket, hello: Hello, shared: list[BinaryIO], now: float) -> None:
         """Makes this process the rank. It may also be the same one, connecting again."""
         if self.probed and hello.pid != self.rank_pid:
             self.pace, self.joining, self.ending, self.taken = Pace(now), None, None, None
@@ -126,7 +127,8 @@ class Worker:
             self.below_a_python = self.connection is not None
         self.attach(hello.pid)
         self.connection, self.probed = connection, True
-        self.shared_counts = count or self.shared_counts
+        if shared:  # a probe that connects again passes none
+            self.shared_counts, self.shared_values = shared[0], shared[1] if len(shared) > 1 else None
         self.ownership.stdlib = hello.stdlib
         self.stderr_file, self.stdout_file = hello.stderr_file, hello.stdout_file
         self.hung_up.clear()

@@ -14,6 +14,7 @@ RANK_PID_VARIABLE = "ELASTICBOARD_RANK_PID"  # by which a rank knows itself agai
 SPARE_VARIABLE = "ELASTICBOARD_SPARE"  # the descriptor on which a warm spare waits
 WATCH_VARIABLE = "ELASTICBOARD_WATCH"  # equals the folder where no agent of ours names the workers
 OFF_VARIABLE = "ELASTICBOARD_PROBE_OFF"  # the user's: names of patches to leave out, or `all`
+METRICS = "metrics"  # as one of those names, it leaves out every patch that measures
 SOCKET = "socket"
 
 # (number, count) of a scheduler's tasks. Each may be a rank, or a launcher of ranks.

@@ -24,6 +24,7 @@ class Patch(NamedTuple):
     # By their moment: "start" of any Python below a worker, becoming a "rank", the "init" of a process
     # group, or the import of the module with that name.
     parts: dict[str, Apply]
+    measures: bool = False  # `--no-metrics` leaves it out
 
 
 def _lightning(probe: "Probe", module: ModuleType) -> None:
@@ -141,6 +142,30 @@ PATCHES = (
             torch_compat.DCP_STATE_DICT: lambda probe, module: probe.progress.steps.watch_dummy_steps(module),
             "torch.amp.grad_scaler": lambda probe, module: probe.progress.steps.watch_grad_scaler(module),
         },
+    ),
+    Patch(
+        "metrics",
+        "Reads scalars at each backward pass and step, and wraps `GradScaler.scale` and `LBFGS.__init__`",
+        "Loss, learning rate, step time, memory and `eb.log`. Every other measurement needs this one",
+        {
+            "start": lambda probe, _: probe.curves.attach(),
+            "torch.amp.grad_scaler": lambda probe, module: probe.curves.watch_scaler(module.GradScaler),
+            torch_compat.FSDP_SCALER: lambda probe, module: probe.curves.watch_scaler(
+                module.ShardedGradScaler
+            ),
+            "torch.optim.lbfgs": lambda probe, module: probe.curves.watch_lbfgs(module),
+        },
+        measures=True,
+    ),
+    Patch(
+        "clipping",
+        "Wraps `clip_grads_with_norm_`, which `clip_grad_norm_` calls, and FSDP's `clip_grad_norm_`",
+        "The gradient norm",
+        {
+            torch_compat.CLIP_GRAD: lambda probe, module: probe.curves.watch_clipping(module),
+            torch_compat.FSDP: lambda probe, module: probe.curves.watch_fsdp_clipping(module),
+        },
+        measures=True,
     ),
     Patch(
         "evaluation",

@@ -21,6 +21,8 @@ from .endings import Endings
 from .frames import Ownership, absolute, is_ours
 from .gpus import GpuFinder
 from .imports import AfterImport
+from .measuring.curves import Curves
+from .measuring.meter import Meter
 from .patches import PATCHES, Apply
 from .profiling.profiler import Profiler
 from .progress import UNRECORDED_STEPS, Progress, master_address
@@ -69,11 +71,16 @@ class Probe:
         self.progress: Progress = Progress(self.channel, self._ownership, self._joining)
         self.checkpoints: Checkpoints = Checkpoints(self.channel, self._ownership, self.progress)
         self.endings: Endings = Endings(self.channel, self._ownership, self.progress, self._send_snapshot)
+        self.meter: Meter = Meter(self.channel, self.progress)
+        self.curves: Curves = Curves(self.meter, self.progress.steps, self.channel)
         self.stack_requests: StackRequests = StackRequests()
         self.crash_report: CrashReport = CrashReport(self.channel)
         self.profiler: Profiler = Profiler(self.channel, self.progress, folder)
         off = contract.switched_off()
-        self._patches = [patch for patch in PATCHES if patch.name not in off]
+        self._measures = contract.METRICS not in off
+        self._patches = [
+            patch for patch in PATCHES if patch.name not in off and (self._measures or not patch.measures)
+        ]
         self.thread: HiddenThread | None = None
         self._saver: Saver | None = None
         self._has_thread = self._was_rank = self._script_told = self._recorder_checked = False
@@ -147,6 +154,8 @@ class Probe:
         with contextlib.suppress(OSError, AttributeError):  # the ticks have the count too, a little later
             self.progress.steps.shared, descriptor = shared_counts()
             descriptors.append(descriptor)
+            if self._measures:
+                descriptors.append(self.meter.connect())
         try:
             return self.channel.connect(f"{self._folder}/{contract.SOCKET}", hello, descriptors)
         finally:
@@ -232,6 +241,7 @@ class Probe:
             self.channel.forget()
             self.endings.reset()
             self.profiler.after_fork()
+            self.meter.after_fork()
             if self._saver:
                 self._saver.after_fork()
             self.crash_report.disarm()
@@ -248,6 +258,7 @@ class Probe:
                     rest = TICK if self._send_tick()["importing"] else 0.0  # such a stack is deep
                     self.checkpoints.poll()
                     self.profiler.poll()
+                    self.meter.tick()
                     if self._saver:
                         self._saver.poll()
                 if monotonic() - mended > MEND_EVERY:
@@ -317,6 +328,7 @@ class Probe:
         return tick
 
     def _send_snapshot(self, reason: str, request: int = 0, wanted: Variables | None = None) -> None:
+        self.meter.poll()
         self._send_tick()
         own_thread = self.thread.ident if self.thread else 0
         evidence = snapshot.take(self.progress, self._ownership, own_thread, wanted)

@@ -10,16 +10,24 @@ _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_ssize_t
 
 
-def shared_counts() -> "tuple[ctypes.Array[ctypes.c_int64], int]":
-    """Returns the counts and a descriptor of their memory, which the caller passes on and closes.
+def shared_memory(name: str, size: int) -> tuple[int, int]:
+    """Returns the address of so many zero bytes, and their descriptor, which the caller passes on and closes.
 
     Python's `mmap` would keep a descriptor of its own, and close that number whoever has it by then.
     """
-    size = ctypes.sizeof(Counts)
-    descriptor = os.memfd_create("elasticboard-steps")
-    os.write(descriptor, bytes(size))
-    address = _libc.mmap(None, ctypes.c_size_t(size), _READ_WRITE, _SHARED, descriptor, ctypes.c_long(0))
-    if address == -1:
+    descriptor = os.memfd_create(name)
+    try:
+        os.ftruncate(descriptor, size)
+        address = _libc.mmap(None, ctypes.c_size_t(size), _READ_WRITE, _SHARED, descriptor, ctypes.c_long(0))
+        if address == -1:
+            raise OSError("memory cannot be shared")
+    except OSError:
         os.close(descriptor)
-        raise OSError("the step count cannot be shared")
+        raise
+    return address, descriptor
+
+
+def shared_counts() -> "tuple[ctypes.Array[ctypes.c_int64], int]":
+    """Returns the counts and a descriptor of their memory."""
+    address, descriptor = shared_memory("elasticboard-steps", ctypes.sizeof(Counts))
     return Counts.from_address(address), descriptor

@@ -52,6 +52,8 @@ class Steps:
         self.framework_step: int | None = None  # set while a framework's loop runs
         self._unconfirmed = 0  # optimizer steps since the framework's last
         self.on_optimizer: Callable[[object], None] | None = None  # is told of each call that is counted
+        self.on_step: Callable[[int, float], None] | None = None  # these two are the `Meter`'s
+        self.on_update: Callable[[object, int], None] | None = None
         self.on_framework_step: Callable[[], None] | None = None  # once the framework's callbacks have run
         # What the probe's thread has the training thread do after each step, until it is removed.
         self.errands: dict[str, Callable[[], None]] = {}
@@ -165,11 +167,14 @@ class Steps:
         if begins_step:
             self._stepped.clear()
         self._stepped.add(key)
+        if self.on_update:
+            self.on_update(optimizer, self.count if self.framework_step is None else self.count + 1)
         if self.on_optimizer:
             self.on_optimizer(optimizer)
 
     def _advance(self, steps: int, skipped: bool) -> None:
-        self.times.add(monotonic())
+        now = monotonic()
+        self.times.add(now)
         self.count += steps
         self.skipped += steps if skipped else 0
         self.shared[STEPS], self.shared[SKIPPED] = self.count, self.skipped
@@ -182,6 +187,8 @@ class Steps:
         if self.errands:
             for errand in list(self.errands.values()):
                 errand()
+        if self.on_step:
+            self.on_step(self.count, now)
 
     def _tell_number(self, step: int, source: str) -> None:
         self._channel.send_event("step_numbered", {"counted": self.count, "step": step, "source": source})

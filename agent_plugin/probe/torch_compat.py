@@ -19,6 +19,11 @@ DYNAMO = "torch._dynamo"
 DCP_SAVER = "torch.distributed.checkpoint.state_dict_saver"
 DCP_LOADER = "torch.distributed.checkpoint.state_dict_loader"
 DCP_STATE_DICT = "torch.distributed.checkpoint.state_dict"
+CLIP_GRAD = "torch.nn.utils.clip_grad"
+CLIP_WITH_NORM = "_clip_grads_with_norm_"  # in CLIP_GRAD; public as `torch.nn.utils.clip_grads_with_norm_`
+FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel"
+FSDP_SCALER = "torch.distributed.fsdp.sharded_grad_scaler"
+DTENSOR = "torch.distributed.tensor"
 SPAWN = "torch.multiprocessing.spawn"
 SPAWN_ENTRY = "_wrap"  # (fn, i, ...): what every process of mp.spawn runs
 NEW_GROUP_HELPER = "_new_process_group_helper"  # every way of creating a group leads here, on every rank
@@ -319,6 +324,42 @@ def steps_in_state(optimizers: list[Any]) -> list[Any]:
 def is_plain_tensor(item: object) -> bool:
     torch = sys.modules["torch"]
     return type(item) in (torch.Tensor, torch.nn.Parameter)
+
+
+def _is_dtensor(item: object) -> bool:
+    return isinstance(item, getattr(sys.modules.get(DTENSOR), "DTensor", ()))
+
+
+def _local_part(dtensor: Any) -> Any:
+    """Returns this rank's part of a DTensor, or None while a collective is still computing it."""
+    local = dtensor._local_tensor
+    if type(local).__name__ == "AsyncCollectiveTensor" and local.completed:
+        local = local.elem
+    return local if is_plain_tensor(local) else None
+
+
+def readable(item: Any) -> Any:
+    """Returns a plain tensor with the whole value of `item`, or None if that would take a collective."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(item) is torch.Tensor or type(item) is torch.nn.Parameter:
+        return item if torch else None
+    if _is_dtensor(item):
+        return _local_part(item) if all(place.is_replicate() for place in item.placements) else None
+    if isinstance(item, torch.Tensor) and type(item).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        with torch._C.DisableTorchFunctionSubclass():  # a subclass with data of its own, such as MONAI's
+            return item.detach()
+    return None
+
+
+def partial_part(item: Any) -> Any:
+    """Returns this rank's share of a DTensor whose shares have not been reduced yet, else None."""
+    is_partial = _is_dtensor(item) and any(place.is_partial() for place in item.placements)
+    return _local_part(item) if is_partial else None
+
+
+def loss_scale(scaler: Any) -> Any:
+    """Returns the tensor by which a GradScaler multiplies the loss. `get_scale` would wait for it."""
+    return scaler._scale if scaler.is_enabled() else None
 
 
 def ddp_peculiarity(model: Any, world_size: int) -> str:

@@ -9,6 +9,7 @@ import pandas as pd
 from elasticboard import state
 from elasticboard.events import Event, Record
 from elasticboard.listing import Summary
+from elasticboard.reading.curves import Measured
 from elasticboard.reading.feed import Moment
 from elasticboard.views.health_values import health_values
 from elasticboard.views.rank_status import rank_statuses
@@ -150,6 +151,12 @@ def pulses(job: state.Job) -> pd.DataFrame:
         time=TIME, round=COUNT, node=TEXT, rank=COUNT, step=COUNT, step_time=SECONDS, collectives=COUNT,
         cpu="float64", memory=COUNT,
     )  # fmt: skip
+
+
+def metrics(values: Iterable[Measured]) -> pd.DataFrame:
+    """Returns a row for each measured value."""
+    rows = sorted(values, key=lambda item: (item.round, item.step, item.rank, item.name, item.time))
+    return _frame(rows, time=TIME, round=COUNT, rank=COUNT, step=COUNT, name=TEXT, value="float64")
 
 
 def health(job: state.Job) -> pd.DataFrame:

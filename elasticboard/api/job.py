@@ -152,6 +152,20 @@ class Job(Handle):
 
         return frames.health(self._complete_moment("all").job)
 
+    def metrics(self, name: str | None = None, rank: int | None = None) -> "DataFrame":
+        """Returns a row for each measured value, such as a rank's loss at a step, that the log has kept.
+
+        Steps are the job's own, so those that were redone after a restart appear in two rounds.
+        """
+        from elasticboard.api import frames
+
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name is that of a measurement, such as 'loss', not {name!r}.")
+        if rank is not None and not hasattr(rank, "__index__"):
+            raise TypeError(f"rank is a rank's number, not {rank!r}.")
+        values = self._moment().measured(None if rank is None else [rank], name or "")
+        return frames.metrics(item for item in values if name in (None, item.name))
+
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write one self-contained HTML file."""
         from elasticboard.views.report import report

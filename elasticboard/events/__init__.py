@@ -80,6 +80,7 @@ from elasticboard.events.lifecycle import (
     WorkerRaised,
     WorkerStarted,
 )
+from elasticboard.events.measurements import Measurements, NonFiniteValue, Table
 from elasticboard.events.profiling import ProfileProgress
 from elasticboard.events.pulses import Pulse, RankPulse, StepDrought, TimeSpent
 from elasticboard.events.saving import (
@@ -142,6 +143,7 @@ __all__ = [
     "LogFailed",
     "LogProblem",
     "LogRestored",
+    "Measurements",
     "Mode",
     "NoNodesLeft",
     "NodeExcluded",
@@ -154,6 +156,7 @@ __all__ = [
     "NodeResumed",
     "NodeStarted",
     "NodeThawed",
+    "NonFiniteValue",
     "Occasion",
     "OnBadNode",
     "OnHang",
@@ -181,6 +184,7 @@ __all__ = [
     "StallEnded",
     "StepDrought",
     "StepNumbered",
+    "Table",
     "ThreadFailure",
     "TimeSpent",
     "TrainingBegan",

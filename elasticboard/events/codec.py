@@ -8,6 +8,7 @@ import msgspec
 
 from elasticboard.events.base import LATEST_TIME, Event, Record
 from elasticboard.events.commands import Command
+from elasticboard.events.measurements import Measurements
 from elasticboard.events.pulses import Pulse
 from elasticboard.events.sharing import Snapshots, share
 
@@ -24,7 +25,7 @@ class _Kind(msgspec.Struct):
 
 @functools.cache
 def _types() -> dict[str, type[Record]]:
-    classes: list[type[Record]] = [*Event.__subclasses__(), Pulse, Snapshots]
+    classes: list[type[Record]] = [*Event.__subclasses__(), Pulse, Snapshots, Measurements]
     return {str(cls.__struct_config__.tag): cls for cls in classes}
 
 

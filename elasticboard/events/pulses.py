@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from elasticboard.events.base import Record, Value
 from elasticboard.events.health import NodeHealth
+from elasticboard.events.measurements import Table
 from elasticboard.events.stacks import Frame
 
 KEPT_AT_LEAST_EVERY = 30.0  # seconds between the pulses of a node's history
@@ -82,6 +83,8 @@ class Pulse(Record, frozen=True):
     failed_ago: float | None = None  # seconds since one of the ranks first raised or died
     health: NodeHealth | None = None
     health_kept: bool = False  # the history has `health` too, which it does less often than the rest
+    measured: tuple[Table, ...] = ()  # the ranks' recent measurements: see `state/measurements.py`
+    measured_kept: bool = False  # the history has `measured` too, which it does at a round's end
 
     def for_history(self) -> "Pulse":
         """Without output. Where none of the ranks is held up, each place is named by the first rank there."""
@@ -93,4 +96,9 @@ class Pulse(Record, frozen=True):
             )
             for index, rank in enumerate(self.ranks)
         )
-        return replace(self, ranks=tuple(ranks), health=self.health if self.health_kept else None)
+        return replace(
+            self,
+            ranks=tuple(ranks),
+            health=self.health if self.health_kept else None,
+            measured=self.measured if self.measured_kept else (),
+        )

@@ -2,14 +2,26 @@
 
 import contextlib
 import copy
+import math
 import os
 import time
 from pathlib import Path
 
-from elasticboard.events import Command, Pulse, Record
+from elasticboard.events import Command, Measurements, Pulse, Record
 from elasticboard.events.codec import decode_command, encode, encode_lines
-from elasticboard.log.folder_reader import EVENTS, LATEST, OUTLINE, PULSES, STREAMS, Detail, FolderReader
+from elasticboard.log.folder_reader import (
+    EVENTS,
+    LATEST,
+    MEASUREMENTS,
+    OUTLINE,
+    PULSES,
+    SPIKES,
+    STREAMS,
+    Detail,
+    FolderReader,
+)
 from elasticboard.log.lines import MAX_LINE, LineFollower
+from elasticboard.log.measurement_files import MeasurementFiles
 from elasticboard.log.names import check_job_id
 from elasticboard.log.outline import Outliner
 from elasticboard.log.protocol import (
@@ -124,6 +136,10 @@ class DirectoryLog:
             header.check(job)
         return FolderReader(self._folder(job), detail)
 
+    def measurements(self, job: str, start: float = 0.0, end: float = math.inf) -> MeasurementFiles:
+        """Returns a reader of the job's measurements, which `reader` leaves out."""
+        return MeasurementFiles(self._folder(job), start, end)
+
     def writer(self, job: str, writer: str) -> "_Writer":
         return _Writer(self._folder(job), writer)
 
@@ -225,7 +241,11 @@ class _Writer:
         outliner = copy.copy(self._outliner)  # a call that fails is repeated
         self._write(OUTLINE, outliner.pick(records))
         self._outliner = outliner
-        self._write(EVENTS, [item for item in records if not isinstance(item, Pulse)])
+        # These come first, so that whoever sees a worker's exit can read its last values.
+        measured = [item for item in records if isinstance(item, Measurements)]
+        self._write(MEASUREMENTS, [item for item in measured if not item.has_spikes])
+        self._write(SPIKES, [item for item in measured if item.has_spikes])
+        self._write(EVENTS, [item for item in records if not isinstance(item, Pulse | Measurements)])
         self._write(PULSES, [item for item in records if isinstance(item, Pulse)])
 
     def _write(self, suffix: str, records: list[Record]) -> None:

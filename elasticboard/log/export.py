@@ -42,11 +42,14 @@ def export(log: Log, job: str, destination: str) -> tuple[Path, Batch]:
         raise LogError(f"{target} exists already. Delete it, or export to another folder.")
     created = next((entry.created for entry in log.jobs() if entry.id == job), None)
     batch = log.reader(job).poll()
+    records = batch.records
+    if isinstance(log, DirectoryLog):
+        records = [*records, *log.measurements(job).read(sorted({item.writer for item in records}))]
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=target.parent))
         try:
-            _write(DirectoryLog(scratch), job, batch.records)
+            _write(DirectoryLog(scratch), job, records)
             (scratch / job / HEADER).write_bytes(encode(new_header(created)) + b"\n")
             for name, trace in stored_traces(log, job).items():
                 (scratch / job / TRACES).mkdir(exist_ok=True)

@@ -12,7 +12,9 @@ from elasticboard.log.lines import MAX_LINE, LineFollower
 from elasticboard.log.protocol import Batch, LogError
 from elasticboard.log.seeking import offset_of, records_between, sampled_records
 
-STREAMS = EVENTS, PULSES, OUTLINE, LATEST = ".events.jsonl", ".pulses.jsonl", ".outline.jsonl", ".latest.json"
+EVENTS, PULSES, OUTLINE, LATEST = ".events.jsonl", ".pulses.jsonl", ".outline.jsonl", ".latest.json"
+MEASUREMENTS, SPIKES = ".measurements.jsonl", ".spikes.jsonl"  # `measurement_files.py` reads these two
+STREAMS = EVENTS, PULSES, OUTLINE, LATEST, MEASUREMENTS, SPIKES
 HISTORY_LIMIT = 8 * 1024 * 1024  # bytes of pulses, of all writers, that are read whole
 EVENTS_LIMIT = 32 * 1024 * 1024  # the same for events
 SIZE_EVERY = 10  # polls

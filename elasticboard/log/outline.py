@@ -13,10 +13,12 @@ SERIES_EVERY = 300.0  # seconds
 
 def _is_outlined(event: ev.Record) -> bool:
     match event:
-        case ev.WorkerStarted() | ev.WorkerRaised() | ev.Snapshot():
+        case ev.WorkerStarted() | ev.WorkerRaised() | ev.Snapshot() | ev.Measurements():
             return False
         case ev.WorkerExited():
             return event.succeeded  # it may be missed days later
+        case ev.NonFiniteValue():
+            return event.rank == 0
         case ev.CheckpointBegan() | ev.CheckpointEnded() | ev.CheckpointMoved() | ev.CheckpointRemoved():
             return event.rank == 0
     return True

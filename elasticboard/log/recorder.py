@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from elasticboard.events import (
     ClockSkewed,
     Event,
+    Measurements,
     NodeStarted,
     Pulse,
     Record,
@@ -31,6 +32,7 @@ from elasticboard.system.stderr import warn
 R = TypeVar("R", bound=Record)
 
 QUEUE_LIMIT = 5_000  # records; hours of an ordinary node's output, a few megabytes
+MEASUREMENTS_LIMIT = 1_000  # records in the queue, past which measurements leave the room to events
 RETRY_AFTER = 1.0  # seconds
 
 
@@ -97,6 +99,14 @@ class Recorder:
             if pulse.kept:
                 self._enqueue(pulse.for_history())
             self._changed.notify_all()
+
+    def measure(self, record: Measurements) -> None:
+        """Queues a piece of the node's curves."""
+        with self._changed:
+            if len(self._queue) < MEASUREMENTS_LIMIT:
+                self._enqueue(self._stamp(record))
+            else:
+                self.dropped += 1
 
     def recent(self, after: int = 0) -> list[Record]:
         """Returns the latest records past a sequence number, whether or not they have been written."""

@@ -74,3 +74,15 @@ def sampled_records(path: str, end: float, wanted: Callable[[Record], bool], mos
             record = next(filter(wanted, islice(_records(file), SAMPLE_WITHIN)), None)
             if record and record.time <= end:
                 yield record
+
+
+def records_spread(path: str, start: int, end: int, share: float) -> Iterator[Record]:
+    """Yields the records of about this share of the lines between two offsets, evenly spread."""
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(start)
+        while file.tell() < end and (line := file.readline(MAX_LINE)):
+            with contextlib.suppress(DamagedLine):
+                yield from decode(line)
+            # It lands within a line, of which the rest is passed over too.
+            file.seek(max(0, int(len(line) * (1 / share - 1.5))), os.SEEK_CUR)
+            file.readline(MAX_LINE)

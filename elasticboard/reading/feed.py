@@ -4,6 +4,7 @@ import gc
 import secrets
 import threading
 import time
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,9 +13,11 @@ from msgspec import structs
 from elasticboard.diagnosis import JobState, diagnose, job_state
 from elasticboard.events import Command, CommandResult, Finding, Verb
 from elasticboard.log import Detail, JobClock, JobEntry, Log, LogError
+from elasticboard.reading.curves import Measured
 from elasticboard.reading.following import Follower
 from elasticboard.reading.sources import Sources, open_source
 from elasticboard.state import (
+    Curves,
     HealthReading,
     Job,
     health_history,
@@ -84,6 +87,20 @@ class Moment:
         return health_history(
             self.job, node, self.follower.health_pulses(self.job, node) if self.follower else ()
         )
+
+    def curves(
+        self, ranks: Collection[int] | None = None, between: tuple[float, float] | None = None
+    ) -> Curves:
+        """Returns the job's curves up to this moment, thinned for a chart, with spikes and NaNs kept.
+
+        They are over these ranks, or else over all; of a large job, over the ranks of some nodes. Two times
+        in `between` give that stretch in more detail. A later call reads only what is new.
+        """
+        return self.follower.curves.curves(self.job, ranks, between) if self.follower else Curves()
+
+    def measured(self, ranks: Collection[int] | None = None, prefix: str = "") -> Iterator[Measured]:
+        """Yields every value in the log whose name begins so, in no order. That is slow for a large job."""
+        return self.follower.curves.values(self.job, ranks, prefix) if self.follower else iter(())
 
 
 def pick_job(entries: list[JobEntry], job: str | None, source: str) -> str:

@@ -20,6 +20,7 @@ from elasticboard.state.commands import (
     scale_moves,
     unavailable,
 )
+from elasticboard.state.curves import Curve, Curves, Point
 from elasticboard.state.exclusions import excluded_nodes, kept_nodes
 from elasticboard.state.freezes import frozen_nodes
 from elasticboard.state.health import (
@@ -32,6 +33,7 @@ from elasticboard.state.health import (
 )
 from elasticboard.state.incidents import Incident, incidents
 from elasticboard.state.job import Job
+from elasticboard.state.measurements import first_non_finite, recent_tables, recent_values, values_by_step
 from elasticboard.state.nodes import RUNNING, NodeState, WriterState
 from elasticboard.state.profiles import profile_progress, profile_refusal, saved_profiles
 from elasticboard.state.rounds import Round, Stall
@@ -54,11 +56,14 @@ __all__ = [
     "RUNNING",
     "Checkpoint",
     "CheckpointSet",
+    "Curve",
+    "Curves",
     "HealthReading",
     "Incident",
     "Job",
     "Life",
     "NodeState",
+    "Point",
     "Round",
     "SaveInterval",
     "Stall",
@@ -69,6 +74,7 @@ __all__ = [
     "current_step",
     "excluded_nodes",
     "exclusion_refusal",
+    "first_non_finite",
     "frozen_nodes",
     "goodput",
     "gpu_devices",
@@ -87,6 +93,8 @@ __all__ = [
     "profile_refusal",
     "rank_lags",
     "rank_steps",
+    "recent_tables",
+    "recent_values",
     "refusal",
     "restarts_anyway",
     "result_of",
@@ -100,5 +108,6 @@ __all__ = [
     "step_rate",
     "time_split",
     "unavailable",
+    "values_by_step",
     "work_at_risk",
 ]

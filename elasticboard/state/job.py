@@ -105,7 +105,7 @@ class Job:
 
     def extended(self, records: Iterable[ev.Record], damaged: int = 0) -> "Job":
         """Returns the job with these records added. `damaged` counts lines that could not be read."""
-        ordered = sorted(records, key=ev.order)
+        ordered = sorted((item for item in records if type(item) is not ev.Measurements), key=ev.order)
         if not ordered:
             return replace(self, damaged=self.damaged + damaged) if damaged else self
         events, fresh = _merged(self.events, [item for item in ordered if isinstance(item, ev.Event)])

@@ -1,0 +1,101 @@
+"""A node's thinned curves: what goes into the log, and what into the pulse."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from agent_plugin.monitor.measuring.samples import Name, Sample
+from agent_plugin.monitor.measuring.tables import Piece, pack
+from agent_plugin.monitor.measuring.thinning import Allowance, Thinner
+from elasticboard.events import Measurements, Table
+from elasticboard.events.measurements import AVERAGED
+
+DETAILED_UP_TO = 64  # ranks; of a larger job, only the nodes of the first and the last rank are in detail
+WHOLE_STEPS = 65_536  # that are kept unthinned, shared out among the ranks: about 10 MB for a job
+DETAILED_GAP = 60.0  # seconds between the values of a node that is in detail, at most
+LONGEST_GAP = 1_200.0  # the same for the other nodes of a very large job; a month then has 2,000 or more
+DETAILED_EDGE, OTHER_EDGE = 32, 1  # values at each end of a round; they show whether the loss has jumped
+RECENT_LOSSES = 32  # in the pulse of a node in detail, and as many from the round's start
+RECENT_COMPARED = 4  # of each name in a pulse, so that nodes which pulse at different times share a step
+RECENT_AVERAGED = 16  # values of which the pulse has the mean
+LOSS = Name("loss", "curve")
+
+
+def is_detailed(ranks: Sequence[int], world_size: int) -> bool:
+    """Whether a node with these ranks is logged in detail. A pipeline has its loss on the last rank."""
+    return world_size <= DETAILED_UP_TO or 0 in ranks or world_size - 1 in ranks
+
+
+def allowance(ranks: Sequence[int], world_size: int) -> Allowance:
+    """Returns how much a node with these ranks may keep."""
+    if is_detailed(ranks, world_size):
+        return Allowance(WHOLE_STEPS // min(world_size, DETAILED_UP_TO), DETAILED_GAP, DETAILED_EDGE)
+    gap = min(LONGEST_GAP, DETAILED_GAP * world_size / DETAILED_UP_TO)
+    return Allowance(max(2, WHOLE_STEPS // world_size), gap, OTHER_EDGE)
+
+
+class NodeCurves:
+    """The curves of one node's ranks in one round. It does no I/O and reads no clock."""
+
+    def __init__(self, ranks: Sequence[int], world_size: int, before: "NodeCurves | None" = None) -> None:
+        """`before` is the node's last round, whose steps count against the allowance too."""
+        self.detailed = is_detailed(ranks, world_size)
+        self.allowance = allowance(ranks, world_size)
+        self._earlier: dict[Name, int] = before.steps_so_far() if before else {}
+        self._curves: dict[tuple[int, Name], Thinner] = {}
+        self._compared: dict[tuple[int, Name], deque[Sample]] = {}
+        self._first_losses: dict[int, list[Sample]] = {}
+
+    def steps_so_far(self) -> dict[Name, int]:
+        steps = dict(self._earlier)
+        for (_, name), curve in self._curves.items():
+            steps[name] = max(steps.get(name, 0), self._earlier.get(name, 0) + curve.position)
+        return steps
+
+    def add(self, rank: int, name: Name, samples: Sequence[Sample]) -> None:
+        key = rank, name
+        if name.kind == "compared":
+            self._compared.setdefault(key, deque(maxlen=RECENT_COMPARED)).extend(samples)
+            return
+        if key not in self._curves:
+            is_ours = name.kind == "curve"
+            averaged = is_ours and name.text.startswith(AVERAGED)
+            self._curves[key] = Thinner(self.allowance, self._earlier.get(name, 0), is_ours, averaged)
+        self._curves[key].add(samples)
+        if name == LOSS and self.detailed:
+            first = self._first_losses.setdefault(rank, [])
+            first += samples[: RECENT_LOSSES - len(first)]
+
+    def end(self, rank: int) -> None:
+        for (own, _), curve in self._curves.items():
+            if own == rank:
+                curve.end()
+
+    def take(self, now: float) -> list[Measurements]:
+        """Returns the records of what has been kept since the last call. Spikes get one of their own."""
+        ordinary, spikes = [], []
+        for (rank, name), curve in sorted(self._curves.items(), key=lambda item: item[0]):
+            kept, standing_out = curve.take()
+            averaged = name.kind == "curve" and name.text.startswith(AVERAGED) and curve.stride > 1
+            ordinary.append(Piece(rank, name, "means" if averaged else "values", kept, curve.stride == 1))
+            spikes.append(Piece(rank, name, "spikes", standing_out, exact=False))
+        return [Measurements(tables) for tables in (pack(ordinary, now), pack(spikes, now)) if tables]
+
+    def recent(self, now: float) -> tuple[Table, ...]:
+        """Returns the tables for a pulse, which `state/measurements.py` describes."""
+        return pack(sorted(self._recent_pieces(), key=lambda piece: piece.rank), now)
+
+    def _recent_pieces(self) -> Iterator[Piece]:
+        for (rank, name), samples in self._compared.items():
+            yield Piece(rank, name, "compared", tuple(samples), exact=True)
+        for (rank, name), curve in self._curves.items():
+            last = curve.latest[-1]
+            if name == LOSS and self.detailed:
+                first = self._first_losses[rank]
+                latest = [sample for sample in curve.latest if sample.step > first[-1].step]
+                yield Piece(rank, name, "values", [*first, *latest[-RECENT_LOSSES:]], exact=False)
+            elif name.kind == "curve" and name.text.startswith(AVERAGED):
+                mean = fmean(sample.value for sample in list(curve.latest)[-RECENT_AVERAGED:])
+                yield Piece(rank, name, "means", [last._replace(value=mean)], exact=False)
+            elif name.kind == "curve" or self.detailed:
+                yield Piece(rank, name, "values", [last], exact=False)

@@ -1,0 +1,58 @@
+"""What the rules can know of the ranks' measurements: the recent ones, and the first that were not finite.
+
+The recent ones come with each node's latest pulse, so they are about a second old:
+
+- the latest value of each curve; for a `phase/` curve, the mean of its latest values;
+- the latest few values of each name that was recorded as `compared`, exactly;
+- the round's first and latest values of `loss`, from the nodes that are logged in detail. Those are all nodes
+  of a job of up to 64 ranks, and otherwise the nodes of the first and the last rank.
+
+Once a round is over, only the nodes that are logged in detail still have theirs. A replay has none within a
+round. Steps are the worker's own count, which `job_step` turns into the job's.
+
+A rule that needs every value gets a detector on the node: see `agent_plugin/monitor/measuring/detectors.py`.
+"""
+
+from collections import defaultdict
+
+from elasticboard import events as ev
+from elasticboard.state.job import Job
+from elasticboard.state.rounds import Round
+
+
+def recent_tables(round: Round) -> dict[str, list[ev.Table]]:
+    """Returns, by name, the tables of the latest pulses that have it. This is the quickest way to them."""
+    if "recent tables" not in round.memo:
+        found: defaultdict[str, list[ev.Table]] = defaultdict(list)
+        for pulse in round.pulses.values():
+            for table in pulse.measured:
+                for name in table.values:
+                    found[name].append(table)
+        round.memo["recent tables"] = dict(found)
+    tables: dict[str, list[ev.Table]] = round.memo["recent tables"]
+    return tables
+
+
+def recent_values(round: Round, name: str) -> dict[int, list[tuple[int, float]]]:
+    """Returns, by rank, the recent steps and values of one name, oldest first."""
+    found: defaultdict[int, list[tuple[int, float]]] = defaultdict(list)
+    for table in recent_tables(round).get(name, ()):
+        for rank, values in table.rows(name):
+            found[rank] += zip(table.steps, map(float, values), strict=True)
+    return dict(found)
+
+
+def values_by_step(round: Round, name: str) -> dict[int, dict[int, float]]:
+    """Returns the recent values of one name by step, in order, and then by rank, for comparing ranks."""
+    found: defaultdict[int, dict[int, float]] = defaultdict(dict)
+    for table in recent_tables(round).get(name, ()):
+        for rank, values in table.rows(name):
+            for step, value in zip(table.steps, values, strict=True):
+                found[step][rank] = float(value)
+    return dict(sorted(found.items()))
+
+
+def first_non_finite(job: Job, round: Round, name: str) -> dict[int, ev.NonFiniteValue]:
+    """Returns, by rank, the first NaN or infinity of one name in a round. It is never thinned away."""
+    events = reversed(job.all(ev.NonFiniteValue))
+    return {event.rank: event for event in events if event.round == round.number and event.name == name}
