@@ -85,7 +85,8 @@ def _by_environment(pythons: list[Python], tasks: bool) -> Iterator[LocalJob]:
     for python in pythons:
         if (task := task_of(python.placement)) and (tasks or launched_as(python.placement)):
             step = [python.environment.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")]
-            worlds[(World.of(task[1], python.placement), *step)].append((task[0], python))
+            world = (World.of(task[1], python.placement), *step)
+            worlds[world].append((task[0], python))
     for members in worlds.values():
         ranks = _best(members)
         expected = set(ranks).union(*(ranks_on_node(python.placement) for python in ranks.values()))

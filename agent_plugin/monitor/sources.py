@@ -45,7 +45,8 @@ def _read(file: str) -> list[str]:
 def syntax_tree(file: str) -> ast.AST:
     """Returns a file's syntax tree, or an empty one if it cannot be read."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             return ast.parse("\n".join(_lines(file)))
     except (SyntaxError, ValueError, RecursionError):
         return ast.Pass()

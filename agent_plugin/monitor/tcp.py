@@ -66,7 +66,10 @@ def _parse(reply: bytes) -> _Socket | None:
         length, kind = struct.unpack_from("=HH", reply, offset)
         if kind == _INFO and length - 4 >= _COUNTS.size:
             acknowledged, received, segments_in, segments_out = _COUNTS.unpack_from(reply, offset + 4)
-            local, remote = (host, int.from_bytes(port)), (remote_host, int.from_bytes(remote_port))
+            local, remote = (
+                (host, int.from_bytes(port, "big")),
+                (remote_host, int.from_bytes(remote_port, "big")),
+            )
             return _Socket(inode, local, remote, acknowledged, received - unread, segments_in + segments_out)
         offset += _aligned(max(length, 4))
     return None

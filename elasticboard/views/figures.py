@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from bokeh import models
+from bokeh.core.property.vectorization import value
 from bokeh.document import Document
 from bokeh.model import Model
 from bokeh.models.annotations.labels import Title
@@ -138,7 +139,7 @@ def _add_line(plot: figure, line: Line, field: str, source: models.ColumnDataSou
     # `plot.line` would make three glyphs, and each model is slow to send.
     drawn: Any = plot.add_glyph(source, glyph)
     # A bare string could be taken for the name of a column.
-    return LegendItem(label={"value": _plain(_short(line.label, LABEL_LENGTH))}, renderers=[drawn])
+    return LegendItem(label=value(_plain(_short(line.label, LABEL_LENGTH))), renderers=[drawn])
 
 
 def _add_lines(plot: figure, chart: Chart, source: models.ColumnDataSource) -> None:
