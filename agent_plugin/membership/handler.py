@@ -391,7 +391,7 @@ class Membership(RendezvousHandler):
                 waited = Stopwatch()
                 continue
             self._evict_the_dead(link)
-            deadline = time.monotonic() + self._timing.join - waited.elapsed
+            deadline = time.monotonic() + self._timing.for_round - waited.elapsed
             try:
                 step = link.backend.advance(deadline, self._expected, standby.holds_back)
             except (RendezvousClosedError, RendezvousGracefulExitError):
@@ -401,11 +401,11 @@ class Membership(RendezvousHandler):
                     raise JobOver(end) from None
                 raise
             except RendezvousTimeoutError:
-                if waited.elapsed < self._timing.join:  # it was suspended in that very call
+                if waited.elapsed < self._timing.for_round:  # it was suspended in that very call
                     continue
                 state = self._wait.latest.describe() if self._wait.latest else "No round formed"
                 raise RendezvousTimeoutError(
-                    f"Gave up after {format_duration(self._timing.join)}. {state}."
+                    f"Gave up after {format_duration(self._timing.for_round)}. {state}."
                 ) from None
             if isinstance(step, Assignment):
                 return step

@@ -14,7 +14,12 @@ class Timing:
 
     poll: float  # between reads of the store while something is expected
     silence: float  # without a heartbeat, before a node is lost
-    join: float  # for a round to form
+    join: float  # for the store to answer, and for a round to form
+    queue: float = 0.0  # more for a round to form, where a scheduler may hold nodes in its queue
+
+    @property
+    def for_round(self) -> float:
+        return self.join + self.queue
 
     @property
     def idle_poll(self) -> float:
@@ -44,6 +49,7 @@ def tune(params: RendezvousParameters) -> Timing:
         poll=min(2.0, max(0.025, nodes / POLLS_PER_SECOND)),
         silence=expiry if chosen else max(SILENCE, nodes / 50),
         join=_seconds(params, "join_timeout", fallback),
+        queue=params.get_as_int("queue_timeout") or 0,
     )
 
 

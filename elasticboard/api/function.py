@@ -1,5 +1,6 @@
 """A function as a training script: pickled into a folder, beside a few lines that call it."""
 
+import io
 import linecache
 import marshal
 import os
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
@@ -19,6 +21,7 @@ from elasticboard.api import cells
 from elasticboard.launcher import LaunchError
 from elasticboard.system.reaper import Reaper
 
+SCRIPT = "call.py"
 _RUNNER = """\
 import pathlib
 import pickle
@@ -40,8 +43,9 @@ class _Source(NamedTuple):
 class _Pickler(cloudpickle.Pickler):
     """Gives code from cells a real file, since nodes read source lines by file name."""
 
-    folder: Path
-    files: dict[str, _Source]
+    folder: str  # where the nodes will find those files
+    files: dict[str, _Source]  # by the code's own file name
+    texts: dict[str, str]  # by the new file's name
 
     def reducer_override(self, item: object) -> object:
         if isinstance(item, CodeType):
@@ -61,32 +65,56 @@ class _Pickler(cloudpickle.Pickler):
         if not lines or (number is None and os.path.exists(name)):
             return _Source(name)
         if number is None:
-            path, shift = self.folder / f"cell_{len(self.files) + 1}_.py", 0
+            file, shift = f"cell_{len(self.files) + 1}_.py", 0
         else:
-            path, shift = self.folder / f"cell_{number}.py", cells.dropped_lines(number, lines)
-        path.write_text("\n" * shift + "".join(lines), encoding="utf-8")
-        return _Source(str(path), shift)
+            file, shift = f"cell_{number}.py", cells.dropped_lines(number, lines)
+        self.texts[file] = "\n" * shift + "".join(lines)
+        return _Source(f"{self.folder}/{file}", shift)
 
 
-class FunctionScript:
-    """A script that calls a function. Its folder goes with `close`, with this object or with this process."""
+@dataclass(frozen=True)
+class FunctionCall:
+    """A function and its arguments, for every worker to call."""
 
-    def __init__(self, function: Callable[..., object], args: Sequence[object]) -> None:
-        folder = Path(tempfile.mkdtemp(prefix="elasticboard-"))
-        self._finalizer = weakref.finalize(self, Reaper(str(folder)).close)
-        self.name = re.sub(r"\W", "", getattr(function, "__name__", "")) or "function"
-        self.path = str(folder / "call.py")
-        Path(self.path).write_text(_RUNNER.format(path=[*map(os.path.abspath, sys.path)]), encoding="utf-8")
+    function: Callable[..., object]
+    args: Sequence[object]
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"\W", "", getattr(self.function, "__name__", "")) or "function"
+
+    def files(self, folder: str, python_path: bool = True) -> dict[str, bytes]:
+        """Returns the files that make the call, by name. The nodes find them in `folder`, and run SCRIPT.
+
+        With `python_path`, the nodes also import from this process's `sys.path`.
+        """
+        pickled = io.BytesIO()
+        pickler = _Pickler(pickled)
+        pickler.folder, pickler.files, pickler.texts = folder, {}, {}
         try:
-            with (folder / "function.pickle").open("wb") as file:
-                pickler = _Pickler(file)
-                pickler.folder, pickler.files = folder, {}
-                pickler.dump((function, tuple(args)))
+            pickler.dump((self.function, tuple(self.args)))
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-            self.close()
             raise LaunchError(
                 f"{self.name} cannot be sent to the workers: {error}. Make that inside the function."
             ) from error
+        runner = _RUNNER.format(path=[*map(os.path.abspath, sys.path)] if python_path else [])
+        texts = {name: text.encode() for name, text in (pickler.texts | {SCRIPT: runner}).items()}
+        return texts | {"function.pickle": pickled.getvalue()}
+
+
+class FunctionScript:
+    """A script that makes a call. Its folder goes with `close`, with this object or with this process."""
+
+    def __init__(self, call: FunctionCall) -> None:
+        folder = Path(tempfile.mkdtemp(prefix="elasticboard-"))
+        self._finalizer = weakref.finalize(self, Reaper(str(folder)).close)
+        self.path = str(folder / SCRIPT)
+        try:
+            for name, content in call.files(str(folder)).items():
+                (folder / name).write_bytes(content)
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         self._finalizer()

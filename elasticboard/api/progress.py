@@ -3,6 +3,7 @@
 import sys
 
 from elasticboard.api import cells
+from elasticboard.events import Kind
 from elasticboard.events.text import plural, printable
 from elasticboard.reading.feed import Moment
 from elasticboard.state import current_step
@@ -15,6 +16,7 @@ def summary(moment: Moment) -> str:
     if job.round:
         text += f", version {job.round_number}, {plural(job.world_size, 'rank')}, step {current_step(job):,}"
     trouble = next((item.summary for item in moment.findings if item.stands and item.severity != "info"), "")
+    trouble = trouble or next((item.summary for item in moment.findings if item.kind == Kind.NODE_QUEUED), "")
     return printable(f"{text}. {trouble}".strip())
 
 

@@ -1,4 +1,4 @@
-"""The commands that start an embedded cluster: launch and demo."""
+"""The commands that start a cluster: launch and demo."""
 
 import argparse
 import contextlib
@@ -15,6 +15,7 @@ from agent_plugin.startup.flags import (
 )
 from elasticboard.alerts.flags import add_alert_flags
 from elasticboard.alerts.receivers import take_receivers
+from elasticboard.cli import schedulers
 from elasticboard.cli.printing import complain, say, say_table
 from elasticboard.events import DEFAULT_HANG_TIMEOUT, DEFAULT_SAVE_TIMEOUT, OnBadNode, OnHang
 
@@ -30,7 +31,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser = commands.add_parser(
         "launch",
         allow_abbrev=False,
-        help="run your script on several nodes of this machine, with the dashboard",
+        help="run your script on several nodes, here or through a scheduler, with the dashboard",
     )
     parser.set_defaults(run=launch)
     parser.add_argument("--nodes", type=int, default=2, metavar="N", help="default: 2")
@@ -39,7 +40,9 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser.add_argument(
         "--spares", type=int, default=0, metavar="S", help="more agents, which wait to step in"
     )
-    parser.add_argument("--nproc-per-node", "--nproc_per_node", type=int, default=1, metavar="P")
+    parser.add_argument(
+        "--nproc-per-node", "--nproc_per_node", type=int, metavar="P", help="default: --gpus-per-node, or 1"
+    )
     parser.add_argument(
         "--max-restarts", "--max_restarts", type=int, default=3, metavar="R", help="default: 3"
     )
@@ -64,6 +67,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         each.add_argument("--no-dashboard", action="store_true")
         each.add_argument("--port", type=int, metavar="P", help="the dashboard's")
         each.add_argument("--address", metavar="A", help="the dashboard's (default: loopback)")
+    schedulers.add_flags(parser)
     parser.add_argument("script")
     parser.add_argument("args", nargs=argparse.REMAINDER)
 
@@ -82,6 +86,8 @@ def demo(args: argparse.Namespace) -> int:
 
 
 def launch(args: argparse.Namespace) -> int:
+    if args.nproc_per_node is None:
+        args.nproc_per_node = args.gpus_per_node or 1
     return _run(args, scenario=None)
 
 
@@ -98,6 +104,7 @@ def _is_interactive() -> bool:
 def _run(args: argparse.Namespace, scenario: str | None) -> int:
     """Runs a cluster and its dashboard until the job ends, and returns the exit code."""
     from elasticboard.launcher import Cluster, LaunchError, Plan, scenario_plan
+    from elasticboard.launcher.submission import Submission
     from elasticboard.server.process import Dashboard
 
     for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs deaf to SIGINT
@@ -105,14 +112,27 @@ def _run(args: argparse.Namespace, scenario: str | None) -> int:
     with contextlib.ExitStack() as stack:
         try:
             options = {name: getattr(args, name) for name in Plan.__struct_fields__ if hasattr(args, name)}
+            options = {name: value for name, value in options.items() if value is not None}
             options["args"] = tuple(options.get("args", ()))
             plan = scenario_plan(scenario) if scenario else Plan(**options)
             receivers = () if scenario else take_receivers(args.alert, args.script)
             board_url = "" if scenario else args.board_url
-            cluster = stack.enter_context(Cluster(plan, args.board_log, receivers=receivers))
+            cluster: Cluster | Submission
+            if not scenario:
+                schedulers.check_flags(args)
+            if scenario or args.on == "local":
+                cluster = stack.enter_context(Cluster(plan, args.board_log, receivers=receivers))
+            else:
+                cluster = schedulers.prepare(args, plan, receivers)
+                if args.dry_run:
+                    print(cluster.preview(), end="")
+                    return 0
+                schedulers.submit(args, cluster, stack)
             cluster.link_alerts_to(board_url)
             feed = cluster.feed
             say(f"Job {feed.job_id} is logged in {feed.log.source}")
+            if not scenario and args.no_wait:
+                return 0
             if not args.no_dashboard:
                 board = stack.enter_context(
                     Dashboard(feed.log.location, job=feed.job_id, port=args.port, address=args.address)

@@ -11,7 +11,7 @@ from elasticboard.cli.jobs import others_in_trouble, say_others
 from elasticboard.cli.piped import explain_no_verdict, has_new_job, piped_output
 from elasticboard.cli.printing import clock, complain, json_head, say, say_json, say_table
 from elasticboard.diagnosis import group_stacks
-from elasticboard.events import Event, FilesRead, Frame, Kind, Remark
+from elasticboard.events import Event, FilesRead, Frame, Kind, NodeAllocated, NodeEnded, NodeQueued, Remark
 from elasticboard.events.text import format_bytes, format_duration, format_ranks, plural, printable
 from elasticboard.listing.summary import SILENT
 from elasticboard.log import Detail, LogError, open_log
@@ -98,7 +98,9 @@ def _say_nodes(moment: Moment) -> None:
     excluded = state.excluded_nodes(moment.job)
     going_on = not (moment.finished or moment.job.imported)
     states = moment.job.node_states(moment.now) if going_on else {}
-    others = {name: value for name, value in states.items() if value != "active" and name not in excluded}
+    absent = state.absent_nodes(moment.job)
+    listed_apart = excluded.keys() | absent.keys()
+    others = {name: value for name, value in states.items() if value != "active" and name not in listed_apart}
     lists = {
         "Excluded": list(excluded),
         "Waiting as spares": [name for name, value in others.items() if value == "spare"],
@@ -108,6 +110,18 @@ def _say_nodes(moment: Moment) -> None:
         if names:
             more = f", and {len(names) - TABLE_ROWS:,} more" if len(names) > TABLE_ROWS else ""
             say(f"{title}: {', '.join(names[:TABLE_ROWS])}{more}")
+    for event in list(absent.values())[:TABLE_ROWS]:
+        say(event.describe())
+
+
+def _scheduled(job: state.Job) -> list[dict[str, object]]:
+    """Returns the scheduler's latest word on each node, for JSON."""
+    phases = {NodeQueued: "queued", NodeAllocated: "running", NodeEnded: "ended"}
+    return [
+        {"node": name, "id": event.id, "phase": phases[type(event)]}
+        | {key: getattr(event, key, "") for key in ("host", "cause", "reason")}
+        for name, event in state.scheduled_nodes(job).items()
+    ]
 
 
 def status(args: argparse.Namespace) -> int:
@@ -133,6 +147,7 @@ def status(args: argparse.Namespace) -> int:
             "steps_at_risk": risk.steps,
             "checkpoint": {"path": saved[0].path, "step": saved[1]} if saved else None,
             "nodes": [{"node": name, "state": value} for name, value in nodes.items()],
+            "scheduled": _scheduled(job),
             "excluded": [
                 {"node": name, "grounds": event.grounds, "detail": event.detail, "time": event.time}
                 for name, event in state.excluded_nodes(job).items()

@@ -90,6 +90,14 @@ from elasticboard.events.saving import (
     SaveReason,
     SaveRegistered,
 )
+from elasticboard.events.scheduling import (
+    EndCause,
+    NodeAllocated,
+    NodeEnded,
+    NodeQueued,
+    SchedulerRestored,
+    SchedulerUnreachable,
+)
 from elasticboard.events.stacks import Error, Frame, OutputLine, Stack, user_frame
 from elasticboard.events.steps import StepNumbered
 from elasticboard.events.storage import LogFailed, LogProblem, LogRestored
@@ -114,6 +122,7 @@ __all__ = [
     "Command",
     "CommandResult",
     "DiskSpace",
+    "EndCause",
     "Error",
     "ErrorPrinted",
     "Event",
@@ -146,12 +155,15 @@ __all__ = [
     "Measurements",
     "Mode",
     "NoNodesLeft",
+    "NodeAllocated",
+    "NodeEnded",
     "NodeExcluded",
     "NodeExited",
     "NodeFrozen",
     "NodeHealth",
     "NodeKept",
     "NodeLost",
+    "NodeQueued",
     "NodeReadmitted",
     "NodeResumed",
     "NodeStarted",
@@ -177,6 +189,8 @@ __all__ = [
     "SaveOutcome",
     "SaveReason",
     "SaveRegistered",
+    "SchedulerRestored",
+    "SchedulerUnreachable",
     "Severity",
     "Snapshot",
     "Stack",

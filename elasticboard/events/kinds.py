@@ -59,6 +59,10 @@ class Kind(_NamedByValue):
     AGENT_STOPPED = auto()
     NODE_FROZEN = auto()
     NODE_LOST = auto()
+    NODE_QUEUED = auto()
+    NODE_ENDED = auto()
+    SCHEDULER_SILENT = auto()
+    SUPERVISOR_SILENT = auto()
     NODE_EXCLUDED = auto()
     BAD_NODE_KEPT = auto()
     EXIT_BARRIER_TIMEOUT = auto()
@@ -193,6 +197,18 @@ TRAITS: dict[Kind, Traits] = {
     Kind.AGENT_STOPPED: Traits("An agent is stopped, and its workers are not", "node", "investigate"),
     Kind.NODE_FROZEN: Traits("A node is frozen, and no other runs", "node", "restart", fault_of="node"),
     Kind.NODE_LOST: Traits("A node died or fell silent", "node", "replace the node"),
+    Kind.NODE_QUEUED: Traits("Nodes wait in the scheduler's queue", "job", "none", fault_of="scheduler"),
+    Kind.NODE_ENDED: Traits(
+        "The scheduler has ended a node, or cannot start it",
+        "node",
+        "restart",
+        tied_to_node=True,
+        fault_of="scheduler",
+    ),
+    Kind.SCHEDULER_SILENT: Traits(
+        "The scheduler does not answer", "job", "investigate", minor=True, fault_of="scheduler"
+    ),
+    Kind.SUPERVISOR_SILENT: Traits("The job's supervisor has gone", "job", "fix the launch"),
     Kind.NODE_EXCLUDED: Traits("A node is left out of the job", "node", "replace the node", minor=True),
     Kind.BAD_NODE_KEPT: Traits("A faulty node stays in the job", "node", "replace the node", minor=True),
     Kind.EXIT_BARRIER_TIMEOUT: Traits("An agent gave up waiting for the others to end", "job", "investigate"),

@@ -25,8 +25,11 @@ class LauncherStarted(Event, frozen=True):
     min_nodes: int
     max_nodes: int
     scenario: str = ""  # set where the job is one of the bundled scenarios
+    scheduler: str = "local"  # or "slurm" or "kubernetes", where each new supervisor logs this event
 
     def describe(self) -> str:
+        if self.scheduler != "local":
+            return f"A supervisor on {self.host} runs {self.name} through {self.scheduler.capitalize()}"
         return f"Launcher starts {plural(self.nodes, 'node')} of {self.name}"
 
 

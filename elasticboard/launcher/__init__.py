@@ -1,4 +1,4 @@
-"""The embedded cluster: real agent processes on this machine, around a rendezvous that outlives each."""
+"""Clusters: a supervisor that runs agents on this machine or through a scheduler, and outlives each."""
 
 from elasticboard.launcher.cluster import Cluster, LaunchError
 from elasticboard.launcher.demo import DEFAULT_SCENARIO, scenario_plan

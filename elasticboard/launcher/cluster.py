@@ -8,12 +8,12 @@ import tempfile
 import time
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
 
 import msgspec
 
 from elasticboard.alerts.receivers import VARIABLE, Receiver
 from elasticboard.events import REPEAT_EXIT_CODE
+from elasticboard.launcher.config import SupervisorConfig
 from elasticboard.launcher.plan import Plan
 from elasticboard.log import LogError, Source, new_job_id, open_log
 from elasticboard.reading.feed import Feed
@@ -25,22 +25,6 @@ STOP_MARGIN = 18.0  # seconds for the supervisor's last alert and its end, after
 
 class LaunchError(Exception):
     """The cluster could not be started. The message says why."""
-
-
-class SupervisorConfig(msgspec.Struct):
-    """What the owner hands to the supervisor."""
-
-    plan: Plan
-    source: str
-    job: str
-    owner: int
-    scratch: str
-    receivers: tuple[Receiver, ...] = ()  # the supervisor sends the alerts, since it outlives every node
-
-    @property
-    def board_file(self) -> Path:
-        """Where the owner puts the board's address, which it learns only later."""
-        return Path(self.scratch, "board-url")
 
 
 def _stop(supervisor: subprocess.Popen[bytes], owner: int, timeout: float) -> None:
@@ -77,12 +61,13 @@ class Cluster:
         except OSError as error:
             raise LaunchError(f"Cannot write the log in {log.source}: {error.strerror}.") from None
         scratch = tempfile.mkdtemp(prefix="elasticboard-")
+        plan = msgspec.structs.replace(plan, script=os.path.abspath(plan.script))
         self._config = SupervisorConfig(plan, log.location, job, os.getpid(), scratch, tuple(receivers))
         with tempfile.TemporaryFile() as config, tempfile.TemporaryFile() as error_file:
             config.write(msgspec.json.encode(self._config))
             config.seek(0)
             self._supervisor = subprocess.Popen(
-                [*module_command("elasticboard.launcher.supervisor"), str(error_file.fileno())],
+                [*module_command("elasticboard.launcher.local"), str(error_file.fileno())],
                 env={name: value for name, value in os.environ.items() if name != VARIABLE},
                 stdin=config,
                 stdout=subprocess.DEVNULL if quiet else None,

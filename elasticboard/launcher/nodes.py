@@ -1,246 +1,216 @@
-"""The agent processes of an embedded cluster."""
+"""The supervisor's account of the job's nodes: what it has asked of each, and what the scheduler says."""
 
-import contextlib
-import ctypes
 import itertools
-import os
-import signal
-import subprocess
-import sys
-from collections.abc import Collection
-from dataclasses import dataclass
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 
-import psutil
+from elasticboard import events as ev
+from elasticboard.launcher.polling import Poll, Poller
+from elasticboard.launcher.scheduler import NodeStatus, Refused, Scheduler, Unreachable
+from elasticboard.log import Recorder
+from elasticboard.state import Job, WriterState, scheduled_nodes
 
-from elasticboard.events import NodeFrozen, NodeThawed
-from elasticboard.launcher.cluster import SupervisorConfig
-from elasticboard.launcher.plan import MAX_NODES
-from elasticboard.system.python import module_command
-from elasticboard.system.reaper import REAPER_NAME, Reaper
-
-LIVE_NODES_KEY = "elasticboard.live_nodes"
-RESERVE_KEY = "elasticboard.reserve"  # how many more agents the launcher could start for excluded nodes
-_SET_CHILD_SUBREAPER = 36
-LAST_CALL = 20  # seconds; only waited out if a node that is running fails to join
-FROZEN_AFTER = 2  # checks; when everything is suspended and resumed, the launcher may be the first to wake
-
-
-class Refused(Exception):
-    """A command cannot be carried out. The message is the reason."""
-
-
-def _status(pid: int) -> str:
-    try:
-        return psutil.Process(pid).status()
-    except psutil.Error:
-        return psutil.STATUS_DEAD
+RETRY_AFTER = 5.0  # seconds before a request is repeated that the scheduler did not answer
+CLOCK_SLACK = 2.0  # seconds by which an agent's clock may be behind the job's
 
 
 @dataclass
-class NodeProcess:
-    """One running agent, and what the launcher has asked of it."""
+class Node:
+    """One start of a node, from its submission to its end."""
 
-    name: str
-    agent: subprocess.Popen[bytes]
+    status: NodeStatus
+    since: float  # when it was submitted, on the job's clock
+    known_at: float = field(default_factory=time.monotonic)  # a poll that began earlier need not list it
     asked_to_go: bool = False
     start_again: bool = False
     replaces: bool = False  # it is starting in place of an excluded node, and no round waits for it
-    stopped_checks: int = 0  # in a row, at which the launcher has found its agent stopped
-    logged_freeze: NodeFrozen | None = None  # what the log says of it
-
-    def family(self) -> list[psutil.Process]:
-        """Returns the agent and its descendants. The agent is first, so that it cannot see its workers go."""
-        try:
-            agent = psutil.Process(self.agent.pid)
-            return [agent, *agent.children(recursive=True)]
-        except psutil.Error:
-            return []
-
-    def send_all(self, number: signal.Signals) -> None:
-        for process in self.family():
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(number)
+    avoids: frozenset[str] = frozenset()  # the machines that it was told to keep away from
 
     @property
-    def frozen(self) -> bool:
-        return _status(self.agent.pid) == psutil.STATUS_STOPPED
+    def name(self) -> str:
+        return self.status.node
 
-    def check_frozen(self, workers: Collection[int]) -> NodeFrozen | NodeThawed | None:
-        """Returns the event to log if anybody has stopped or continued it. `workers` are its own, by pid."""
-        self.stopped_checks = self.stopped_checks + 1 if self.frozen else 0
-        if not self.stopped_checks and self.logged_freeze:
-            self.logged_freeze = None
-            return NodeThawed(self.name)
-        if self.stopped_checks >= FROZEN_AFTER:
-            states = set(map(_status, workers)) - {psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD}
-            freeze = NodeFrozen(self.name, workers_run=bool(states) and psutil.STATUS_STOPPED not in states)
-            if freeze != self.logged_freeze:
-                self.logged_freeze = freeze
-                return freeze
-        return None
+    @property
+    def id(self) -> str:
+        return self.status.id
 
-    def freeze(self) -> None:
-        self.send_all(signal.SIGSTOP)
-        self.logged_freeze = NodeFrozen(self.name)  # by the command's result
-
-    def thaw(self) -> None:
-        self.send_all(signal.SIGCONT)
+    def agent(self, job: Job) -> WriterState | None:
+        """Returns what the log says of this start's agent, once it has logged."""
+        agent = job.nodes.get(self.name)
+        return agent if agent and agent.started and agent.started.time >= self.since - CLOCK_SLACK else None
 
 
 class Nodes:
-    """Starts, stops and keeps track of the cluster's agents."""
+    """Starts, stops and keeps track of the job's nodes, and logs what the scheduler says of them."""
 
-    def __init__(self, config: SupervisorConfig, port: int, gpus: list[str]) -> None:
-        self._config = config
-        self._port = port
-        self._gpus = gpus
-        self._reaper = Reaper(config.scratch)
-        self._starts = itertools.count()
-        if sys.platform == "linux":  # what a worker leaves running becomes this process's child, not init's
-            ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    def __init__(self, scheduler: Scheduler, recorder: Recorder) -> None:
+        self.scheduler = scheduler
+        self.queues = scheduler.name != "local"
+        self._recorder = recorder
+        self.poller = Poller(scheduler)
         self.names: list[str] = []  # every node that there has been
-        self.running: dict[str, NodeProcess] = {}
-        self.excluded: set[str] = set()  # their names and GPUs go to no other node
-        self._last_gpus: dict[str, list[str]] = {}
+        self.running: dict[str, Node] = {}  # the queued ones too
+        self.excluded: set[str] = set()  # their names and machines go to no other node
+        self.to_start: list[str] = []  # those that are owed a start
+        self._hosts: dict[str, str] = {}  # where each node ran last
+        self._ids: set[str] = set()  # of every start so far
+        self._to_stop: list[str] = []
+        self._to_kill: list[str] = []
+        self._retry_at = 0.0
+        self._unreachable = False
+
+    def resume(self, job: Job) -> None:
+        """Takes over the nodes that an earlier supervisor has logged."""
+        submitted = {event.id: event.time for event in reversed(job.all(ev.NodeQueued))}
+        self._ids = set(submitted)
+        self._hosts = {event.target: event.host for event in job.all(ev.NodeAllocated)}
+        for name, event in scheduled_nodes(job).items():
+            self.names.append(name)
+            since = submitted.get(event.id, 0.0)
+            if isinstance(event, ev.NodeQueued):
+                status = NodeStatus(name, event.id, "queued", event.reason)
+                self.running[name] = Node(status, since, avoids=frozenset(self.avoid.values()))
+            elif isinstance(event, ev.NodeAllocated):
+                self.running[name] = Node(NodeStatus(name, event.id, "running", host=event.host), since)
+            elif event.requeued:
+                self.to_start.append(name)
 
     @property
-    def staying(self) -> list[NodeProcess]:
+    def staying(self) -> list[Node]:
         """The nodes that have not been asked to leave, or will be started again, but for the excluded."""
         nodes = (node for node in self.running.values() if node.name not in self.excluded)
         return [node for node in nodes if not node.asked_to_go or node.start_again]
 
     @property
-    def room(self) -> int:
-        """How many more agents can be started."""
-        if not self._gpus:
-            return MAX_NODES - len(self.running)
-        return len(self._free_gpus()) // self._config.plan.nproc_per_node
+    def avoid(self) -> dict[str, str]:
+        """The machine of each excluded node that has run."""
+        return {name: self._hosts[name] for name in self.excluded if name in self._hosts}
 
-    def _free_gpus(self) -> list[str]:
-        holders = self.excluded | self.running.keys()
-        taken = {gpu for name in holders for gpu in self._last_gpus.get(name, ())}
-        return [gpu for gpu in self._gpus if gpu not in taken]
+    def is_frozen(self, node: Node) -> bool:
+        return self.scheduler.is_frozen(node.id)
 
-    def start(self, name: str | None = None) -> str:
-        """Starts an agent and returns its name, which by default is the first that is free."""
-        config, plan = self._config, self._config.plan
-        in_use = self.excluded | self.running.keys()
-        name = name or next(free for n in itertools.count() if (free := f"node-{n}") not in in_use)
-        gpus = self._last_gpus[name] if name in self.excluded else self._free_gpus()[: plan.nproc_per_node]
-        if self._gpus and len(gpus) < plan.nproc_per_node:
-            raise Refused(f"No GPU is free for {name}: there are {len(self._gpus)}.")
-        folder = os.path.join(config.scratch, str(next(self._starts)))
-        defaults = {
-            "OMP_NUM_THREADS": "1",  # the nodes share this machine's cores
-            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-            "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "[rank ${rank}] ",
-        }
-        env = (
-            defaults
-            | dict(os.environ)
-            | plan.env
-            | {"PET_BOARD_LOG": config.source}  # it may hold a password, and anybody can read a command line
-            | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
-        )
-        if plan.scenario:
-            env["TMPDIR"] = config.scratch  # the scenarios' checkpoints go with the cluster
-        agent = subprocess.Popen(self._command(name, folder), env=env, start_new_session=True)
-        self.running[name] = NodeProcess(name, agent)
-        self._last_gpus[name] = gpus
-        self._reaper.watch(node.agent.pid for node in self.running.values())
-        if name not in self.names:
-            self.names.append(name)
-        return name
-
-    def _command(self, name: str, folder: str) -> list[str]:
-        config, plan = self._config, self._config.plan
-        low, high = plan.node_range(len(self._gpus))
-        keys = f"live_nodes_key={LIVE_NODES_KEY},reserve_key={RESERVE_KEY}"
-        conf = f"is_host=0,{keys},last_call_timeout={LAST_CALL}"
-        flags = {
-            "nnodes": f"{low}:{high}",
-            "nproc-per-node": plan.nproc_per_node,
-            "max-restarts": plan.max_restarts,
-            "rdzv-backend": "c10d",
-            "rdzv-endpoint": f"127.0.0.1:{self._port}",
-            "rdzv-id": config.job,
-            "rdzv-conf": ",".join(filter(None, (conf, plan.rdzv_conf))),
-            "local-addr": "127.0.0.1",
-            "log-dir": folder,
-            "tee": 3,
-            "board-job": config.job,
-            "board-name": plan.job_name,
-            "board-node": name,
-            "on-hang": plan.on_hang,
-            "on-bad-node": plan.on_bad_node,
-            "hang-timeout": plan.hang_timeout,
-            "save-timeout": plan.save_timeout,
-        }
-        words = [f"--{flag}={value}" for flag, value in flags.items()] + ["--drain-on-sigterm"]
-        if plan.warm_spares:
-            words.append("--warm-spares")
-        if plan.stop_on_repeat:
-            words.append("--stop-on-repeat")
-        if plan.gpu_timing:
-            words.append("--gpu-timing")
-        return [
-            *module_command("elasticboard"),
-            "run",
-            *words,
-            os.path.abspath(plan.script),
-            *plan.args,
-        ]
-
-    def get(self, name: str) -> NodeProcess:
+    def get(self, name: str) -> Node:
         if name not in self.running:
             raise Refused(f"{name} is not running.")
         return self.running[name]
 
-    def drain(self, node: NodeProcess) -> None:
-        """Asks a node to leave in good order."""
-        frozen = node.frozen
-        if not node.asked_to_go:  # a second signal would cut a save short
-            node.agent.terminate()
-        node.asked_to_go, node.start_again = True, False
-        if frozen:
-            node.thaw()
+    def free_name(self) -> str:
+        in_use = {*self.excluded, *self.running, *self.to_start}
+        return next(free for number in itertools.count() if (free := f"node-{number}") not in in_use)
 
-    def kill(self, node: NodeProcess) -> None:
-        """Kills a node's processes at once, as a power cut would. Its reaper stays, to clear up."""
-        node.asked_to_go, node.start_again = True, False
-        frozen = node.frozen
-        for process in node.family():
-            with contextlib.suppress(psutil.Error):
-                if REAPER_NAME not in process.cmdline():
-                    process.kill()
-                elif frozen:
-                    process.resume()
-        node.agent.wait()
+    def start(self, name: str | None = None) -> str:
+        """Starts a node and returns its name, which by default is the first that is free."""
+        name, avoid = name or self.free_name(), self.avoid
+        try:
+            id = self.scheduler.start(name, avoid)
+        finally:
+            self.poller.hurry()  # also after a time-out, since the request may have arrived
+        self._add(NodeStatus(name, id, "queued" if self.queues else "running"), avoid.values())
+        if not self.queues:
+            self._hosts[name] = ""
+        return name
 
-    def collect(self) -> list[NodeProcess]:
-        """Returns the nodes that have exited since the last call."""
-        gone = [node for node in self.running.values() if node.agent.poll() is not None]
-        for node in gone:
-            del self.running[node.name]
-        if gone:
-            self._reaper.watch(node.agent.pid for node in self.running.values())
+    def _add(self, status: NodeStatus, avoids: Iterable[str]) -> None:
+        name = status.node
+        self.running[name] = Node(status, self._recorder.clock.now(), avoids=frozenset(avoids))
+        self._ids.add(status.id)
+        if name in self.to_start:
+            self.to_start.remove(name)
+        if name not in self.names:
+            self.names.append(name)
+        if self.queues:
+            self._recorder.emit(ev.NodeQueued(name, status.id))
+
+    def drain(self, nodes: Collection[Node]) -> None:
+        """Asks these nodes to leave in good order."""
+        # A second signal would cut a save short.
+        self._to_stop += [node.id for node in nodes if not node.asked_to_go]
+        frozen = [node for node in nodes if self.is_frozen(node)]
+        for node in nodes:
+            node.asked_to_go, node.start_again = True, False
+        self._send_signals()
+        for node in frozen:
+            self.scheduler.thaw(node.id)
+
+    def kill(self, nodes: Collection[Node]) -> None:
+        """Ends these nodes at once."""
+        self._to_kill += [node.id for node in nodes]
+        for node in nodes:
+            node.asked_to_go, node.start_again = True, False
+        self._send_signals()
+
+    @property
+    def owes_signals(self) -> bool:
+        """Whether the scheduler has yet to accept a request to end a node."""
+        return bool(self._to_stop or self._to_kill)
+
+    def _send_signals(self) -> None:
+        try:
+            for ids, send in ((self._to_kill, self.scheduler.kill), (self._to_stop, self.scheduler.stop)):
+                if ids:
+                    send(list(ids))
+                    ids.clear()
+                    self.poller.hurry()
+        except (Unreachable, Refused) as error:
+            self._note_outage(str(error))
+
+    def _note_outage(self, error: str) -> None:
+        """Logs that the scheduler has stopped answering or, without an `error`, that it answers again."""
+        if error:
+            self._retry_at = time.monotonic() + RETRY_AFTER
+        if bool(error) != self._unreachable:
+            self._unreachable = bool(error)
+            self._recorder.emit(ev.SchedulerUnreachable(error) if error else ev.SchedulerRestored())
+
+    def catch_up(self) -> None:
+        """Makes the starts and sends the signals that are owed, unless the scheduler has just failed."""
+        if time.monotonic() < self._retry_at:
+            return
+        self._send_signals()
+        while self.to_start and time.monotonic() >= self._retry_at:
+            try:
+                self.start(name := self.to_start[0])
+            except Unreachable as error:
+                self._note_outage(str(error))
+            except Refused as reason:
+                self.to_start.remove(name)
+                self._recorder.emit(ev.NodeEnded(name, "", "cannot_start", str(reason)))
+
+    def collect(self) -> list[Node]:
+        """Takes in the latest polls, and returns the nodes that have ended since the last call."""
+        gone = []
+        for poll in self.poller.take():
+            self._note_outage(poll.error)
+            if not poll.error:
+                gone += self._take_in(poll)
         return gone
 
-    def close(self) -> None:
-        """Kills every node, and whatever their workers have left running."""
-        for node in self.running.values():
-            self.kill(node)
-        self.collect()
-        self._reaper.close()
-        for orphan in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                if REAPER_NAME not in orphan.cmdline():
-                    orphan.kill()
+    def _take_in(self, poll: Poll) -> list[Node]:
+        for status in poll.nodes:
+            if status.id not in self._ids and status.phase != "ended":
+                self._adopt(status)
+        listed, gone = {status.id: status for status in poll.nodes}, []
+        for node in [node for node in self.running.values() if node.known_at <= poll.began]:
+            missing = NodeStatus(node.name, node.id, "ended", host=node.status.host, cause="vanished")
+            self._update(node, listed.get(node.id, missing))
+            if node.status.phase == "ended":
+                gone.append(self.running.pop(node.name))
+        return gone
 
-    def reap_orphans(self) -> None:
-        """Collects the exit codes of what workers have left running, so that none stays a zombie."""
-        ours = {self._reaper.pid, *(node.agent.pid for node in self.running.values())}
-        for child in psutil.Process().children():
-            if child.pid not in ours:
-                with contextlib.suppress(ChildProcessError):
-                    os.waitpid(child.pid, os.WNOHANG)
+    def _adopt(self, status: NodeStatus) -> None:
+        """Deals with a node whose submission had arrived, although no answer came back."""
+        if status.node in self.running:
+            self._ids.add(status.id)
+            self._to_kill.append(status.id)
+        else:
+            self._add(NodeStatus(status.node, status.id, "queued"), self.avoid.values())
+
+    def _update(self, node: Node, status: NodeStatus) -> None:
+        before, node.status = node.status, status
+        if status.host:
+            self._hosts[node.name] = status.host
+        if status.phase == "queued" and (before.phase, before.reason) != ("queued", status.reason):
+            self._recorder.emit(ev.NodeQueued(node.name, node.id, status.reason))
+        elif status.phase == "running" and before.phase != "running":
+            self._recorder.emit(ev.NodeAllocated(node.name, node.id, status.host))

@@ -1,4 +1,4 @@
-"""What an embedded cluster is to run."""
+"""What a cluster is to run."""
 
 import math
 import os
@@ -10,6 +10,7 @@ from elasticboard.events import DEFAULT_HANG_TIMEOUT, DEFAULT_SAVE_TIMEOUT, OnBa
 
 MAX_NODES = 256  # each is a few processes with torch loaded; more cannot be meant on one machine
 HEADROOM = 8  # the default for max_nodes, where `nodes` is smaller
+DEFAULT_MAX_REQUEUES = 20  # a script that never resumes must not use a scheduler's machines for ever
 SHUTDOWN_TIMEOUT = 30  # seconds that torch gives a worker from SIGTERM to SIGKILL
 LEAVING = 15  # seconds more for an agent: it first lets a save finish, and then leaves the rendezvous
 
@@ -26,6 +27,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     spares: int = 0  # agents that wait beyond `nodes`, which is then the maximum
     nproc_per_node: int = 1
     max_restarts: int = 3
+    max_requeues: int = DEFAULT_MAX_REQUEUES  # of each node, after a time limit, a preemption or the like
     on_hang: OnHang = "report"
     hang_timeout: float = DEFAULT_HANG_TIMEOUT
     save_timeout: float = DEFAULT_SAVE_TIMEOUT
@@ -39,12 +41,13 @@ class Plan(Struct, frozen=True, kw_only=True):
     master_delay: float = 0.0  # seconds by which the rendezvous host starts after the nodes
 
     def __post_init__(self) -> None:
-        for name in ("nodes", "min_nodes", "max_nodes", "spares", "nproc_per_node", "max_restarts"):
-            value, least = getattr(self, name), 0 if name in ("max_restarts", "spares") else 1
+        from_zero = ("spares", "max_restarts", "max_requeues")
+        for name in ("nodes", "min_nodes", "max_nodes", "nproc_per_node", *from_zero):
+            value, least = getattr(self, name), 0 if name in from_zero else 1
             if value is not None and (type(value) is not int or value < least):
                 raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
         if max(self.nodes + self.spares, self.max_nodes or 0) > MAX_NODES:
-            raise ValueError(f"The embedded launcher runs at most {MAX_NODES} nodes.")
+            raise ValueError(f"A cluster runs at most {MAX_NODES} nodes.")
         if self.min_nodes is not None and self.nodes < self.min_nodes:
             raise ValueError(f"nodes ({self.nodes}) is below min_nodes ({self.min_nodes}).")
         if self.max_nodes is not None and self.nodes > self.max_nodes:

@@ -1,23 +1,23 @@
-"""The launcher's own process: hosts the rendezvous store, runs the nodes, carries out commands.
+"""The process behind every cluster: it runs the nodes through a scheduler, and carries out commands.
 
-No node hosts the store, so any of them may die. It ends when the job does, or its owner.
+On this machine it ends with the job, and the job with it. Under Slurm or Kubernetes the nodes outlive it,
+and a new supervisor with the same configuration takes them over.
 """
 
 import contextlib
 import os
 import signal
 import socket
-import sys
 import time
-
-import msgspec
 
 from elasticboard import events as ev
 from elasticboard.alerts.announcer import Announcer
-from elasticboard.launcher.cluster import SupervisorConfig
-from elasticboard.launcher.exclusions import read_exclusions
-from elasticboard.launcher.gpus import visible_gpus
-from elasticboard.launcher.nodes import LIVE_NODES_KEY, RESERVE_KEY, NodeProcess, Nodes, Refused
+from elasticboard.launcher.config import SupervisorConfig
+from elasticboard.launcher.control import Control
+from elasticboard.launcher.nodes import RETRY_AFTER, Node, Nodes
+from elasticboard.launcher.rendezvous import Rendezvous
+from elasticboard.launcher.replacing import Replacements
+from elasticboard.launcher.scheduler import Refused, Scheduler, Unreachable
 from elasticboard.log import LogError, Recorder, open_log
 from elasticboard.log.inbox import Inbox
 from elasticboard.reading.feed import Feed
@@ -25,7 +25,7 @@ from elasticboard.state import (
     RESTARTING_ANYWAY,
     Job,
     answered_by_launcher,
-    frozen_nodes,
+    excluded_nodes,
     refusal,
     restarts_anyway,
     result_of,
@@ -36,6 +36,9 @@ POLL = 0.05  # seconds
 AGENTS_FIRST = 2.0  # seconds; the agents' answer to a restart and the end of their round come in any order
 END_LOGGED_WITHIN = 3.0  # seconds for the job's end to reach the log, from which the last alert is made
 STRAY_GRACE = 4.0  # seconds before a node that is still there when the job has ended is told to leave
+IDLE_LIMIT = 600.0  # seconds that a job may hold a scheduler's machines with too few nodes, and none queued
+CLOSE_PATIENCE = 1800.0  # seconds for which the supervisor tries to remove an ended job from its scheduler
+INTERRUPTED_EXIT_CODE = 75  # the supervisor has gone and the job has not; EX_TEMPFAIL in sysexits.h
 
 
 def _agents_may_have_restarted(job: Job, command: ev.Command) -> bool:
@@ -45,64 +48,142 @@ def _agents_may_have_restarted(job: Job, command: ev.Command) -> bool:
 
 
 class Supervisor:
-    """The main loop of the launcher's process."""
+    """The main loop of a cluster's supervisor."""
 
-    def __init__(self, config: SupervisorConfig, gpus: list[str]) -> None:
+    def __init__(
+        self,
+        config: SupervisorConfig,
+        scheduler: Scheduler,
+        rendezvous: Rendezvous,
+        node_range: tuple[int, int] | None = None,
+    ) -> None:
         self._config = config
-        self._range = config.plan.node_range(len(gpus))
+        self._rendezvous = rendezvous
+        self._range = node_range or config.plan.node_range(gpus=0)
         log = open_log(config.source)
         self._recorder = Recorder(log, node="")
         self._recorder.attach(config.job)
         self._feed = Feed(log, config.job, replays=False)
+        self._job = Job(config.job)  # as it was last read
         self._inbox = Inbox(self._recorder)
         self._unanswered: dict[ev.Command, float] = {}  # when each was read, on the job's clock
-        self._listener = socket.socket()
-        self._listener.bind(("127.0.0.1", 0))
-        self._nodes = Nodes(config, self._listener.getsockname()[1], gpus)
-        self._stop = ""  # why
+        self._nodes = Nodes(scheduler, self._recorder)
+        self._control = Control(self._nodes, self._range[1], config.plan.spares)
+        self._replacements = Replacements(self._nodes, config.plan, self._range[1])
+        self._stop = ""  # why the job is to be stopped
+        self._failure = ""  # why it cannot go on
+        self._interrupted = False  # this process is to end, and the job is not
         self._codes: list[int] = []  # of the nodes that ended by themselves
         self._over_since: float | None = None
-        self._announced: dict[str, int] = {}
-        # A script that reports a hardware fault wherever it runs must not use up node after node.
-        self._replacements_left = config.plan.nodes
-        self._board_url = ""
+        self._enough_nodes_at = time.monotonic()
+        self._changes_seen = 0
+        self._board_url = config.board_url
         self._alerts = Announcer(self._recorder, config.receivers, self._read_board_url, self._send_alerts)
 
     def run(self) -> int:
-        """Runs the cluster until the job ends or is stopped, and returns the exit code."""
-        plan = self._config.plan
+        """Runs the cluster until the job ends or is stopped, and returns the exit code.
+
+        Under a scheduler, a signal ends only this process, with INTERRUPTED_EXIT_CODE.
+        """
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: setattr(self, "_stop", "its owner closed it"))
-        low, high = self._range
-        self._recorder.emit(
-            ev.LauncherStarted(
-                plan.job_name, socket.gethostname(), os.getpid(), plan.nodes, low, high, plan.scenario
-            )
-        )
+            signal.signal(number, self._on_signal)
         if self._config.receivers:
             self._alerts.start()
         try:
-            if not plan.master_delay:
-                self._listener.listen(1024)  # the nodes' first calls wait in its queue
-            for _ in range(plan.nodes + plan.spares):
-                self._nodes.start()
-            self._host_store()
+            self._begin()
             self._supervise()
+            if self._interrupted and not self._is_ending:
+                self._recorder.close()
+                return INTERRUPTED_EXIT_CODE
             self._drain_all()
-        finally:
-            self._read_board_url()  # before its folder goes
-            self._nodes.close()
-            outcome = self._log_end()
-            if self._config.receivers:
-                self._alerts.close(lambda: self._send_alerts(last_look=True))
-            self._recorder.close()
-        if ev.REPEAT_EXIT_CODE in self._codes:
+        except BaseException:
+            if not self._nodes.queues:  # a scheduler's nodes wait for the next supervisor
+                self._finish()
+            raise
+        outcome = self._finish()
+        if ev.REPEAT_EXIT_CODE in self._codes or (self._job.end and self._job.end.repeated):
             return ev.REPEAT_EXIT_CODE
         return 0 if outcome == "succeeded" else 1
 
+    def _on_signal(self, *_: object) -> None:
+        if self._nodes.queues:
+            self._interrupted = True
+        else:
+            self._stop = "its owner closed it"
+
+    @property
+    def _is_ending(self) -> bool:
+        return bool(self._stop or self._failure)
+
+    def _owner_has_gone(self) -> bool:
+        return bool(self._config.owner) and os.getppid() != self._config.owner
+
+    def _read(self) -> Job:
+        """Returns the job as the log has it now, or as it last had it if it cannot be read."""
+        with contextlib.suppress(LogError):
+            self._job = self._feed.refresh().job
+        return self._job
+
+    def _begin(self) -> None:
+        """Takes over what an earlier supervisor has left, starts the missing nodes and the rendezvous."""
+        plan, nodes = self._config.plan, self._nodes
+        # An error here must end this process: with an unread log, it would start every node a second time.
+        job = self._job = self._feed.refresh().job if nodes.queues else self._job
+        nodes.excluded = set(excluded_nodes(job))
+        nodes.resume(job)
+        self._replacements.resume(job)
+        self._recorder.round = job.round_number
+        if job.end:
+            self._stop = "the job has ended"
+            return
+        host, scheduler = socket.gethostname(), nodes.scheduler.name
+        self._recorder.emit(
+            ev.LauncherStarted(
+                plan.job_name, host, os.getpid(), plan.nodes, *self._range, plan.scenario, scheduler
+            )
+        )
+        if not plan.master_delay:
+            self._rendezvous.listen()
+        missing = plan.nodes + plan.spares - len(nodes.names)
+        try:
+            while missing > 0:
+                nodes.start()
+                missing -= 1
+                self._recorder.pulse(ev.Pulse())
+        except Refused as reason:
+            self._failure = str(reason)
+            return
+        except Unreachable:
+            for _ in range(missing):
+                nodes.to_start.append(nodes.free_name())
+        due = time.monotonic() + plan.master_delay
+        while time.monotonic() < due and not self._stop and not self._owner_has_gone():
+            time.sleep(POLL)
+        self._rendezvous.serve(job)
+        self._announce()
+
+    def _finish(self) -> ev.Outcome:
+        """Removes what is left of the nodes, logs the job's end, and returns its outcome."""
+        self._read_board_url()  # before its folder goes
+        self._nodes.poller.close()
+        deadline = time.monotonic() + CLOSE_PATIENCE
+        while time.monotonic() < deadline:
+            try:
+                self._nodes.scheduler.close()
+                break
+            except (Unreachable, Refused):
+                self._recorder.pulse(ev.Pulse())
+                time.sleep(RETRY_AFTER)
+        outcome = self._log_end()
+        if self._config.receivers:
+            self._alerts.close(lambda: self._send_alerts(last_look=True))
+        self._recorder.close()
+        return outcome
+
     def _read_board_url(self) -> str:
-        with contextlib.suppress(OSError):
-            self._board_url = self._config.board_file.read_text(encoding="utf-8")
+        if self._config.scratch:
+            with contextlib.suppress(OSError):
+                self._board_url = self._config.board_file.read_text(encoding="utf-8")
         return self._board_url
 
     def _send_alerts(self, last_look: bool = False) -> None:
@@ -111,98 +192,113 @@ class Supervisor:
         moment = self._feed.refresh()
         self._alerts.send(self._alerts.due(moment, last_look=last_look), moment)
 
-    def _host_store(self) -> None:
-        from torch.distributed import TCPStore  # only now, so that the nodes import theirs meanwhile
-
-        due = time.monotonic() + self._config.plan.master_delay
-        while time.monotonic() < due and not self._stop and os.getppid() == self._config.owner:
-            time.sleep(POLL)
-        host, port = self._listener.getsockname()
-        self._store = TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=self._listener.detach()
-        )
-        self._announce()
-
     def _announce(self) -> None:
-        """Tells the rendezvous how many nodes to expect, which saves a last call, and how many can be had."""
-        live = sum(not (node.frozen or node.replaces) for node in self._nodes.staying)
-        for key, count in ((LIVE_NODES_KEY, live), (RESERVE_KEY, self._reserve)):
-            if count != self._announced.get(key):
-                self._announced[key] = count
-                self._store.set(key, str(count))
+        live = sum(map(self._is_expected, self._nodes.staying))
+        self._rendezvous.announce(live, self._replacements.reserve)
 
-    @property
-    def _reserve(self) -> int:
-        return min(self._replacements_left, self._nodes.room)
-
-    def _replace_excluded(self) -> None:
-        """Starts an agent for each node that is newly excluded for a fault, unless a spare is running."""
-        nodes, excluded = self._nodes, read_exclusions(self._store, self._config.job)
-        faulty = [name for name in excluded.keys() - nodes.excluded if excluded[name] != "command"]
-        nodes.excluded = set(excluded)
-        for _ in faulty:
-            if self._reserve and len(nodes.staying) < self._range[1] and not self._over_since:
-                self._replacements_left -= 1
-                nodes.running[nodes.start()].replaces = True
+    def _is_expected(self, node: Node) -> bool:
+        """Whether the next round should wait for this node."""
+        if self._nodes.is_frozen(node) or node.replaces:
+            return False
+        if not self._nodes.queues:
+            return True
+        if node.asked_to_go:
+            return False
+        if node.agent(self._job):  # the log learns of a start or an end long before the scheduler does
+            return self._job.node_states(self._job.heard)[node.name] not in ("exited", "dead")
+        return node.status.phase == "running"
 
     def _supervise(self) -> None:
-        pulsed = 0.0
-        while not self._stop:
+        nodes, pulsed = self._nodes, 0.0
+        while not self._is_ending and not self._interrupted:
             time.sleep(POLL)
             now = time.monotonic()
-            if os.getppid() != self._config.owner:
+            if self._owner_has_gone():
                 self._stop = "its owner has gone"
             self._collect()
-            if self._codes and not self._nodes.running and self._over_since:
+            if self._codes and not nodes.running and self._over_since:
                 return
             if now - pulsed >= 1:
                 pulsed = now
                 self._recorder.pulse(ev.Pulse())
                 self._follow(now)
-                self._nodes.reap_orphans()
-            self._replace_excluded()
+            if not self._over_since:
+                self._replacements.replace_excluded(self._rendezvous.exclusions(self._job))
+            nodes.catch_up()
             self._read_commands()
             self._announce()
 
     def _follow(self, now: float) -> None:
-        try:
-            job = self._feed.refresh().job
-        except LogError:
-            return
+        nodes, job = self._nodes, self._read()
         self._recorder.round = job.round_number
-        self._note_freezes(job)
-        for node in self._nodes.running.values():
-            if (agent := job.nodes.get(node.name)) and agent.started and agent.started.pid == node.agent.pid:
+        self._recorder.emit(*nodes.scheduler.observe(job))
+        for node in nodes.running.values():
+            if agent := node.agent(job):
                 node.replaces &= not (agent.round or agent.waiting)
         if job.end:
             self._over_since = self._over_since or now
-            if now - self._over_since > STRAY_GRACE:  # a node is frozen, or came too late
+            nodes.to_start.clear()
+            if now - self._over_since > STRAY_GRACE:  # a node is frozen or queued, or came too late
                 self._stop = "the job has ended"
+        if nodes.queues:
+            self._follow_scheduled(job, now)
 
-    def _note_freezes(self, job: Job) -> None:
-        workers = job.round.workers.values() if job.round else ()
-        for node in self._nodes.running.values():
-            if event := node.check_frozen([worker.pid for worker in workers if worker.node == node.name]):
-                self._recorder.emit(event)
+    def _follow_scheduled(self, job: Job, now: float) -> None:
+        nodes = self._nodes
+        changes = sum(len(job.all(kind)) for kind in (ev.NodeStarted, ev.NodeExited, ev.NodeLost))
+        if changes != self._changes_seen:
+            self._changes_seen = changes
+            nodes.poller.hurry()
+        self._replacements.keep_away(job)
+        if len(nodes.staying) + len(nodes.to_start) >= self._range[0]:
+            self._enough_nodes_at = now
+        elif now - self._enough_nodes_at > IDLE_LIMIT:
+            self._failure = f"it has had too few nodes for {IDLE_LIMIT / 60:.0f} minutes, and none is queued"
 
     def _collect(self) -> None:
-        """Logs the nodes that have exited, and starts those again that are being restarted."""
-        gone = self._nodes.collect()
+        """Logs the nodes that have ended, and starts those again that are restarted or requeued."""
+        nodes, gone = self._nodes, self._nodes.collect()
         for node in gone:
-            code = node.agent.returncode
-            if code < 0:
-                detail = (
-                    "it was killed by a command" if node.asked_to_go else f"its agent ended on signal {-code}"
+            goes_on = not self._is_ending and not (nodes.queues and self._read().end)
+            if node.asked_to_go:
+                again = goes_on and node.start_again
+            else:
+                again = (
+                    goes_on and node.name not in nodes.excluded and self._replacements.grants_requeue(node)
                 )
-                self._recorder.emit(ev.NodeLost(node.name, node.agent.pid, detail))
-            elif not node.asked_to_go:
-                self._codes.append(code)
-                if not self._nodes.running:
+            self._log_node_end(node, again)
+            if again:
+                nodes.to_start.append(node.name)
+            elif not node.asked_to_go and (nodes.queues or node.status.cause == "exited"):
+                self._codes.append(1 if node.status.exit_code is None else node.status.exit_code)
+                if not nodes.running and not nodes.to_start:
                     self._over_since = time.monotonic()
-            if node.start_again and not self._stop:
-                self._nodes.start(node.name)
-        if gone and not self._nodes.running and not self._over_since:
+        if gone and not (nodes.running or nodes.to_start or self._over_since or self._is_ending):
             self._recorder.emit(ev.NoNodesLeft(gone[-1].name))
+
+    def _log_node_end(self, node: Node, requeued: bool) -> None:
+        status, asked = node.status, node.asked_to_go
+        if not self._nodes.queues:
+            if status.cause == "killed":
+                detail = "it was killed by a command" if asked else status.reason
+                self._recorder.emit(ev.NodeLost(node.name, int(node.id), detail))
+            return
+        ended = ev.NodeEnded(
+            target=node.name,
+            id=node.id,
+            cause=status.cause,
+            reason=status.reason,
+            host=status.host,
+            exit_code=status.exit_code,
+            asked=asked,
+            requeued=requeued,
+            output=status.output,
+        )
+        agent = node.agent(self._job)
+        if agent and agent.started and not agent.exited and (status.cause != "exited" or status.exit_code):
+            detail = "it was killed by a command" if asked else f"it {ended.how}"
+            self._recorder.emit(ev.NodeLost(node.name, agent.started.pid, detail))
+        self._recorder.emit(ended)
 
     def _read_commands(self) -> None:
         try:
@@ -229,126 +325,59 @@ class Supervisor:
                 detail = RESTARTING_ANYWAY
             elif reason := refusal(moment.job, command, moment.now, self._nodes.names):
                 raise Refused(reason)
+            elif command.verb == "stop":
+                self._stop, detail = "a stop was asked for", "Stopping every node."
             else:
-                detail = self._carry_out(command, moment.job)
+                detail = self._control.carry_out(command, moment.job)
+                self._collect()
             self._recorder.emit(ev.CommandResult(command, True, detail))
         except Refused as reason:
             self._recorder.emit(ev.CommandResult(command, False, str(reason)))
+        except Unreachable as error:
+            self._recorder.emit(ev.CommandResult(command, False, f"The scheduler did not answer: {error}"))
         return True
 
-    def _carry_out(self, command: ev.Command, job: Job) -> str:
-        """Carries out a command and returns a sentence on what was done, or raises Refused."""
-        nodes = self._nodes
-        match command.verb:
-            case "scale":
-                return self._scale(command.count)
-            case "restart" if command.node:
-                return self._restart(command.node)
-            case "stop":
-                self._stop = "a stop was asked for"
-                return "Stopping every node."
-            case "kill":
-                nodes.kill(nodes.get(command.node))
-                self._collect()
-                return f"Killed {command.node} and its workers."
-            case "drain":
-                nodes.drain(nodes.get(command.node))
-                return f"{command.node} is leaving."
-            case "freeze" | "thaw":
-                node, freeze = nodes.get(command.node), command.verb == "freeze"
-                if node.frozen == freeze:
-                    raise Refused(f"{node.name} is {'already' if freeze else 'not'} frozen.")
-                if freeze:
-                    node.freeze()
-                else:
-                    node.thaw()
-                return f"{node.name} is {'frozen' if freeze else 'running again'}."
-        if frozen := list(frozen_nodes(job)):
-            raise Refused(f"No node can do that while {frozen[0]} is frozen. Thaw or restart that node.")
-        raise Refused("No workers are running.")
-
-    def _scale(self, count: int) -> str:
-        """Starts or drains nodes until there are `count`.
-
-        Frozen nodes are the first to go. Those that are needed are thawed, so that `count` take part.
-        """
-        staying = sorted(self._nodes.staying, key=lambda node: (node.frozen, len(node.name), node.name))
-        if count == self._range[1]:  # spares can only wait while the job is full
-            count += min(self._config.plan.spares, max(0, len(staying) - count))
-        thawed = [node for node in staying[:count] if node.frozen]
-        for node in thawed:
-            node.thaw()
-        for node in staying[count:]:
-            self._nodes.drain(node)
-        started = [self._nodes.start() for _ in range(count - len(staying))]
-        changes = {
-            "Thawed": [node.name for node in thawed],
-            "Started": started,
-            "Draining": [node.name for node in staying[count:]],
-        }
-        sentences = [f"{verb} {', '.join(names)}." for verb, names in changes.items() if names]
-        return " ".join(sentences) or "Nothing to change."
-
-    def _restart(self, name: str) -> str:
-        node: NodeProcess | None = self._nodes.running.get(name)
-        if node is None:
-            if len(self._nodes.staying) >= self._range[1] + self._config.plan.spares:
-                raise Refused(f"The job already has its maximum of {self._range[1]} nodes.")
-            return f"Started {self._nodes.start(name)} again."
-        if node.frozen:
-            self._nodes.kill(node)
-        else:
-            self._nodes.drain(node)
-        node.start_again = True
-        return f"{name} is leaving and will start again."
-
     def _drain_all(self) -> None:
-        for node in self._nodes.running.values():
-            self._nodes.drain(node)
-        plan = self._config.plan
+        nodes, plan = self._nodes, self._config.plan
+        nodes.to_start.clear()
+        nodes.drain(list(nodes.running.values()))
         deadline = time.monotonic() + plan.stop_grace
-        with contextlib.suppress(LogError):
-            if save_registration(self._feed.refresh().job):
-                deadline += plan.save_grace
-        while self._nodes.running and time.monotonic() < deadline:
+        if save_registration(self._read()):
+            deadline += plan.save_grace
+        while nodes.running and time.monotonic() < deadline:
             time.sleep(POLL)
-            self._nodes.collect()
+            nodes.catch_up()
+            nodes.collect()
+            if nodes.queues and self._have_agents_left():  # which the scheduler takes longer to tell
+                return
+
+    def _have_agents_left(self) -> bool:
+        agents = (node.agent(self._read()) for node in self._nodes.running.values())
+        return all(agent.exited for agent in agents if agent)
 
     def _log_end(self) -> ev.Outcome:
         """Returns the job's outcome, and logs its end if no node has."""
+        if self._nodes.queues:
+            self._recorder.flush(END_LOGGED_WITHIN)
         try:
-            job = self._feed.refresh().job
+            job = self._job = self._feed.refresh().job
         except LogError:
             return "succeeded" if self._codes and not any(self._codes) else "failed"
         if job.end:
             return job.end.outcome
-        errors = [event.detail for event in job.all(ev.NodeExited) if event.reason == "error"]
-        end = (
-            ev.JobEnded("stopped", self._stop)
-            if self._stop
-            else ev.JobEnded("failed", errors[-1] if errors else "every node has exited")
-        )
+        end = ev.JobEnded("stopped", self._stop) if self._stop else _unplanned_end(job, self._failure)
         self._recorder.emit(end)
         return end.outcome
 
 
-def main() -> None:
-    """Runs the cluster that stdin describes. An error at the start goes to the descriptor in argv."""
-    config = msgspec.json.decode(sys.stdin.buffer.read(), type=SupervisorConfig)
-    plan, gpus = config.plan, visible_gpus(config.plan.env)
-    with os.fdopen(int(sys.argv[1]), "w") as error_file:
-        agents = plan.nodes + plan.spares
-        if gpus and agents * plan.nproc_per_node > len(gpus):
-            error_file.write(
-                f"{agents} nodes of {plan.nproc_per_node} need {agents * plan.nproc_per_node} GPUs, "
-                "and there "
-                f"are {len(gpus)}. To train on the CPU, set CUDA_VISIBLE_DEVICES to an empty string."
-            )
-            sys.exit(2)
-    # Workers get an input that stays open and empty, so a forgotten breakpoint() waits and is reported.
-    os.dup2(os.pipe()[0], 0)
-    os._exit(Supervisor(config, gpus).run())  # unloading torch takes longer than all the rest
-
-
-if __name__ == "__main__":
-    main()
+def _unplanned_end(job: Job, failure: str) -> ev.JobEnded:
+    """Returns the end of a job that no node has ended and no command has stopped."""
+    if failure:
+        return ev.JobEnded("failed", failure)
+    last = next((event for event in reversed(job.all(ev.NodeEnded)) if event.failed), None)
+    if last and last.cause == "cancelled":
+        return ev.JobEnded("stopped", last.describe())
+    errors = [event.detail for event in job.all(ev.NodeExited) if event.reason == "error"]
+    if last and not (errors and last.cause == "exited"):
+        return ev.JobEnded("failed", last.describe())
+    return ev.JobEnded("failed", errors[-1] if errors else "every node has exited")

@@ -39,6 +39,14 @@ from elasticboard.state.profiles import profile_progress, profile_refusal, saved
 from elasticboard.state.rounds import Round, Stall
 from elasticboard.state.save_interval import SaveInterval, save_interval
 from elasticboard.state.saving import just_in_time_saves, save_for, save_registration
+from elasticboard.state.scheduling import (
+    absent_nodes,
+    has_supervisor,
+    is_scheduled,
+    queued_nodes,
+    scheduled_nodes,
+    scheduler_outage,
+)
 from elasticboard.state.steps import (
     current_step,
     job_step,
@@ -69,6 +77,7 @@ __all__ = [
     "Stall",
     "TimeSplit",
     "WriterState",
+    "absent_nodes",
     "answered_by_launcher",
     "checkpoint_sets",
     "current_step",
@@ -79,8 +88,10 @@ __all__ = [
     "goodput",
     "gpu_devices",
     "hardware_faults",
+    "has_supervisor",
     "health_history",
     "incidents",
+    "is_scheduled",
     "job_step",
     "just_in_time_saves",
     "kept_nodes",
@@ -91,6 +102,7 @@ __all__ = [
     "open_notices",
     "profile_progress",
     "profile_refusal",
+    "queued_nodes",
     "rank_lags",
     "rank_steps",
     "recent_tables",
@@ -103,6 +115,8 @@ __all__ = [
     "save_registration",
     "saved_profiles",
     "scale_moves",
+    "scheduled_nodes",
+    "scheduler_outage",
     "skipped_steps",
     "step_offsets",
     "step_rate",

@@ -299,16 +299,32 @@ class Job:
         """A cache for what is derived from this job and asked for often."""
         return {}
 
+    @cached_property
+    def _losses(self) -> dict[tuple[str, int], list[ev.NodeLost]]:
+        return _grouped(self.all(ev.NodeLost), attrgetter("target", "pid"))
+
+    @cached_property
+    def _starts(self) -> dict[tuple[str, int], list[ev.NodeStarted]]:
+        return _grouped(self.all(ev.NodeStarted), attrgetter("node", "pid"))
+
+    def loss_of(self, agent: WriterState) -> ev.NodeLost | None:
+        """Returns the latest report that this agent is gone.
+
+        In containers, all of a node's agents have one pid, so a report belongs to the one that ran then.
+        """
+        if not (started := agent.started) or not (losses := self._losses.get((agent.node, started.pid))):
+            return None
+        starts = [event.time for event in self._starts.get((agent.node, started.pid), ())]
+        since = started.time if any(time < started.time for time in starts) else 0.0
+        until = next((time for time in starts if time > started.time), float("inf"))
+        return next((loss for loss in reversed(losses) if since <= loss.time < until), None)
+
     def node_states(self, now: float) -> dict[str, NodeState]:
         """Returns each node's state at `now`, by name."""
         states: dict[str, NodeState]
         when, states = self.memo.get("states", (None, {}))
         if when != now:
-            losses = {(loss.target, loss.pid): loss for loss in self.all(ev.NodeLost)}
-            states = {
-                name: state.state(losses.get((name, state.started.pid)) if state.started else None, now)
-                for name, state in self.nodes.items()
-            }
+            states = {name: state.state(self.loss_of(state), now) for name, state in self.nodes.items()}
             self.memo["states"] = now, states
         return states
 

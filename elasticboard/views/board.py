@@ -14,6 +14,7 @@ from elasticboard.views.nodes import nodes, spares
 from elasticboard.views.output import output
 from elasticboard.views.parts import goes_to, link
 from elasticboard.views.profiles import profiles
+from elasticboard.views.queue import queue
 from elasticboard.views.rank_detail import rank_detail
 from elasticboard.views.rank_grid import rank_grid
 from elasticboard.views.rank_table import rank_table
@@ -50,6 +51,7 @@ def _overview(scene: Scene) -> Html:
         tag(
             "div.column",
             verdict(scene),
+            queue(scene),
             spares(scene),
             not scene.job.imported and timeline(scene),
             past_incidents(scene),
@@ -83,7 +85,7 @@ VIEWS: dict[View, Callable[[Scene], Html]] = {
     "events": events,
     "output": output,
     "header": lambda scene: tag("div.card", header(scene)),
-    "verdict": lambda scene: join(verdict(scene), spares(scene), past_incidents(scene)),
+    "verdict": lambda scene: join(verdict(scene), queue(scene), spares(scene), past_incidents(scene)),
     "timeline": timeline,
     "controls": lambda scene: join(controls(scene), profiles(scene)),
     "replay": lambda scene: join(tag("div.card", replay(scene)), verdict(scene), timeline(scene)),

@@ -12,8 +12,10 @@ from elasticboard.state import (
     frozen_nodes,
     node_range,
     profile_progress,
+    queued_nodes,
     result_of,
     save_for,
+    scheduled_nodes,
     unavailable,
 )
 from elasticboard.views.markup import Html, tag
@@ -39,6 +41,8 @@ def why_not(scene: Scene, verb: Verb, node: str = "") -> str | None:
         return f"This job runs on exactly {plural(low, 'node')}."
     if verb in ("stacks", "restart", "profile") and not node and not job.round:
         return "No worker has started yet."
+    if verb == "restart" and node in scheduled_nodes(job):  # its agent need never have run
+        return f"{node} is queued already." if node in queued_nodes(job) else None
     if node and node not in job.nodes:
         return f"There is no node {node}."
     if verb in ("exclude", "readmit"):  # its agent need not be running

@@ -23,6 +23,7 @@ _TOPICS: dict[Topic, tuple[type[ev.Event], ...]] = {
         ev.LauncherStarted, ev.NodeStarted, ev.NodeExited, ev.NodeLost, ev.RendezvousWaiting,
         ev.NodeFrozen, ev.NodeThawed, ev.NodeResumed, ev.NoNodesLeft, ev.RoundStarted, ev.RoundEnded,
         ev.NodeExcluded, ev.NodeKept, ev.NodeReadmitted, ev.JobEnded,
+        ev.NodeQueued, ev.NodeAllocated, ev.NodeEnded, ev.SchedulerUnreachable, ev.SchedulerRestored,
     ),
     "workers": (ev.WorkerStarted, ev.TrainingBegan, ev.StepNumbered, ev.WorkerRaised, ev.WorkerExited),
     "stalls": (ev.StallBegan, ev.StallEnded, ev.Snapshot, ev.FindingRaised, ev.FindingCleared),
@@ -39,7 +40,7 @@ def is_fault(event: ev.Event) -> bool:
     match event:
         case ev.WorkerRaised() | ev.NodeLost() | ev.HardwareFault() | ev.NodeExcluded() | ev.NodeKept():
             return True
-        case ev.WorkerExited():
+        case ev.WorkerExited() | ev.NodeEnded():
             return event.failed
         case ev.FindingRaised():
             return event.finding.severity == "error"

@@ -13,6 +13,7 @@ from elasticboard.views.node_charts import charts_of
 from elasticboard.views.node_detail import meter, percent, reading_detail
 from elasticboard.views.node_status import NODE_TONES, NodeStatus, chosen_node, node_statuses
 from elasticboard.views.parts import card, empty, goes_to, link, page_start, pager, pill, sign, table, when
+from elasticboard.views.queue import queue
 from elasticboard.views.scene import Scene
 from elasticboard.views.still_charts import still_charts
 
@@ -197,7 +198,7 @@ def nodes(scene: Scene) -> Html:
     """Returns the table of nodes, the one in focus with its charts, and the faults so far."""
     statuses = node_statuses(scene.moment)
     if not statuses:
-        return card("nodes", "Nodes", empty("No node has started yet."))
+        return join(card("nodes", "Nodes", empty("No node has started yet.")), queue(scene))
     details: Content
     if not scene.interactive:
         troubled = [status for status in statuses if status.troubles][:DETAILS_REPORTED]
@@ -207,7 +208,7 @@ def nodes(scene: Scene) -> Html:
         details = _detail(scene, chosen), _history(scene, chosen)
     else:
         details = card("detail", scene.focus.node, empty("The job has no node of this name."))
-    return join(_list(scene, statuses), details, _faults(scene))
+    return join(_list(scene, statuses), queue(scene), details, _faults(scene))
 
 
 def spares(scene: Scene) -> Html:

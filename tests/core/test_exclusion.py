@@ -16,7 +16,7 @@ from agent_plugin.membership.records import Records
 from agent_plugin.membership.standing import Standing
 from agent_plugin.supervision.failures import failure_by_error, failure_by_exit, placed_in
 from elasticboard import events as ev
-from elasticboard.launcher.exclusions import read_exclusions
+from elasticboard.launcher.rendezvous import read_exclusions
 from tests.stories import Story
 
 FAILED = Cause("worker_failed")

@@ -13,6 +13,7 @@ from elasticboard.diagnosis.rules.cluster import (
     launcher_messages,
     node_lost,
     rendezvous,
+    scheduler,
     startup,
 )
 from elasticboard.diagnosis.rules.crashes import (
@@ -146,6 +147,7 @@ RULES: tuple[Rule | JobRule, ...] = (
     JobRule(rendezvous.waiting_nodes, AGENTS),
     JobRule(rendezvous.late_master, AGENTS),
     JobRule(idle_launcher.check, AGENTS),
+    JobRule(scheduler.check, AGENTS),
     JobRule(rendezvous.failed_agents, AGENTS),
     JobRule(gpu_fault.without_workers, AGENTS),
     JobRule(bad_nodes.check, AGENTS),

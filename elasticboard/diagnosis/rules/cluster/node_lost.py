@@ -5,12 +5,15 @@ One that left on purpose counts only if the job could not do without it.
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from elasticboard import events as ev
 from elasticboard.diagnosis.evidence.model import RoundEvidence
+from elasticboard.diagnosis.rules.text.node_ends import advice_on_end, blame_for_end, facts_of_end
 from elasticboard.diagnosis.wording import locations, node_names
 from elasticboard.events import Finding, Kind
 from elasticboard.events.text import format_ranks
-from elasticboard.state import Job, Round
+from elasticboard.state import Job, Round, is_scheduled
 
 
 def ranks_on(round: Round, nodes: list[str] | tuple[str, ...]) -> list[int]:
@@ -18,18 +21,57 @@ def ranks_on(round: Round, nodes: list[str] | tuple[str, ...]) -> list[int]:
     return sorted(rank for placement in placements for rank in placement.ranks)
 
 
+def _counts_as_loss(ending: ev.RoundEnded) -> bool:
+    return ending.reason == "node_lost" or (ending.reason == "node_left" and ending.action == "fail")
+
+
 def check(evidence: RoundEvidence) -> Iterator[Finding]:
-    ending = evidence.round.ending
-    if not ending:
-        if losses := losses_of_all_nodes(evidence.job, evidence.round):
-            yield _none_left(evidence, losses)
-    elif ending.reason == "node_lost" or (ending.reason == "node_left" and ending.action == "fail"):
-        yield _found_by_peers(evidence, ending)
+    job, round = evidence.job, evidence.round
+    if not round.ending:
+        if losses := losses_of_all_nodes(job, round):
+            yield _with_schedulers_reason(_none_left(evidence, losses), job, round)
+    elif _counts_as_loss(round.ending):
+        yield _with_schedulers_reason(_found_by_peers(evidence, round.ending), job, round)
+
+
+def _ends_in(job: Job, round: Round) -> list[ev.NodeEnded]:
+    """Returns the scheduler's account of the nodes whose loss has ended this round."""
+    if not round.ending:
+        lost = {loss.target for loss in losses_of_all_nodes(job, round)}
+    else:
+        lost = set(round.ending.gone) if _counts_as_loss(round.ending) else set()
+    later = (event for event in reversed(job.all(ev.NodeEnded)) if event.time >= round.started)
+    first = {event.target: event for event in later if event.target in lost}
+    return [event for event in first.values() if event.failed]
+
+
+def ends_in_lost_rounds(job: Job) -> set[ev.NodeEnded]:
+    """Returns the ends of nodes that this rule's findings tell of."""
+    return (
+        {event for round in job.rounds for event in _ends_in(job, round)} if job.all(ev.NodeEnded) else set()
+    )
+
+
+def _with_schedulers_reason(finding: Finding, job: Job, round: Round) -> Finding:
+    """Returns the finding with why the scheduler has ended the node, which its peers cannot know."""
+    if not (ends := _ends_in(job, round)):
+        return finding
+    end = ends[-1]
+    others = [f"{other.target} {other.how}." for other in ends[:-1][:4]]
+    return replace(
+        finding,
+        summary=f"{end.target} was lost: it {end.how}.",
+        evidence=[*facts_of_end(end), *others, *finding.evidence],
+        advice=advice_on_end(job, end),
+        blames=blame_for_end(end),
+    )
 
 
 def _advice(job: Job, ending: ev.RoundEnded) -> str:
     if job.launcher and ending.action == "fail":
         return "Launch the job again. With a lower --min-nodes or more --max-restarts, it outlives a node."
+    if is_scheduled(job) and ending.gone:
+        return f"`elasticboard restart {ending.gone[0]}` submits it again, unless it is queued already."
     if job.launcher and ending.gone:
         return (
             f"`elasticboard restart {ending.gone[0]}` starts it again. "
@@ -73,13 +115,12 @@ def losses_of_all_nodes(job: Job, round: Round) -> list[ev.NodeLost]:
     """Returns the losses, in order, if all of a round's nodes have gone, so that none could end it."""
     if round.ending or len(round.placements) < len(round.members):
         return []
-    by_process = {(loss.target, loss.pid): loss for loss in job.all(ev.NodeLost)}
     losses = []
     for placement in round.placements.values():
         agent = job.writers[placement.writer]
         if agent.exited:
             continue
-        loss = by_process.get((agent.node, agent.started.pid)) if agent.started else None
+        loss = job.loss_of(agent)
         # A node that a peer has once found lost may be back. The launcher has seen the process end.
         if not loss or agent.round != round.number or (loss.node and loss.round != round.number):
             return []

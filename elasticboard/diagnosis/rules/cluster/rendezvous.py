@@ -9,7 +9,7 @@ from elasticboard.diagnosis.evidence.model import JobEvidence
 from elasticboard.diagnosis.wording import node_names, sentence
 from elasticboard.events import Finding, Kind, NodeExited, RendezvousWaiting, RoundStarted, Severity
 from elasticboard.events.text import format_duration, format_ranks, plural
-from elasticboard.state import Job
+from elasticboard.state import Job, queued_nodes
 
 
 def _advice_on_waiting(job: Job, waiting: RendezvousWaiting) -> str:
@@ -25,6 +25,8 @@ def _advice_on_waiting(job: Job, waiting: RendezvousWaiting) -> str:
         return "Give each node a --node-rank of its own."
     if job.launcher and job.end:
         return "Launch the job again. With a lower --min-nodes, it goes on with fewer nodes."
+    if queued := list(queued_nodes(job)):
+        return f"The job goes on by itself when the scheduler starts {node_names(queued)}."
     if job.launcher:
         needed = job.launcher.min_nodes
         return (
@@ -82,6 +84,7 @@ def waiting_nodes(whole: JobEvidence) -> Iterator[Finding]:
             continue
         waited = max(agent.heard - agent.waiting_since for agent in waiters)
         coming = job.launcher and not job.round  # it has started them all
+        coming = coming or (awaiting == "nodes" and latest.present + len(queued_nodes(job)) >= latest.needed)
         severity: Severity = "warning" if waited >= thresholds.RENDEZVOUS_AFTER and not coming else "info"
         finding = _waiting(job, latest, [agent.node for agent in waiters], waited, severity, active=True)
         if awaiting == "nodes" and "parked" in states.values():
