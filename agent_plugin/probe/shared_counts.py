@@ -4,6 +4,7 @@ import ctypes
 import os
 
 _READ_WRITE, _SHARED = 3, 1  # for mmap
+_CLOSE_ON_EXEC = 1  # for memfd_create
 STEPS, SKIPPED, FORWARDS, BACKWARDS, REPLAYS = range(5)  # indexes
 Counts = ctypes.c_int64 * 5
 _libc = ctypes.CDLL(None)
@@ -15,7 +16,9 @@ def shared_memory(name: str, size: int) -> tuple[int, int]:
 
     Python's `mmap` would keep a descriptor of its own, and close that number whoever has it by then.
     """
-    descriptor = os.memfd_create(name)
+    descriptor = _libc.memfd_create(name.encode(), _CLOSE_ON_EXEC)  # conda's Python has no os.memfd_create
+    if descriptor == -1:
+        raise OSError("memory cannot be shared")
     try:
         os.ftruncate(descriptor, size)
         address = _libc.mmap(None, ctypes.c_size_t(size), _READ_WRITE, _SHARED, descriptor, ctypes.c_long(0))

@@ -1,6 +1,8 @@
 """Wrappers that let the probe see a call, and that the script cannot tell from the function itself."""
 
+import ctypes
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,17 @@ Observer = Callable[..., Finish | None]
 # `warnings` and `logging` pass over frames whose file has this in its name, so a warning with a
 # `stacklevel` still names the script's line.
 _INTERNAL = " (importlib._bootstrap)"
+
+
+def drop_own_frame(error: BaseException) -> None:
+    """Removes the caller's frame from the traceback of the error that it handles, before a bare `raise`."""
+    rest = error.__traceback__ and error.__traceback__.tb_next
+    BaseException.with_traceback(error, rest)
+    if sys.version_info < (3, 11):  # `raise` takes the traceback from sys.exc_info(), which only C can set
+        info = [ctypes.py_object(part) for part in (type(error), error, rest)]
+        for part in info:
+            ctypes.pythonapi.Py_IncRef(part)  # the call below takes these references over
+        ctypes.pythonapi.PyErr_SetExcInfo(*info)
 
 
 def _complain(channel: Channel, what: str, bug: Exception, _: object, error: BaseException | None) -> None:
@@ -35,7 +48,7 @@ def observed(function: Callable[..., Any], observer: Observer, channel: Channel,
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
-            BaseException.with_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
+            drop_own_frame(error)
             if finish:
                 with channel.harmless(what):
                     finish(None, error)
