@@ -97,23 +97,33 @@ def handle_signals_with(handler: Callable[[int, FrameType | None], None]) -> Non
         processes._terminate_process_handler = handler  # type: ignore[assignment]
 
 
-Popen = Callable[[tuple[str, ...], dict[str, str], int | None, int | None], subprocess.Popen[bytes] | None]
+Popen = Callable[[tuple[str, ...], dict[str, str], int | None, int | None], subprocess.Popen[bytes]]
 
 
-def start_workers_with(popen: Popen) -> bool:
+def start_workers_with(popen: Callable[[Popen], Popen]) -> bool:
     """Lets `popen` start torch's workers, and returns whether this version of torch allows that.
 
-    `popen` gets (argv, environment, stdout, stderr), and gives None to let torch start the process.
+    `popen` gets torch's own way to start a worker and returns the one to use. Both take (argv, environment,
+    stdout, stderr), where None is the agent's own stream.
     """
-    has = functools.partial(available, otherwise="--warm-spares is off")
+    has = functools.partial(available, otherwise="--warm-spares is off, and early output is not stored")
     if not (has(processes, "SubprocessHandler") and has(processes.SubprocessHandler, "_popen")):
         return False
 
     def start(self: Any, args: tuple[str, ...], env: dict[str, str], *more: Any, **named: Any) -> Any:
         if more or named or not has(self, "_stdout", "_stderr"):
             return stock(self, args, env, *more, **named)
-        stdout, stderr = (file.fileno() if file else None for file in (self._stdout, self._stderr))
-        return popen(args, env, stdout, stderr) or stock(self, args, env)
+        files = self._stdout, self._stderr
+
+        def cold(args: tuple[str, ...], env: dict[str, str], stdout: int | None, stderr: int | None) -> Any:
+            self._stdout, self._stderr = stdout, stderr
+            try:
+                return stock(self, args, env)
+            finally:
+                self._stdout, self._stderr = files
+
+        stdout, stderr = (file.fileno() if file else None for file in files)
+        return popen(cold)(args, env, stdout, stderr)
 
     stock = processes.SubprocessHandler._popen
     processes.SubprocessHandler._popen = start  # type: ignore[method-assign]

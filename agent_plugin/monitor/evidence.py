@@ -255,9 +255,8 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def _repeat_crash(worker: Worker, crash: str) -> None:
+def _repeat_crash(worker: Worker, crash: str, asked: str) -> None:
     """Writes the stacks of a fatal signal to where the script has asked for them, or else to our stderr."""
-    asked = worker.fault_output
     with contextlib.suppress(OSError):
         if asked and os.path.isfile(asked) and not os.path.samefile(asked, "/proc/self/fd/2"):
             with open(asked, "a", encoding="utf-8") as file:
@@ -282,9 +281,12 @@ def exit_events(
     """Returns a worker's last events, ending with WorkerExited. `returncode` is None if it is not known."""
     ending = worker.ending
     if crash := crash_report(worker, folder):
-        repeat = partial(_repeat_crash, worker, outside.without_probe(crash))
-        if worker.fault_output:
-            without_hanging(worker.fault_output, repeat, None)
+        stacks = outside.without_probe(crash)
+        destinations = worker.relay.note(worker.token, stacks) if worker.relay else {}
+        asked = destinations.get(worker.fault_output, worker.fault_output)
+        repeat = partial(_repeat_crash, worker, stacks, asked)
+        if asked:
+            without_hanging(asked, repeat, None)
         else:
             repeat()
     own_signal = ending is not None and ending.signal != 0 and -ending.signal == returncode

@@ -4,7 +4,7 @@ import socket
 import time
 from collections.abc import Iterator
 
-from agent_plugin.monitor.output_files import tail
+from agent_plugin.monitor.output_files import TAIL, tail
 from agent_plugin.monitor.worker import Worker
 from elasticboard import catalogue
 from elasticboard.events import OutputLine
@@ -55,16 +55,25 @@ def _known(output: str) -> Iterator[tuple[catalogue.KnownFailure, Line]]:
             yield found.known, line
 
 
-def latest(worker: Worker, now: float) -> OutputLine | None:
-    """Returns the most telling line since the worker's last progress. Its own go before unsigned ones."""
-    since = time.time() - (now - worker.pace.moved) - CLOCK_SLACK
+def _outputs(worker: Worker, since: float) -> Iterator[tuple[str, bool]]:
+    """Yields the end of each output that has grown since a time, and whether all of it is the worker's."""
+    if (relayed := worker.relayed(TAIL, since)) is not None:
+        yield relayed, True
+        return
     files = dict.fromkeys(worker.outputs, 0)
     for path, start in filter(None, (worker.stderr_file, worker.stdout_file)):
         files.setdefault(path, start)
-    found = []
     for path, start in files.items():
-        for known, line in _known(tail(path, start, since)):
-            is_own = path in worker.outputs or _is_own(line, worker)
+        yield tail(path, start, since), path in worker.outputs
+
+
+def latest(worker: Worker, now: float) -> OutputLine | None:
+    """Returns the most telling line since the worker's last progress. Its own go before unsigned ones."""
+    since = time.time() - (now - worker.pace.moved) - CLOCK_SLACK
+    found = []
+    for output, is_all_own in _outputs(worker, since):
+        for known, line in _known(output):
+            is_own = is_all_own or _is_own(line, worker)
             if is_own is not False:
                 found.append(((not is_own, catalogue.precedence(known)), line.text, bool(is_own)))
     if not found:

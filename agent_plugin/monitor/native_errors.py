@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Iterable, Sequence
 
-from agent_plugin.monitor.output_files import tail
+from agent_plugin.monitor.output_files import TAIL, tail
 from agent_plugin.monitor.worker import Worker
 from elasticboard import catalogue
 from elasticboard.events import Error
@@ -64,6 +64,8 @@ def first_error(output: Sequence[str], rank: int | None) -> Error | None:
 def _read(worker: Worker) -> Error | None:
     if worker.error:
         return None
+    if (relayed := worker.relayed(TAIL)) is not None:
+        return first_error(relayed.split("\n"), None)
     for path in worker.outputs:
         if error := first_error(tail(path, 0).split("\n"), None):
             return error
@@ -73,7 +75,7 @@ def _read(worker: Worker) -> Error | None:
 
 
 def printed_by(worker: Worker) -> Error | None:
-    """Returns a dead worker's error as its files tell it. None: they add nothing, or are too slow."""
+    """Returns a dead worker's error as its output tells it. None: that adds nothing, or is too slow."""
     found: list[Error | None] = []
     reader = threading.Thread(
         target=lambda: found.append(_read(worker)), name="elasticboard-stderr", daemon=True

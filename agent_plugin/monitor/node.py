@@ -26,6 +26,7 @@ from agent_plugin.monitor.pulses import PulseWriter
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.monitor.scratch import Scratch
 from agent_plugin.monitor.worker import Worker
+from agent_plugin.output.client import OutputRelay
 from agent_plugin.probe import contract
 from agent_plugin.probe.patches import PATCHES
 from agent_plugin.probe.requests import Request
@@ -75,6 +76,7 @@ class NodeMonitor:
         self._server = ProbeServer(recorder, self.clock, self._find, self._deliver)
         self._scratch = Scratch(self._server.listen)
         self.folder = self._scratch.path
+        self.output = OutputRelay(recorder)
         self._gpus = RankGpus()
         self._health = HealthWatch(
             recorder.emit,
@@ -96,6 +98,12 @@ class NodeMonitor:
         watched = {contract.WATCH_VARIABLE: self.folder} if self._admit else {}
         return {"PYTHONPATH": path, contract.FOLDER_VARIABLE: self.folder} | watched
 
+    def keep_output(self, wanted: bool) -> None:
+        """Starts the relay that keeps the workers' output, or sees to it that the log gets none at all."""
+        self.output.is_wanted = wanted
+        if wanted:
+            self.output.start(self.folder)
+
     def will_run(self, workers: int) -> None:
         """Notes how many workers the node is to run, so that it knows its GPUs while it has none."""
         self._gpus.planned = workers
@@ -105,7 +113,7 @@ class NodeMonitor:
         with harmless(self._recorder, "keep the temporary folder"):
             self._scratch.restore()
         now = self.clock.now()
-        workers = [Worker(f"{round}-{rank}", round, rank, Pace(now)) for rank in ranks]
+        workers = [Worker(f"{round}-{rank}", round, rank, Pace(now), relay=self.output) for rank in ranks]
         self._workers = {worker.token: worker for worker in workers}
         self._pulses.round_began = now
         self._trained = self._stopping = False
@@ -128,7 +136,7 @@ class NodeMonitor:
             while worker.held:
                 self._record(worker, worker.held.popleft())
 
-        worker.rank = rank
+        worker.rank, worker.relay = rank, self.output
         self._tasks.put(release)
         others = {token: other for token, other in self._workers.items() if other.rank != rank}
         self._workers = others | {worker.token: worker}
@@ -141,6 +149,7 @@ class NodeMonitor:
         if worker.probed:
             worker.hung_up.wait(0.3)  # its last messages may still be in the socket
         worker.exited = True
+        self.output.catch_up(worker.token)
         if returncode != 0 and not stopped:
             self.faults.first(fresh=True)  # so that the log has a fault before the crash that it has caused
         events: list[ev.Event] = []
@@ -232,6 +241,7 @@ class NodeMonitor:
         self._closed.set()
         with harmless(self._recorder, "read the measurements"):
             self._measurements.flush()
+        self.output.close()
         self._health.close()
         self._scratch.release()
         self._server.close()

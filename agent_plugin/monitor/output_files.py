@@ -1,4 +1,4 @@
-"""Reads the ends of the files to which a worker prints. A terminal or a pipe cannot be read."""
+"""Reads the ends of the files to which a worker prints. This is for where no relay has its output."""
 
 import contextlib
 import os

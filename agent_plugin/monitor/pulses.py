@@ -70,7 +70,7 @@ def rank_pulse(worker: Worker, now: float) -> RankPulse:
         busy_at=_frame(worker, share.busy_at) if may_be_slow else None,
         cpu=round(worker.cpu_share(now), 2),
         memory=worker.memory[-1][1] if worker.memory else 0,
-        output=worker.output(),
+        output="" if worker.relay and worker.relay.stores else worker.output(),
         skipped=skipped,
         skipped_in_a_row=tick.skipped_in_a_row,
         uncounted=round(pace.uncounted_for(now), 1),

@@ -22,6 +22,7 @@ from agent_plugin.monitor.slow_files import without_hanging
 from agent_plugin.monitor.threads import ThreadState, thread_state
 from agent_plugin.monitor.tick import Tick
 from agent_plugin.monitor.waiting_share import needs_thread_state
+from agent_plugin.output.client import OutputRelay
 from agent_plugin.probe.frames import Ownership
 from agent_plugin.probe.messages import SaveStage
 from elasticboard.events import CheckpointBegan, Error, FileWait, Snapshot
@@ -31,7 +32,7 @@ SILENT_AFTER = 1.0  # seconds without a tick before the probe counts as unable t
 EXIT_PATIENCE = 10.0  # seconds; unloading torch is no stall
 SETTLED_AFTER = 1.0  # seconds at another place, after which a stalled rank's snapshot is out of date
 RESNAP_LEAST, RESNAP_MOST = 2.0, 600.0  # seconds between snapshots of a rank that stays as it is
-OUTPUT_TAIL = 2_000  # bytes of each captured stream
+OUTPUT_TAIL = 2_000  # bytes of output that an exit and a pulse carry
 IO_LEAD = 0.4  # seconds before a stall from which I/O is measured, so that its second snapshot has a rate
 IO_EVERY = 0.8  # seconds between readings of a stalled rank's I/O, at least; each pulse then has a new one
 
@@ -56,7 +57,8 @@ class Worker:
     ownership: Ownership = field(default_factory=lambda: Ownership(os.path.dirname(os.__file__), ""))
     process: psutil.Process | None = None  # the rank's; a child of the worker if that is a wrapper script
     pid: int = 0
-    outputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()  # the files of --tee and --redirects
+    relay: OutputRelay | None = None
     connection: socket.socket | None = None
     hung_up: threading.Event = field(default_factory=threading.Event)
     probed: bool = False
@@ -197,8 +199,16 @@ class Worker:
             return since >= max(SETTLED_AFTER, idle / 10)
         return since >= min(max(RESNAP_LEAST, idle / 2), RESNAP_MOST) and not pace.in_routine(now)
 
+    def relayed(self, size: int, written_since: float = 0.0) -> str | None:
+        """Returns the last bytes that it has printed, if those pass through the node's relay."""
+        return self.relay.tail(self.token, size, written_since) if self.relay else None
+
     def output(self) -> str:
-        """Returns the last lines of its captured streams."""
+        """Returns its last lines, as far as the log is to have them."""
+        if self.relay and not self.relay.is_wanted:
+            return ""
+        if (relayed := self.relayed(OUTPUT_TAIL)) is not None:
+            return relayed
         return without_hanging(self.outputs[0], self._read_output, "") if self.outputs else ""
 
     def _read_output(self) -> str:

@@ -17,6 +17,7 @@ class Options:
     gpu_timing: bool = False  # only for `watch`, as are the next two
     receivers: tuple[Receiver, ...] = ()
     board_url: str = ""
+    no_output: bool = False  # only for `watch`
 
     def for_tasks(self) -> list[str]:
         """Returns the options as flags for a watcher in each task of a scheduler.
@@ -27,6 +28,8 @@ class Options:
         flags = [f"{flag}={value}" for flag, value in given.items() if value]
         if self.gpu_timing:
             flags.append("--gpu-timing")
+        if self.no_output:
+            flags.append("--no-output")
         return flags
 
     def environment_for_tasks(self) -> dict[str, str]:

@@ -15,7 +15,10 @@ SPARE_VARIABLE = "ELASTICBOARD_SPARE"  # the descriptor on which a warm spare wa
 WATCH_VARIABLE = "ELASTICBOARD_WATCH"  # equals the folder where no agent of ours names the workers
 OFF_VARIABLE = "ELASTICBOARD_PROBE_OFF"  # the user's: names of patches to leave out, or `all`
 METRICS = "metrics"  # as one of those names, it leaves out every patch that measures
+RELAYED_VARIABLE = "ELASTICBOARD_RELAYED"  # the worker whose output passes through the node's relay
+RELAYED_FILES_VARIABLE = "ELASTICBOARD_RELAYED_FILES"  # the inodes of its pipes that stand in for files
 SOCKET = "socket"
+OUTPUT_SOCKET = "output"  # the relay's
 
 # (number, count) of a scheduler's tasks. Each may be a rank, or a launcher of ranks.
 TASK_VARIABLES = (

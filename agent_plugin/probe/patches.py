@@ -239,6 +239,13 @@ PATCHES = (
         {"start": lambda *_: torch_compat.keep_inductor_lazy()},
     ),
     Patch(
+        "output",
+        "Sends stdout and stderr through the node's relay where the agent has not; if they were files, wraps "
+        "`os.fsync` and `os.fdatasync`",
+        "[Whole logs](output.md) under `watch` and `--run-path`, and an `fsync` of stdout that still works",
+        {"start": lambda probe, _: probe.output.enable()},
+    ),
+    Patch(
         "launcher",
         "Under `watch`, wraps `os.waitpid`, `os.kill`, `os.killpg` and the entry of `mp.spawn`",
         "Ranks' exit codes, who signalled them, and spawned ranks",

@@ -23,6 +23,7 @@ from .gpus import GpuFinder
 from .imports import AfterImport
 from .measuring.curves import Curves
 from .measuring.meter import Meter
+from .output import Output
 from .patches import PATCHES, Apply
 from .profiling.profiler import Profiler
 from .progress import UNRECORDED_STEPS, Progress, master_address
@@ -76,6 +77,7 @@ class Probe:
         self.stack_requests: StackRequests = StackRequests()
         self.crash_report: CrashReport = CrashReport(self.channel)
         self.profiler: Profiler = Profiler(self.channel, self.progress, folder)
+        self.output: Output = Output(folder)
         off = contract.switched_off()
         self._measures = contract.METRICS not in off
         self._patches = [
@@ -133,11 +135,19 @@ class Probe:
         self.progress.launcher_address = master_address()
         self._launched_world = os.environ.get("WORLD_SIZE", "")
         self._open_files(worker, rank=True)
+        # A scheduler's task with neither variable may well be a launcher, so it waits until it joins a group.
+        if not self._watched or self._spawn_index is not None or {"RANK", "LOCAL_RANK"} & os.environ.keys():
+            self._keep_output()
         if not self._was_rank:  # a forked child has inherited these patches, but no thread
             self._was_rank = True
             self._patch("rank")
         elif self._has_thread:
             self.start_thread()
+
+    def _keep_output(self) -> None:
+        if self.channel.open:
+            with self.channel.harmless("the output"):
+                self.output.divert(os.environ.get(contract.WORKER_VARIABLE, ""))
 
     def _connect(self, worker: str) -> bool:
         hello: messages.Hello = {
@@ -218,6 +228,7 @@ class Probe:
         # A child in a world of its own, such as an evaluation, is not what the launcher has numbered.
         if init["world_size"] != 1 or os.environ.get("WORLD_SIZE", "1") == "1":
             self.claim()
+            self._keep_output()
         init["launcher_address"] = self.progress.launcher_address
         if self._watched and self.channel.open:
             os.environ[contract.CLAIMED_VARIABLE] = launchers.identity()  # the script may have set RANK
@@ -382,3 +393,4 @@ class Probe:
         with self.channel.harmless("the exit"):
             self.channel.close()
             self.crash_report.disarm()
+            self.output.catch_up()

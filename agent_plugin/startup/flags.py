@@ -9,6 +9,7 @@ from collections.abc import Callable
 from elasticboard.events import DEFAULT_HANG_TIMEOUT, REPEAT_EXIT_CODE
 
 GPU_TIMING_HELP = "set TORCH_NCCL_ENABLE_TIMING=1 for the workers, so that a slow or hung GPU can be named"
+NO_OUTPUT_HELP = "do not store what the workers print"
 ON_BAD_NODE_HELP = "whether to train on without a faulty node, or only to report it (default: exclude)"
 SAVE_TIMEOUT_HELP = "seconds that the function given to eb.on_save may take (default: %(default)g)"
 STOP_ON_REPEAT_HELP = (

@@ -30,6 +30,7 @@ from agent_plugin.saving import SaveSettings
 from agent_plugin.startup.environment import recorded
 from agent_plugin.startup.flags import (
     GPU_TIMING_HELP,
+    NO_OUTPUT_HELP,
     ON_BAD_NODE_HELP,
     SAVE_TIMEOUT_HELP,
     STOP_ON_REPEAT_HELP,
@@ -42,6 +43,7 @@ from agent_plugin.startup.ports import parse_range
 from agent_plugin.supervision.agent import BoardAgent, Departure, Node
 from agent_plugin.supervision.commands import Commands
 from agent_plugin.supervision.spares import Spares
+from agent_plugin.supervision.worker_start import worker_starter
 from elasticboard.alerts.flags import add_alert_flags, without_urls
 from elasticboard.alerts.receivers import take_receivers
 from elasticboard.events import (
@@ -103,6 +105,7 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--warm-spares", action=check_env, help="keep the next workers waiting with torch imported")
     add("--gpu-timing", action=check_env, help=GPU_TIMING_HELP)
+    add("--no-output", action=check_env, help=NO_OUTPUT_HELP)
     add("--drain-on-sigterm", action=check_env, help="on SIGTERM, let a save finish, leave, and exit 0")
     add(
         "--drain-exit-code",
@@ -177,7 +180,9 @@ class _Launch:
             args.no_python or args.run_path or getattr(args, "numa_binding", None)
         )
         spares = Spares(os.getenv("PYTHON_EXEC", sys.executable), nproc) if warm else None
-        if spares and not torch_compat.start_workers_with(spares.take):
+        monitor.keep_output(not args.no_output)
+        starter = partial(worker_starter, monitor.output, spares)
+        if (spares or monitor.output.is_running) and not torch_compat.start_workers_with(starter):
             spares = None
         chosen_grace = (
             getattr(args, "shutdown_timeout", None) is not None

@@ -149,6 +149,9 @@ class BoardAgent(LocalElasticAgent):
         ranks = [worker.global_rank for worker in self._worker_group.workers]
         for local, extra in enumerate(self._node.monitor.expect(self._node.recorder.round, ranks)):
             envs[local].update(extra)
+        monitor, world_size = self._node.monitor, self._worker_group.workers[0].world_size
+        for worker in monitor.workers:
+            monitor.output.store(worker.token, worker.round, worker.rank, ranks, world_size)
         super()._setup_local_watchdog(envs)
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:

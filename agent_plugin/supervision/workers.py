@@ -263,6 +263,7 @@ class Workers:
             {*self._running(), *(self._orphaned_groups if self.planned else ())}, self._grace_is_over
         )
         self.unreaped = self._kill()
+        self._monitor.output.catch_up()  # torch is about to stop reading the files of --tee
         if self.unreaped:  # torch would wait for them, and before 2.13 without a limit
             threading.Thread(target=self._close, args=(signal.SIGKILL, timeout), daemon=True).start()
         else:

@@ -39,6 +39,7 @@ class Watcher:
     def __init__(self, recorder: Recorder, name: str, keys: list[str], options: Options) -> None:
         self._recorder = recorder
         self.monitor = NodeMonitor(recorder, self._admit)
+        self.monitor.keep_output(not options.no_output)
         self.reporter = Reporter(recorder, self.monitor, "report")
         self._node = ObserverNode(
             recorder,
@@ -198,6 +199,9 @@ class Watcher:
             local = sorted(ranks).index(rank) if process.local_rank is None else process.local_rank
             self._recorder.emit(ev.WorkerStarted(rank, local, process.pid, socket.gethostname()))
             self.monitor.assign_rank(process, self._recorder.round, rank)
+            self.monitor.output.store(
+                process.token, self._recorder.round, rank, placement.ranks, claim.world.size
+            )
         self._assign(assignment.claims(self._waiting, self._assigned, self._world, time.monotonic()))
 
     def _log_placement(self, round: int, placement: ev.RoundStarted) -> None:

@@ -46,6 +46,7 @@ class BaseCluster(Handle):
         stop_on_repeat: bool = False,
         warm_spares: bool = False,
         gpu_timing: bool = False,
+        no_output: bool = False,
         rdzv_conf: str = "",
         env: Mapping[str, object] | None = None,
         name: str = "",
@@ -82,6 +83,7 @@ class BaseCluster(Handle):
             stop_on_repeat=stop_on_repeat,
             warm_spares=warm_spares,
             gpu_timing=gpu_timing,
+            no_output=no_output,
             rdzv_conf=rdzv_conf,
             env={key: str(value) for key, value in (env or {}).items()},
         )

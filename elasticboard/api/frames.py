@@ -9,6 +9,7 @@ import pandas as pd
 from elasticboard import state
 from elasticboard.events import Event, Record
 from elasticboard.listing import Summary
+from elasticboard.log.output import Line
 from elasticboard.reading.curves import Measured
 from elasticboard.reading.feed import Moment
 from elasticboard.views.health_values import health_values
@@ -157,6 +158,12 @@ def metrics(values: Iterable[Measured]) -> pd.DataFrame:
     """Returns a row for each measured value."""
     rows = sorted(values, key=lambda item: (item.round, item.step, item.rank, item.name, item.time))
     return _frame(rows, time=TIME, round=COUNT, rank=COUNT, step=COUNT, name=TEXT, value="float64")
+
+
+def logs(lines: Iterable[Line]) -> pd.DataFrame:
+    """Returns a row for each line of output."""
+    rows = ((line.time or None, line.round, line.rank, line.stream, line.text) for line in lines)
+    return _frame(rows, time=TIME, round=COUNT, rank=COUNT, stream=TEXT, text=TEXT)
 
 
 def health(job: state.Job) -> pd.DataFrame:

@@ -1,7 +1,9 @@
 """Any job in a log, live or finished."""
 
 import datetime
+import operator
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, get_args
 
@@ -12,6 +14,7 @@ from elasticboard.events.base import LATEST_TIME
 from elasticboard.listing import Listing, Only, matching
 from elasticboard.log import LogError
 from elasticboard.reading.feed import Feed
+from elasticboard.reading.output import OutputCursor, Pattern, check_choice
 from elasticboard.reading.sources import Sources, open_sources
 from elasticboard.state import current_step, goodput, last_good_checkpoint, skipped_steps
 
@@ -165,6 +168,22 @@ class Job(Handle):
             raise TypeError(f"rank is a rank's number, not {rank!r}.")
         values = self._moment().measured(None if rank is None else [rank], name or "")
         return frames.metrics(item for item in values if name in (None, item.name))
+
+    def logs(
+        self, rank: int | None = None, round: int | None = None, grep: str | re.Pattern[str] | None = None
+    ) -> "DataFrame":
+        """Returns a row for each line that the workers have printed: time, round, rank, stream and text.
+
+        By default that is every rank in every round. `grep` is a regular expression that a line must hold.
+        """
+        from elasticboard.api import frames
+
+        rank, round = (None if number is None else operator.index(number) for number in (rank, round))
+        moment = self._moment() if round is None else self._moment().with_round(round)
+        check_choice(moment.job, rank, round)
+        cursor = OutputCursor(moment.output.folder, rank, round, None if grep is None else Pattern(grep))
+        lines = cursor.read(moment.job)
+        return frames.logs(line for line in lines if self._past is None or line.time <= self._past)
 
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write one self-contained HTML file."""

@@ -97,9 +97,9 @@ class Views:
         """Shows the events, to filter, search and export."""
         return self._view("events", search=search, topic=topic)
 
-    def output(self, round: int | None = None) -> View:
-        """Shows the last lines that each rank printed."""
-        return self._view("output", round=_plain(round))
+    def output(self, round: int | None = None, *, rank: int | None = None, search: str = "") -> View:
+        """Shows the last lines that each rank printed, or one rank's whole output."""
+        return self._view("output", round=_plain(round), rank=_plain(rank), grep=search)
 
     def replay(self) -> View:
         """Shows verdict and timeline under a slider for time."""

@@ -19,7 +19,18 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    from elasticboard.cli import alerts, board, control, jobs, launch, observe, profile, reading, retention
+    from elasticboard.cli import (
+        alerts,
+        board,
+        control,
+        jobs,
+        launch,
+        logs,
+        observe,
+        profile,
+        reading,
+        retention,
+    )
 
     parser = _Parser(
         prog="elasticboard",
@@ -28,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     commands.add_parser("run", help="run one node; a drop-in for torchrun")
     commands.add_parser("doctor", help="check the nodes before a job; takes torchrun's flags")
-    for module in (observe, launch, board, alerts, jobs, reading, control, profile, retention):
+    for module in (observe, launch, board, alerts, jobs, reading, logs, control, profile, retention):
         module.add_commands(commands)
     return parser
 

@@ -25,6 +25,8 @@ def training_flags(plan: Plan) -> list[str]:
         words.append("--warm-spares")
     if plan.stop_on_repeat:
         words.append("--stop-on-repeat")
+    if plan.no_output:
+        words.append("--no-output")
     if plan.gpu_timing:
         words.append("--gpu-timing")
     return words

@@ -35,6 +35,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     stop_on_repeat: bool = False
     warm_spares: bool = False
     gpu_timing: bool = False
+    no_output: bool = False  # do not store what the workers print
     rdzv_conf: str = ""
     env: dict[str, str] = {}
     scenario: str = ""

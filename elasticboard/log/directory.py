@@ -24,6 +24,7 @@ from elasticboard.log.lines import MAX_LINE, LineFollower
 from elasticboard.log.measurement_files import MeasurementFiles
 from elasticboard.log.names import check_job_id
 from elasticboard.log.outline import Outliner
+from elasticboard.log.output import OutputFolder
 from elasticboard.log.protocol import (
     CLAIM_LIFETIME,
     Header,
@@ -140,6 +141,9 @@ class DirectoryLog:
         """Returns a reader of the job's measurements, which `reader` leaves out."""
         return MeasurementFiles(self._folder(job), start, end)
 
+    def output(self, job: str) -> OutputFolder:
+        return OutputFolder(self._folder(job))
+
     def writer(self, job: str, writer: str) -> "_Writer":
         return _Writer(self._folder(job), writer)
 
@@ -193,6 +197,7 @@ class DirectoryLog:
         """Deletes a job. Files that somebody else has put in its folder stay."""
         folder = self._folder(job)
         try:
+            self.output(job).remove()
             streams = [path for path in folder.iterdir() if path.name.endswith(STREAMS)]
             for path in (
                 *streams,

@@ -50,6 +50,8 @@ def export(log: Log, job: str, destination: str) -> tuple[Path, Batch]:
         scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=target.parent))
         try:
             _write(DirectoryLog(scratch), job, records)
+            if isinstance(log, DirectoryLog):
+                log.output(job).copy_to(scratch / job)
             (scratch / job / HEADER).write_bytes(encode(new_header(created)) + b"\n")
             for name, trace in stored_traces(log, job).items():
                 (scratch / job / TRACES).mkdir(exist_ok=True)

@@ -15,6 +15,7 @@ from elasticboard.events import Command, CommandResult, Finding, Verb
 from elasticboard.log import Detail, JobClock, JobEntry, Log, LogError
 from elasticboard.reading.curves import Measured
 from elasticboard.reading.following import Follower
+from elasticboard.reading.output import OutputPages
 from elasticboard.reading.sources import Sources, open_source
 from elasticboard.state import (
     Curves,
@@ -66,6 +67,11 @@ class Moment:
     @property
     def finished(self) -> bool:
         return self.job.outcome(self.now) is not None
+
+    @property
+    def output(self) -> OutputPages:
+        """The workers' stored output. Unlike the rest of a moment, it is read when it is asked for."""
+        return self.follower.output if self.follower else OutputPages(None)
 
     def require_readable(self) -> None:
         """Raises LogError if the job's log has nothing but damaged lines."""

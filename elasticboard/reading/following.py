@@ -9,6 +9,7 @@ from dataclasses import replace
 from elasticboard import events as ev
 from elasticboard.log import Detail, DirectoryLog, FolderReader, Log, Reader
 from elasticboard.reading.curves import CurveReader
+from elasticboard.reading.output import OutputPages
 from elasticboard.reading.past_health import FolderHealth, KeptHealth
 from elasticboard.state import Job, Round
 
@@ -69,6 +70,7 @@ class Follower:
         self._log = log
         self._id = job
         self._detail = detail
+        self.output = OutputPages(log.output(job) if isinstance(log, DirectoryLog) else None)
         self._details: tuple[tuple[int, float], list[ev.Record]] | None = None
         self.curves = CurveReader(log, job)  # it reads nothing until it is asked
         self._open()

@@ -88,7 +88,9 @@ def choice(scene: Scene, field: str, options: Iterable[tuple[str, str]]) -> Html
     return tag("div.choice", buttons, role="group") if scene.interactive else Html()
 
 
-def pager(scene: Scene, field: str, first: int, size: int, total: int, noun: str) -> Html:
+def pager(
+    scene: Scene, field: str, first: int, size: int, total: int, noun: str, at_least: bool = False
+) -> Html:
     """Returns the buttons that page a list through the focus's `field`, or nothing if it fits one page."""
     if total <= size:
         return Html()
@@ -96,7 +98,7 @@ def pager(scene: Scene, field: str, first: int, size: int, total: int, noun: str
     onward = goes_to(scene, **{field: first + size})
     return tag(
         "div.pager",
-        f"{noun} {first + 1:,}–{min(first + size, total):,} of {total:,}",
+        f"{noun} {first + 1:,}–{min(first + size, total):,} of {'at least ' if at_least else ''}{total:,}",
         scene.interactive
         and (
             tag("button.small", "‹", aria_label=f"Previous {noun}", disabled=not first, **back),

@@ -119,6 +119,6 @@ def rank_detail(scene: Scene) -> Html:
         facts(_resources(scene, round, status)),
         tag("div", _stack_or_end(scene, round, rank), data_key=f"rank {rank}"),
         tag("h3", "Output"),
-        rank_output(round, rank),
+        rank_output(scene, round, rank),
         tools=tools,
     )

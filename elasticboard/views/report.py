@@ -41,6 +41,13 @@ def _evidence(scene: Scene) -> list[Html]:
     return [hang(replace(scene, focus=Focus(round=round))) for round in rounds]
 
 
+def _outputs(scene: Scene) -> list[Html]:
+    """Returns the latest output, and that of earlier errors which have no culprit to be shown with."""
+    errors = (item for item in scene.moment.findings if item.severity == "error" and not item.culprits)
+    earlier = dict.fromkeys(item.round for item in errors if 0 < item.round < scene.job.round_number)
+    return [output(replace(scene, focus=Focus(round=round))) for round in (None, *list(earlier)[:INCIDENTS])]
+
+
 def report(moment: Moment) -> str:
     """Returns the job as a complete HTML document."""
     scene = Scene(moment, moment, Focus(), interactive=False)
@@ -62,7 +69,7 @@ def report(moment: Moment) -> str:
         rendezvous(scene),
         (rank_map(scene, round) for round in moment.job.rounds[-2::-1][:MAPS]),
         checkpoints(scene),
-        output(scene),
+        _outputs(scene),
         events(scene),
         tag("p.muted", f"Written by elasticboard at {date_and_clock(moment.now)}."),
     )

@@ -44,6 +44,9 @@ class Focus(msgspec.Struct, frozen=True, omit_defaults=True):
     filter: _Text = ""  # words that the listed jobs must have
     only: Only = "all"  # which jobs are listed
     node: _Text = ""  # the one that the nodes view shows in detail, and the target of the controls
+    grep: _Text = ""  # text that the lines of output must hold
+    end: tuple[_Count, _Count] | None = None  # a page of output ends before this line; None: it follows
+    marked: tuple[_Count, _Count] | None = None  # the line of output whose surroundings are shown
 
     def changed(self, changes: Mapping[str, object]) -> "Focus":
         """Returns the focus with those changes that are valid. They come from a URL or a browser."""

@@ -6,6 +6,7 @@ from elasticboard.events.text import format_duration, plural
 from elasticboard.state import Incident, current_step, excluded_nodes, incidents
 from elasticboard.views.controls import button, is_frozen, why_not
 from elasticboard.views.markup import Content, Html, join, tag
+from elasticboard.views.output import finding_link
 from elasticboard.views.parts import (
     SEVERITY_TONES,
     STATE_TONES,
@@ -180,7 +181,7 @@ def _finding(scene: Scene, finding: Finding) -> Html:
         aside.append(f"{finding.count} times")
     buttons = _buttons(scene, finding) if scene.interactive else []
     buttons += _node_button(scene, finding)
-    stacks = _evidence_link(scene, finding)
+    stacks = join(finding_link(scene, finding), _evidence_link(scene, finding))
     return tag(
         f"section.card.verdict.{tone}",
         _headline(tone, _prose(finding.summary), " · ".join(aside)),
@@ -239,7 +240,7 @@ def _folded(scene: Scene, finding: Finding) -> Html:
     summary = tag(
         "summary",
         pill(tone, label),
-        tag("span", _prose(finding.summary), times),
+        tag("span", _prose(finding.summary), times, " ", finding_link(scene, finding)),
         when(finding.time, scene.now) if finding.time else None,
     )
     key = f"{finding.key} {finding.round}"

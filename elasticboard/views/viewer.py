@@ -23,6 +23,7 @@ from elasticboard.views.events import as_csv, matching
 from elasticboard.views.header import notice
 from elasticboard.views.jobs import jobs, welcome
 from elasticboard.views.markup import Html, join, tag
+from elasticboard.views.output import SEARCHING
 from elasticboard.views.parts import link
 from elasticboard.views.picture_cache import PictureCache
 from elasticboard.views.scene import Attempt, Focus, Scene, View
@@ -31,7 +32,9 @@ LISTED_FRESH = 2.0  # seconds for which the list of jobs reuses a reading of eac
 QUEUED_TOO_LONG = 5.0  # seconds behind a running cell, after which a click would come as a surprise
 ATTEMPTS = 10
 LARGEST_DOWNLOAD = 64 << 20  # bytes; it goes through the web socket in one message
-IN_URL = ("job", "view", "rank", "time", "round", "search", "topic", "group", "filter", "only", "node")
+IN_URL = (
+    "job", "view", "rank", "time", "round", "search", "topic", "group", "filter", "only", "node", "grep",
+)  # fmt: skip
 
 
 class ChangeFocus(msgspec.Struct, tag="look"):
@@ -151,6 +154,7 @@ class Viewer:
         # Nodes go on writing for a moment after the job's end.
         over = scene.present.finished and scene.present.now - scene.present.job.heard > 5
         settled = over and self.focus.view != "jobs" and not recent and self.origin != "page"
+        settled = settled and SEARCHING not in content
         state = msgspec.to_builtins(self.focus)
         root = tag(
             "div.screen",
@@ -283,6 +287,11 @@ class Viewer:
         elif (focus.search, focus.topic) != (self.focus.search, self.focus.topic):
             focus = focus.changed({"before": None})
         elif (focus.filter, focus.only) != (self.focus.filter, self.focus.only):
+            focus = focus.changed({"offset": 0})
+        old = self.focus
+        if (focus.view, focus.round, focus.rank, focus.grep) != (old.view, old.round, old.rank, old.grep):
+            focus = focus.changed({"end": changes.get("end"), "marked": changes.get("marked")})
+        if focus.grep != old.grep:
             focus = focus.changed({"offset": 0})
         self.focus = focus
 

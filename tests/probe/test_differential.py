@@ -1,4 +1,4 @@
-"""Each script of the corpus ends with the same exit code, output and files with and without the probe."""
+"""Each script of the corpus has the same exit code, output and files with and without probe and relay."""
 
 import re
 import shutil
@@ -33,6 +33,7 @@ def run_plain(folder, script):
 def run_watched(folder, script):
     folder.mkdir(parents=True)
     with Watched(folder) as watched:
+        watched.monitor.keep_output(True)
         return outcome(watched, script), watched.job
 
 

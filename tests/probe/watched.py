@@ -1,5 +1,6 @@
 """Runs a script as a rank under a real monitor, with no agent and no rendezvous."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent_plugin.monitor import NodeMonitor
+from agent_plugin.output.client import Streams
 from elasticboard import events as ev
 from elasticboard.log import Recorder, open_log
 from elasticboard.reading.feed import Feed
@@ -26,9 +28,18 @@ class Plain:
     def start(self, *words, rank=0, env=None):
         own = {"RANK": str(rank), "WORLD_SIZE": str(self.ranks), "OMP_NUM_THREADS": "1"}
         own |= {"GLOO_SOCKET_IFNAME": "lo", "PYTHONDONTWRITEBYTECODE": "1", "CUDA_VISIBLE_DEVICES": ""}
-        with open(self.folder / f"stdout{rank}", "w") as out, open(self.folder / f"stderr{rank}", "w") as err:
-            environment = os.environ | own | self.environment(rank) | (env or {})
-            return subprocess.Popen(words, cwd=self.folder, env=environment, stdout=out, stderr=err)
+        with (
+            open(self.folder / f"stdout{rank}", "w") as out,
+            open(self.folder / f"stderr{rank}", "w") as err,
+            self.streams(rank, out.fileno(), err.fileno()) as streams,
+        ):
+            environment = os.environ | own | self.environment(rank) | streams.env | (env or {})
+            return subprocess.Popen(
+                words, cwd=self.folder, env=environment, stdout=streams.stdout, stderr=streams.stderr
+            )
+
+    def streams(self, rank, stdout, stderr):
+        return contextlib.nullcontext(Streams(stdout, stderr, {}))
 
     def finish(self, process, rank=0):
         try:
@@ -64,6 +75,10 @@ class Watched(Plain):
 
     def environment(self, rank):
         return self.monitor.environment() | self._environments[rank]
+
+    def streams(self, rank, stdout, stderr):
+        """They pass through a relay once `monitor.keep_output` has started one."""
+        return self.monitor.output.streams(self.monitor.workers[rank].token, stdout, stderr)
 
     def start(self, *words, rank=0, env=None):
         process = super().start(*words, rank=rank, env=env)

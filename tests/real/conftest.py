@@ -5,6 +5,7 @@ import pytest
 from benchmarks.nodes import ELASTICBOARD, Node
 from elasticboard.log import LogError
 from elasticboard.reading.feed import Feed
+from elasticboard.reading.output import OutputCursor
 from tests.waiting import wait_for
 
 
@@ -38,6 +39,11 @@ class Site:
     @property
     def moment(self):
         return self.feed.refresh()
+
+    def stored(self, rank=None, round=None):
+        """The lines that the log has of the workers' output."""
+        moment = self.moment
+        return list(OutputCursor(moment.output.folder, rank, round, None).read(moment.job))
 
     def exit_codes(self, *nodes):
         return [node.agent.wait(120) for node in nodes or self.nodes]

@@ -70,6 +70,10 @@ def test_standalone_workers_see_the_same_and_redirects_and_tee_write_the_same_fi
     ]
     assert (files[1], len(files[1]), seen(nodes[1])) == (files[0], 3, seen(nodes[0]))
     assert (len(seen(nodes[1])), "".join(files[1].values()).count("SEEN")) == (2, 3)
+    stored = [(line.rank, line.stream, line.text[:6]) for line in site.stored()]
+    assert sorted(stored, key=lambda line: line[0]) == [
+        (rank, *line) for rank in (0, 1) for line in (("stdout", "SEEN {"), ("stderr", "SEEN o"))
+    ]
 
 
 def test_failures_give_the_same_exit_code_restarts_and_error_file(site):

@@ -1,0 +1,159 @@
+"""Starts a node's output relay, and asks it for things. Nothing here raises or waits without a limit."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent_plugin.output.store import Place
+from agent_plugin.probe import contract
+from agent_plugin.probe.output import ask_relay, relayed_environment
+from elasticboard.log import DirectoryLog, Recorder, safe_name
+from elasticboard.system.stderr import warn
+
+RELAY_NAME = "elasticboard-output"  # in its command line
+NODE_LIMIT = 256 << 20  # bytes of output that a node keeps, over all its ranks and rounds
+JOB_LIMIT = 8 << 30  # bytes that the nodes of a larger job share, besides rank 0's node
+OPEN_PATIENCE = 20.0  # seconds; the relay may still be starting on a crowded host
+ANSWER_PATIENCE = 0.5  # seconds for an answer from its memory
+EXIT_PATIENCE = 0.5  # seconds for a dead worker's last words to be passed on
+ROUND_PATIENCE = 5.0  # the same for all workers of a round; only a reader that has paused takes so long
+STORE_PATIENCE = 1.0  # seconds that the node's exit waits for the log's storage
+_START = "import sys; sys.path.append(sys.argv[2]); from agent_plugin.output.relay import main; main()"
+
+
+def node_limit(local_ranks: int, world_size: int, has_rank_0: bool) -> int:
+    """Returns the bytes that a node may store. Rank 0 prints the most, so its node always gets the full."""
+    return NODE_LIMIT if has_rank_0 else min(NODE_LIMIT, JOB_LIMIT * local_ranks // max(world_size, 1))
+
+
+@dataclass(frozen=True)
+class Streams:
+    """What a worker is to be started with."""
+
+    stdout: int | None  # None: the agent's own
+    stderr: int | None
+    env: dict[str, str]
+
+
+class OutputRelay:
+    """A node's handle on its relay. Until `start`, or if that fails, workers print as they would without."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._process: subprocess.Popen[bytes] | None = None
+        self._line: socket.socket | None = None
+        self.is_wanted = True  # False under --no-output: then the log gets no tails either
+
+    @property
+    def is_running(self) -> bool:
+        return self._line is not None
+
+    @property
+    def stores(self) -> bool:
+        """Whether whole output reaches the log, so that pulses need not carry its tail."""
+        return self.is_running and isinstance(self._recorder.log, DirectoryLog)
+
+    def start(self, folder: str) -> None:
+        """Starts the relay. Probes find it in the monitor's `folder`."""
+        if sys.platform != "linux":
+            return
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            with theirs, socket.socket(socket.AF_UNIX) as listener:
+                listener.bind(f"{folder}/{contract.OUTPUT_SOCKET}")
+                listener.listen(socket.SOMAXCONN)
+                root, passed = str(Path(__file__).parents[2]), [theirs.fileno(), listener.fileno()]
+                self._process = subprocess.Popen(
+                    [sys.executable, "-I", "-S", "-c", _START, RELAY_NAME, root, *map(str, passed)],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=passed,
+                    start_new_session=True,  # like the workers, it is out of reach of Ctrl-Z
+                )
+        except OSError as error:
+            ours.close()
+            warn(f"Cannot keep the workers' output: {error}. Training goes on.")
+        else:
+            ours.setblocking(False)
+            self._line = ours
+
+    def _ask(
+        self, request: Mapping[str, object], patience: float, descriptors: Sequence[int] = ()
+    ) -> tuple[bytes, list[int]]:
+        """Returns the answer and its descriptors. Both are empty if none has come in time."""
+        if line := self._line:
+            with contextlib.suppress(OSError):
+                ours, theirs = socket.socketpair()
+                with ours:
+                    with theirs:
+                        socket.send_fds(line, [b"!"], [theirs.fileno()])
+                    return ask_relay(ours, request, patience, descriptors)
+        return b"", []
+
+    @contextlib.contextmanager
+    def streams(self, worker: str, stdout: int | None, stderr: int | None) -> Iterator[Streams]:
+        """Gives the descriptors through which a new worker's output reaches these. None is the agent's."""
+        wanted = [1 if stdout is None else stdout, 2 if stderr is None else stderr]
+        answer, inlets = b"", list[int]()
+        with contextlib.suppress(OSError):
+            # Where the agent was started with one of them closed, the number is one of its own files by now.
+            if all(os.get_inheritable(number) for number in wanted if number <= 2):
+                answer, inlets = self._ask({"type": "open", "worker": worker}, OPEN_PATIENCE, wanted)
+        try:
+            if len(inlets) == 2:
+                yield Streams(inlets[0], inlets[1], relayed_environment(worker, answer))
+            else:
+                yield Streams(stdout, stderr, {})
+        finally:
+            for inlet in inlets:
+                os.close(inlet)
+
+    def store(self, worker: str, round: int, rank: int, local_ranks: Sequence[int], world_size: int) -> None:
+        """Has a worker's output stored as that of a rank, from its first line on."""
+        log, job = self._recorder.log, self._recorder.job
+        if job and isinstance(log, DirectoryLog):
+            limit = node_limit(len(local_ranks), world_size, 0 in local_ranks)
+            node, offset = safe_name(self._recorder.node), self._recorder.clock.offset
+            place = Place(os.path.join(log.source, job), node, round, rank, len(local_ranks), limit, offset)
+            self._ask({"type": "place", "worker": worker, "place": place}, ANSWER_PATIENCE)
+
+    def tail(self, worker: str, size: int, written_since: float = 0.0) -> str | None:
+        """Returns the last bytes that a worker has printed, or nothing if they are older than asked.
+
+        None means that its output does not pass through here.
+        """
+        request = {"type": "tail", "worker": worker, "size": size, "since": written_since}
+        answer, _ = self._ask(request, ANSWER_PATIENCE)
+        return answer[1:].decode(errors="replace") if answer else None
+
+    def note(self, worker: str, text: str) -> dict[str, str]:
+        """Adds text to a worker's stored output. Returns where its pipes and terminals lead, by path."""
+        answer, _ = self._ask({"type": "note", "worker": worker, "text": text}, ANSWER_PATIENCE)
+        return json.loads(answer) if answer else {}
+
+    def catch_up(self, worker: str = "", store_patience: float = 0.0) -> None:
+        """Waits until what one worker, or every worker, has printed so far has reached its destination."""
+        patience = EXIT_PATIENCE if worker else ROUND_PATIENCE
+        request = {
+            "type": "catch_up",
+            "worker": worker,
+            "patience": patience,
+            "store_patience": store_patience,
+        }
+        self._ask(request, patience + store_patience + ANSWER_PATIENCE)
+
+    def close(self) -> None:
+        """Lets the relay end. It stays for as long as a child of a worker can still print."""
+        self.catch_up(store_patience=STORE_PATIENCE)
+        line, self._line = self._line, None
+        if line and self._process:
+            line.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(ANSWER_PATIENCE)

@@ -1,0 +1,211 @@
+"""The relay between workers and their terminal, pipes or files."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import struct
+import subprocess
+import termios
+
+import psutil
+import pytest
+
+from agent_plugin.monitor import known_lines, native_errors
+from agent_plugin.monitor.pace import Pace
+from agent_plugin.monitor.worker import Worker
+from agent_plugin.output.client import RELAY_NAME
+from tests.waiting import wait_for
+
+EVERY_WAY = r"""
+    import ctypes
+    print([os.isatty(1) and tuple(os.get_terminal_size(1)), os.isatty(2), os.path.sameopenfile(1, 2)])
+    for number in range(600):
+        print("line", number, file=sys.stderr if number % 3 else sys.stdout)
+    os.write(2, b"\r 10%\r\x1b[32m100%\x1b[0m\r\n")
+    sys.stdout.buffer.write(b"\xff" + b"x" * 8_191 + b"\n")
+    libc = ctypes.CDLL(None)
+    libc.puts(b"from C"), libc.fflush(None)
+    os.system("echo from a child >&2")
+    os.write(2, b"last words")
+    os.kill(os.getpid(), 9)
+"""
+STORED = [
+    *(f"line {n}" for n in range(600)),
+    "100%",
+    "\ufffd" + "x" * 8_191,
+    "from C",
+    "from a child",
+    "last words",
+]
+
+
+def terminal(columns=132, rows=43):
+    outlet, inlet = os.openpty()
+    resize(outlet, columns, rows)
+    return outlet, inlet
+
+
+def resize(descriptor, columns, rows):
+    fcntl.ioctl(descriptor, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+
+def read_until(descriptor, end=None):
+    """What comes up to these bytes, or else until no writer is left."""
+    data = b""
+    with contextlib.suppress(OSError):  # a terminal's end of file
+        while not (end and end in data) and (more := os.read(descriptor, 1 << 16)):
+            data += more
+    return data
+
+
+def relay_process():
+    [relay] = [child for child in psutil.Process().children() if RELAY_NAME in child.cmdline()]
+    return relay
+
+
+def received(node, tmp_path, kinds, relayed):
+    """The exit code, and the bytes at each destination."""
+    path = tmp_path / f"file-{relayed}"
+    path.touch()
+    makers = {
+        "pipe": os.pipe,
+        "terminal": terminal,
+        "file": lambda: (os.open(path, os.O_RDONLY), os.open(path, os.O_WRONLY)),
+    }
+    ends = [makers[kind]() for kind in kinds]
+    worker = node.start(EVERY_WAY, ends[0][1], ends[-1][1], relayed=relayed)
+    for _, inlet in ends:
+        os.close(inlet)
+    data = [
+        b"" if kind == "file" else read_until(outlet) for kind, (outlet, _) in zip(kinds, ends, strict=True)
+    ]
+    worker.wait()
+    node.relay.catch_up()
+    for outlet, _ in ends:
+        os.close(outlet)
+    return worker.returncode, data, path.read_bytes()
+
+
+@pytest.mark.parametrize("kinds", ["terminal", "pipe", "file", "pipe pipe", "file pipe", "terminal file"])
+def test_the_destinations_get_the_same_bytes_and_the_log_every_line(node, tmp_path, kinds):
+    direct, relayed = (received(node, tmp_path, kinds.split(), relayed) for relayed in (False, True))
+    assert relayed == direct
+    assert direct[0] == -signal.SIGKILL
+    lines = [line for line in node.lines() if not line.text.startswith("[")]
+    order = sorted if kinds == "terminal file" else list  # a terminal does not announce its writes
+    assert order(line.text for line in lines) == order(STORED)
+    streams = {line.text: line.stream for line in lines}
+    assert [streams["line 0"], streams["line 1"]] == (["stdout", "stderr"] if " " in kinds else ["both"] * 2)
+
+
+def test_ranks_that_take_turns_keep_their_order_even_if_the_relay_is_late(node, tmp_path):
+    source = r"""
+        for _ in range(50):
+            os.read(0, 1), os.write(1, b"{}\n"), os.write(os.open("{}", os.O_WRONLY), b"!")
+    """
+    turns = [tmp_path / "turn-0", tmp_path / "turn-1"]
+    with contextlib.ExitStack() as stack:
+        out = stack.enter_context(open(tmp_path / "out", "wb")).fileno()
+        for turn in turns:
+            os.mkfifo(turn)
+        pipes = [stack.enter_context(open(turn, "r+b", buffering=0)) for turn in turns]
+        workers = [node.start(source.format(n, turns[1 - n]), out, out, pipes[n], rank=n) for n in (0, 1)]
+        relay_process().suspend()
+        pipes[0].write(b"!")
+        codes = [worker.wait(60) for worker in workers]
+        relay_process().resume()
+    assert (codes, node.texts(1)) == ([0, 0], ["1"] * 50)
+    assert (tmp_path / "out").read_text() == "0\n1\n" * 50
+
+
+def test_a_prompt_shows_at_once_and_the_window_can_be_resized(node):
+    outlet, inlet = terminal()
+    source = """
+        import pdb, time
+        name = input("Name? ")
+        while os.get_terminal_size().columns != 90:
+            time.sleep(0.01)
+        pdb.set_trace()
+        print("bye")
+    """
+    worker = node.start(source, inlet, inlet, stdin=inlet)
+    os.close(inlet)
+    assert read_until(outlet, b"Name? ").endswith(b"Name? ")
+    assert [(line.text, line.is_open) for line in node.lines()] == [("Name? ", True)]
+    resize(outlet, 90, 30)
+    os.write(outlet, b"Ada\n")
+    read_until(outlet, b"(Pdb) ")
+    os.write(outlet, b"p name * 2\nc\n")
+    assert b"'AdaAda'\r\n" in read_until(outlet)
+    assert (worker.wait(60), node.texts()[-1].endswith("bye")) == (0, True)
+    os.close(outlet)
+
+
+def test_a_reader_that_leaves_breaks_the_pipe_as_it_would_have(node, tmp_path):
+    outlet, inlet = os.pipe()
+    with open(tmp_path / "err", "wb") as err:
+        worker = node.start("while True: print('y')", inlet, err.fileno())
+    os.close(inlet)
+    read_until(outlet, b"y\n")
+    os.close(outlet)
+    assert worker.wait(60) == 1
+    assert "BrokenPipeError: [Errno 32] Broken pipe" in node.texts()
+    assert "BrokenPipeError" in (tmp_path / "err").read_text()
+
+
+def test_a_child_that_outlives_rank_and_agent_still_prints(node, null):
+    (outlet, inlet), (waits, go) = os.pipe(), os.pipe()
+    worker = node.start("if not os.fork(): os.read(0, 1); print('late')", inlet, null, stdin=waits)
+    os.close(inlet)
+    relay = relay_process()
+    assert worker.wait(60) == 0
+    relay.terminate()  # as a scheduler does to every process
+    node.relay.close()
+    os.write(go, b"!")
+    assert read_until(outlet) == b"late\n"
+    relay.wait(60)
+    assert node.texts() == ["late"]
+    for descriptor in (outlet, waits, go):
+        os.close(descriptor)
+
+
+def test_storage_that_hangs_holds_up_nobody_and_the_gap_is_told(node, null):
+    blocked = node.job / "output/1/0.0.node.log"
+    blocked.parent.mkdir(parents=True)
+    os.mkfifo(blocked)  # with nobody at its other end, opening it blocks like a stalled mount
+    source = "print('first'); input(); [print('x' * 9_999) for _ in range(3_000)]; print('last')"
+    worker = node.start(source, null, null, stdin=subprocess.PIPE)
+    wait_for(lambda: node.relay.tail("1-0", 100), "the first line")
+    node.relay.catch_up(store_patience=0.1)
+    worker.communicate(b"\n", timeout=60)
+    node.relay.catch_up()
+    assert (worker.returncode, node.relay.tail("1-0", 100)) == (0, "last\n")
+    with open(os.open(blocked, os.O_RDONLY | os.O_NONBLOCK)):
+        blocked.unlink()
+    wait_for(lambda: node.texts()[-1:] == ["last"], "the storage to catch up")
+    [note] = [text for text in node.texts() if "lines are missing" in text]
+    assert int(note.split()[1].replace(",", "")) + len(node.texts()) - 1 == 3_002
+
+
+def test_a_full_disk_under_stdout_loses_only_that_output(node):
+    with open("/dev/full", "wb") as full:
+        worker = node.start("print('one'); print('two')", full.fileno(), full.fileno())
+    assert (worker.wait(60), node.texts()) == (0, ["one", "two"])
+
+
+@pytest.mark.parametrize("make", [terminal, os.pipe])
+def test_fatal_lines_of_nccl_are_found_on_terminals_and_pipes(node, make):
+    outlet, inlet = make()
+    source = """
+        print("host:77:99 [0] NCCL WARN NET/IB : Got completion from peer 10.0.0.2<4> with error 12")
+        print("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5)", file=sys.stderr)
+    """
+    assert node.start(source, inlet, inlet).wait(60) == 0
+    node.relay.catch_up("1-0")
+    worker = Worker("1-0", 1, 0, Pace(0.0), relay=node.relay)
+    assert native_errors.printed_by(worker).type == "a timeout in NCCL's watchdog"
+    line = known_lines.latest(worker, 1.0)
+    assert ("error 12" in line.text, line.is_own) == (True, True)
+    os.close(outlet)
+    os.close(inlet)
