@@ -59,9 +59,8 @@ def _outputs(worker: Worker, since: float) -> Iterator[tuple[str, bool]]:
     """Yields the end of each output that has grown since a time, and whether all of it is the worker's."""
     if (relayed := worker.relayed(TAIL, since)) is not None:
         yield relayed, True
-        return
-    files = dict.fromkeys(worker.outputs, 0)
-    for path, start in filter(None, (worker.stderr_file, worker.stdout_file)):
+    files = dict.fromkeys(worker.outputs if relayed is None else (), 0)
+    for path, start in filter(None, (worker.stderr_file, worker.stdout_file)):  # a wrapper's, perhaps
         files.setdefault(path, start)
     for path, start in files.items():
         yield tail(path, start, since), path in worker.outputs

@@ -64,10 +64,9 @@ def first_error(output: Sequence[str], rank: int | None) -> Error | None:
 def _read(worker: Worker) -> Error | None:
     if worker.error:
         return None
-    if (relayed := worker.relayed(TAIL)) is not None:
-        return first_error(relayed.split("\n"), None)
-    for path in worker.outputs:
-        if error := first_error(tail(path, 0).split("\n"), None):
+    relayed = worker.relayed(TAIL)
+    for output in (tail(path, 0) for path in worker.outputs) if relayed is None else [relayed]:
+        if error := first_error(output.split("\n"), None):
             return error
     if worker.stderr_file:  # other ranks and earlier rounds may write to it too
         return first_error(tail(*worker.stderr_file).split("\n"), worker.rank)

@@ -24,6 +24,7 @@ LAST_STORE = 2.0  # seconds that the exit waits for the log's storage
 ENDED_KEPT = (
     64  # workers that have ended and stay in memory, at least, for their tail or until they are stored
 )
+ENDED_UNSTORED = 128 << 20  # bytes of theirs, at most, that wait for storage which has failed
 END_POLL = 0.02  # seconds between checks whether the last writer has gone
 
 
@@ -83,9 +84,12 @@ class Relay:
         live = {channel.transcript for channel in list(self._forwarder.channels.values())}
         ended = [worker for worker, transcript in self._transcripts.items() if transcript not in live]
         kept = max([ENDED_KEPT, *(2 * place.local_ranks for place in list(self._places.values()))])
-        for worker in ended[:-kept]:
-            del self._transcripts[worker]
-            self._places.pop(worker, None)
+        unstored = 0
+        for count, worker in enumerate(reversed(ended)):
+            unstored += self._transcripts[worker].unstored
+            if count >= kept or unstored > ENDED_UNSTORED:
+                del self._transcripts[worker]
+                self._places.pop(worker, None)
 
     def _reply(self, request: dict[str, Any]) -> bytes:
         transcript = self._transcripts.get(request.get("worker", ""))

@@ -33,6 +33,11 @@ class Transcript:
         self._dropped = 0  # lines
         self._unfinished: dict[Stream, tuple[float, bytes]] = {}
 
+    @property
+    def unstored(self) -> int:
+        """The bytes of memory that its finished lines take."""
+        return self._size
+
     def add(self, stream: Stream, data: bytes) -> None:
         now = time.time()
         with self._lock:

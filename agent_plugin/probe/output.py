@@ -54,9 +54,10 @@ class Output:
         self._enabled = True
         self._act_like_files()
 
-    def divert(self, worker: str) -> None:
+    def divert(self) -> None:
         """Puts the relay between this process and its stdout and stderr, unless it is there already."""
-        if self._enabled and os.environ.get(contract.RELAYED_VARIABLE) != worker:
+        worker = os.environ.get(contract.WORKER_VARIABLE)
+        if self._enabled and worker and os.environ.get(contract.RELAYED_VARIABLE) != worker:
             with contextlib.suppress(OSError):  # there is no relay, or a stream is closed
                 if os.get_inheritable(1) and os.get_inheritable(2):
                     self._divert(worker)

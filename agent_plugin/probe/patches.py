@@ -240,10 +240,13 @@ PATCHES = (
     ),
     Patch(
         "output",
-        "Sends stdout and stderr through the node's relay where the agent has not; if they were files, wraps "
-        "`os.fsync` and `os.fdatasync`",
+        "Sends stdout and stderr through the node's relay where the agent has not. Wraps `run_script_path`, "
+        "and if they were files, `os.fsync` and `os.fdatasync`",
         "[Whole logs](output.md) under `watch` and `--run-path`, and an `fsync` of stdout that still works",
-        {"start": lambda probe, _: probe.output.enable()},
+        {
+            "start": lambda probe, _: probe.output.enable(),
+            "torch.distributed.run": lambda probe, module: probe.watch_run_path(module),
+        },
     ),
     Patch(
         "launcher",

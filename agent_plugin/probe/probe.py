@@ -147,7 +147,12 @@ class Probe:
     def _keep_output(self) -> None:
         if self.channel.open:
             with self.channel.harmless("the output"):
-                self.output.divert(os.environ.get(contract.WORKER_VARIABLE, ""))
+                self.output.divert()
+
+    def watch_run_path(self, torchrun: ModuleType) -> None:
+        """Under --run-path a worker is a process of `multiprocessing`, whose streams the agent cannot set."""
+        if not self._watched:
+            observe(torchrun, "run_script_path", lambda *_: self.output.divert(), self.channel)
 
     def _connect(self, worker: str) -> bool:
         hello: messages.Hello = {

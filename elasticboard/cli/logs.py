@@ -87,6 +87,8 @@ def logs(args: argparse.Namespace) -> int:
         return 2
     cursor = OutputCursor(moment.output.folder, args.rank, args.round, args.grep)
     moment = moment if args.round is None else moment.with_round(args.round)
+    if args.tail is not None:
+        cursor.skip_to_last(args.tail)
     lines = cursor.read(moment.job, is_last)
     _print(lines if args.tail is None else deque(lines, args.tail), args)
     while not is_last:

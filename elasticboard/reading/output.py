@@ -122,7 +122,25 @@ class OutputCursor:
             if self._round in (None, number) and number >= self._first_round:
                 is_over = is_last or number < numbers[-1] - 1
                 yield from self._read_round(number, rounds.get(number), is_over)
-        self._first_round = numbers[-1] - 1 if numbers else 0
+        self._first_round = max(self._first_round, numbers[-1] - 1 if numbers else 0)
+
+    def skip_to_last(self, count: int) -> None:
+        """Passes over the files that cannot hold any of the last so many lines."""
+        if not (folder := self._folder):
+            return
+        total = 0
+        for number in reversed([item for item in folder.rounds() if self._round in (None, item)]):
+            for rank, parts in folder.parts(number, self._rank).items():
+                own = 0
+                for part in reversed(parts):
+                    own += len(_records(part.read()[0], self._search))
+                    if own >= count:
+                        self._places[number, rank] = _Place(part.number)
+                        break
+                total += own
+            if total >= count:
+                self._first_round = number
+                return
 
     def _read_round(self, number: int, round: Round | None, is_over: bool) -> Iterator[Line]:
         stored = self._folder.parts(number, self._rank) if self._folder else {}

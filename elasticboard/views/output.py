@@ -56,7 +56,8 @@ class _RoundOutput:
                 parts = list(itertools.takewhile(lambda part: part.began() <= self._scene.now, parts))
             lines = self._pages.before(parts, end, self.search, self.budget)
         elif rank in self.tails:
-            lines = reversed(tail_lines(self._round.number, rank, self.tails[rank], self.search))
+            undated = 0.0, self.tails[rank][1]  # a tail does not tell when each line was printed
+            lines = reversed(tail_lines(self._round.number, rank, undated, self.search))
         if self._scene.replaying:
             lines = (line for line in lines if line.time <= self._scene.now)
         try:
@@ -186,13 +187,14 @@ def _one_rank(scene: Scene, round: Round, rank: int) -> Html:
     after_last = (lines[-1].position[0], lines[-1].position[1] + 1) if lines else None
     older = goes_to(scene, end=lines[0].position) if has_older else {}
     newer = goes_to(scene, end=found.page_after(rank, end)) if end else {}
+    is_over = scene.over or round is not scene.job.round
     buttons = rank in found.parts and (
         tag("button.small", "Older", disabled=not has_older, **older),
         tag("button.small", "Newer", disabled=not end, **newer),
         tag(
             "button.small",
-            "Latest" if scene.over else "Follow" if end else "Pause",
-            disabled=scene.over and not end,
+            "Latest" if is_over else "Follow" if end else "Pause",
+            disabled=is_over and not end,
             **goes_to(scene, end=None if end else after_last),
         ),
     )
@@ -211,7 +213,9 @@ def _one_rank(scene: Scene, round: Round, rank: int) -> Html:
         if lines
         else not found.budget.ran_out and empty(nothing),
         bool(lines) and rank not in found.parts and tag("p.muted", _TAILS_ONLY),
-        raised and lacks_traceback and tag("div", tag("h3", "Exception"), exception(raised.error)),
+        raised is not None
+        and lacks_traceback
+        and tag("div", tag("h3", "Exception"), exception(raised.error)),
         tools=link(scene, "Stack and collectives →", view="ranks", rank=rank),
     )
 

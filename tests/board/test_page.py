@@ -15,6 +15,8 @@ from elasticboard.views.board import TABS
 from tests.board.builder import NASTY, START, Story, bad_gpu, nasty_story, recovered, restarting
 from tests.board.conftest import no_module_leaks
 from tests.board.driving import figure, latest_result, open_tab, press, running, wait_for_chart
+from tests.output.crashed import crashed_and_restarted
+from tests.output.stored import Printer
 
 PHONE = 320  # pixels
 SCROLLS_SIDEWAYS = "element => element.scrollWidth > element.clientWidth"
@@ -26,6 +28,7 @@ def log(tmp_path_factory):
     recovered().write(folder, "recovered")
     nasty_story().write(folder, "nasty")
     restarting(30).write(folder, "restarting")
+    crashed_and_restarted(folder, "crashed")
     return folder
 
 
@@ -274,3 +277,18 @@ def test_the_report_is_one_file_that_needs_nothing(log, tmp_path, visit):
     expect(page.locator("button[data-verb], script, link")).to_have_count(0)
     failed = subprocess.run([*command, "missing/report.html"], capture_output=True, text=True)
     assert (failed.returncode, "Cannot write missing/report.html" in failed.stderr) == (2, True)
+
+
+def test_a_past_crash_leads_to_its_traceback_and_output_is_followed_and_searched(url, log, visit):
+    page = visit(f"{url}&job=crashed")
+    page.get_by_role("button", name="Traceback of rank 1").click()
+    lines = page.locator(".output .lines > div")
+    expect(lines.last).to_contain_text("ValueError: <b>bad</b> batch")
+    expect(lines.last).to_be_in_viewport()
+    page.get_by_label("Rendezvous version").select_option("2")
+    Printer(log / "crashed", 2, 1).write("\x1b[31m<img src=x> comes later\n")
+    expect(lines.last).to_contain_text("<img src=x> comes later")
+    expect(lines.last).to_be_in_viewport()
+    page.get_by_role("button", name="All ranks").click()
+    page.get_by_label("Search").fill("HELLO from")
+    expect(lines.locator("span")).to_have_text(["hello from 0", "hello from 1"])

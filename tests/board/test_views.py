@@ -122,7 +122,7 @@ def test_the_bitmap_has_the_colours_of_the_stylesheet():
 def test_output_is_bounded_and_shown_as_a_terminal_would():
     output = "x" * 50_000 + "\n\x1b[32m 10%\r100%\x1b[0m\n"
     shown = text(Story(nodes=1).meet(2).pulse(9, 1, output=output).moment(9), "output")
-    assert shown.endswith("x 100%")
+    assert "x … 100% This log has only the last 2 kB" in shown
     assert len(shown) < 9_000
 
 

@@ -62,7 +62,9 @@ def test_two_torchruns_are_one_job_whose_restart_is_a_round(site):
         node.agent.send_signal(signal.SIGTERM)
     assert all(site.exit_codes())
     assert site.moment.state == "stopped"
-    assert not any(b"hush" in path.read_bytes() for path in site.folder.glob("elasticboard-logs/*/*"))
+    files = [path for path in site.folder.glob("elasticboard-logs/**/*") if path.is_file()]
+    assert not any(b"hush" in path.read_bytes() for path in files)
+    assert site.stored(rank=1, round=1)[-1].text == "[rank1]: OSError: no storage"
 
 
 def test_mp_spawn_twice_is_two_rounds_and_a_rank_that_never_joins_is_named(site):
@@ -72,6 +74,7 @@ def test_mp_spawn_twice_is_two_rounds_and_a_rank_that_never_joins_is_named(site)
         def work(index, phase):
             while (phase, index) == (2, 1) and not os.path.exists("go"):
                 time.sleep(0.05)
+            os.write(1, f"phase {phase} of {index}\\n".encode())
             dist.init_process_group("gloo", f"file://{os.getcwd()}/store-{phase}", rank=index, world_size=2)
             if (phase, index) == (2, 1):
                 ctypes.string_at(0)
@@ -91,6 +94,9 @@ def test_mp_spawn_twice_is_two_rounds_and_a_rank_that_never_joins_is_named(site)
     assert (second.exits[1].signal, site.moment.state) == ("SIGSEGV", "failed")
     assert blamed(site.moment.findings[0]) == ([1], script, "ctypes.string_at(0)")
     assert site.told("ERROR Rank 1 was killed by SIGSEGV") == 1
+    printed = {(line.round, line.rank, line.text) for line in site.stored() if line.text.startswith("phase")}
+    assert printed == {(phase, rank, f"phase {phase} of {rank}") for phase in (1, 2) for rank in (0, 1)}
+    assert (site.told("phase 2 of 1"), "Segmentation fault" in site.stored(1, 2)[1].text) == (1, True)
 
 
 def test_a_schedulers_tasks_on_one_host_are_one_job_that_ends_with_the_last(site):

@@ -65,6 +65,8 @@ def test_the_command_filters_by_rank_round_and_pattern(job, capsys):
     ]
     assert logs(capsys, "--rank=1", "--grep=(?i)valueerror.*batch$") == ["[v1] ValueError: <b>bad</b> batch"]
     assert logs(capsys, "--round=2", "--tail=1") == ["[rank 1] hello from 1"]
+    for count in (0, 2, 3, 500, 2_000):
+        assert logs(capsys, f"--tail={count}") == logs(capsys)[::-1][:count][::-1]
     assert logs(capsys, "--grep=^17|\\d{10}") == []  # the files' own time stamps are not searched
     [line] = map(json.loads, logs(capsys, "--json", "--grep=ValueError"))
     assert (line["round"], line["rank"], line["stream"]) == (1, 1, "stderr")

@@ -54,6 +54,7 @@ def test_workers_see_the_same(site, args, env, lines):
     theirs, ours = both(site, *args, env=env)
     assert site.exit_codes() == [0, 0]
     assert (seen(ours), len(seen(ours))) == (seen(theirs), lines)
+    assert sum("SEEN" in line.text for line in site.stored()) == lines
 
 
 def test_standalone_workers_see_the_same_and_redirects_and_tee_write_the_same_files(site):
@@ -129,6 +130,8 @@ def test_a_warm_spare_sees_what_a_cold_worker_sees(site):
         while not os.path.exists("fail"):
             time.sleep(0.05)
         sys.exit(3)
+    sys.stdout.reconfigure(encoding="utf-8")  # both ask more of stdout than a pipe can do
+    os.fsync(1)
     """,
         "report.py",
     )
@@ -149,3 +152,4 @@ def test_a_warm_spare_sees_what_a_cold_worker_sees(site):
         cold, warm = (json.loads(line.partition("SEEN")[2]) for line in seen(node) if "{" in line)
         assert warm == cold | {"TORCHELASTIC_RESTART_COUNT": "1"}
     assert site.moment.job.round.workers[0].warm
+    assert [line.stream for line in site.stored(round=2)] == ["stdout", "stderr"]

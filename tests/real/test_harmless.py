@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -198,3 +199,22 @@ def test_a_script_meets_no_thread_of_ours_and_needs_no_stdout(site):
     site.start("--standalone", script, launcher=("sh", "-c", 'exec "$@" >&- 2>&-', "sh", *ELASTICBOARD))
     assert site.exit_codes() == [0]
     assert [item.thread for item in site.moment.job.round.snapshots[0].stacks] == [""]
+
+
+def test_a_stopped_agent_holds_up_no_output(site):
+    script = site.script("""
+        import os, time
+        print("ready")
+        while not os.path.exists("go"):
+            time.sleep(0.02)
+        print(("x" * 999 + "\\n") * 5_000 + "done")
+    """)
+    node = site.start("--standalone", script)
+    wait_for(lambda: "ready" in node.output, "the worker")
+    os.killpg(node.agent.pid, signal.SIGSTOP)
+    (site.folder / "go").touch()
+    wait_for(lambda: [line.text for line in site.stored()[-1:]] == ["done"], "the output in the log")
+    assert node.output.endswith("x\ndone\n")
+    os.killpg(node.agent.pid, signal.SIGCONT)
+    assert site.exit_codes() == [0]
+    assert site.moment.job.round.exits[0].output.endswith("x\ndone\n")

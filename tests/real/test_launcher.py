@@ -183,6 +183,7 @@ def test_launch_exits_as_the_job_does(site):
         "--max-restarts=0",
         "--no-dashboard",
         "--gpu-timing",
+        "--no-output",
     ]
     script = site.script(
         "import os; print('hello', os.environ['TORCH_NCCL_ENABLE_TIMING']); raise KeyError('label')"
@@ -190,4 +191,5 @@ def test_launch_exits_as_the_job_does(site):
     done = subprocess.run([*command, script], capture_output=True, text=True)
     assert (done.returncode, "[rank 0] hello 1" in done.stdout) == (1, True)
     assert done.stderr.count("Rank 0 raised KeyError (script.py:1)") == 1
-    assert site.moment.job.round.exits[0].output.startswith("hello")
+    files = [path for path in site.folder.glob("elasticboard-logs/**/*") if path.is_file()]
+    assert (bool(files), [path for path in files if b"hello 1" in path.read_bytes()]) == (True, [])
