@@ -69,9 +69,7 @@ def phase(node: Node, folder: Path, count: int, pause: float, prints: bool) -> t
 
 
 def printing() -> None:
-    print(
-        f"{'Microseconds of CPU a line':30}{'every 10 ms: worker':>20}{'all':>8}{'flood: worker':>16}{'all':>8}"
-    )
+    print(f"{'Microseconds of CPU a line':30}{'paced: worker':>20}{'all':>8}{'flood: worker':>16}{'all':>8}")
     for name, launcher in LAUNCHERS.items():
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)

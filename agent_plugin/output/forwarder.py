@@ -14,6 +14,10 @@ from agent_plugin.output.transcript import Stream, Transcript
 from agent_plugin.output.write_order import PIPE_SIZE, WriteOrder
 
 CHECK_EVERY = 0.25  # seconds between checks of the window's size, and for writes that were not announced
+# Waking up is most of what a line costs. The pipes keep the order meanwhile, so lines are fetched together.
+REST = 0.02  # seconds after a line in which no other wakes the relay
+BURST = 100  # writes at once; pipes hold 256, so a worker that prints like this might have to wait for a rest
+NO_REST_FOR = 60.0  # seconds after such a burst
 LARGE_PIPES = 16  # later ones are smaller: Linux makes all pipes of a user tiny once they add up to 64 MiB
 
 
@@ -23,6 +27,8 @@ class Forwarder:
     def __init__(self) -> None:
         self.channels: dict[int, Channel] = {}  # by outlet
         self._by_destination: dict[int, Channel] = {}  # those whose destination is a pipe
+        self._is_resting = self._may_rest = False
+        self._last_burst = float("-inf")
         self._closed = 0  # channels so far
         self._poller = select.epoll()
         self._requests: queue.SimpleQueue[tuple[Transcript | None, threading.Event]] = queue.SimpleQueue()
@@ -79,9 +85,7 @@ class Forwarder:
         while True:
             # A worker whose channel nobody reads would block, so no error may end this loop.
             with contextlib.suppress(Exception):
-                if is_behind := bool(self._order and self._order.announced):
-                    self._pass_announced()
-                for descriptor, events in self._poller.poll(0 if is_behind else CHECK_EVERY):
+                for descriptor, events in self._wait():
                     closed = self._closed
                     self._handle(descriptor, events)
                     if self._closed != closed:  # the other events may name descriptors that are reused by now
@@ -89,6 +93,19 @@ class Forwarder:
                 if time.monotonic() - checked >= CHECK_EVERY:
                     checked = time.monotonic()
                     self._check()
+
+    def _wait(self) -> list[tuple[int, int]]:
+        """Returns the next events. During a rest, those are all but the writes to pipes."""
+        if not (order := self._order):
+            return self._poller.poll(CHECK_EVERY)
+        if self._is_resting or order.announced:
+            self._pass_announced()
+        if order.announced:
+            return self._poller.poll(0)
+        if self._may_rest != self._is_resting:
+            self._is_resting = self._may_rest
+            self._poller.modify(order.descriptor, 0 if self._is_resting else select.EPOLLIN)
+        return self._poller.poll(REST if self._is_resting else CHECK_EVERY)
 
     def _handle(self, descriptor: int, events: int) -> None:
         if self._order and descriptor == self._order.descriptor:
@@ -100,6 +117,8 @@ class Forwarder:
             if events & select.EPOLLHUP:  # the worker and all its children have closed it
                 self._close(channel)
             else:
+                if self._is_resting:
+                    self._pass_announced()
                 self._empty(channel)
                 if channel.broken:
                     self._close(channel)
@@ -121,6 +140,11 @@ class Forwarder:
                     writes.append((channel, channel.writes.popleft()))
             announced.popleft()
         _pass_on(writes)
+        if len(writes) >= BURST or len(self.channels) > LARGE_PIPES:
+            self._last_burst = time.monotonic()
+        # Within a line it does not rest, or another node's output would come between the halves.
+        ends_line = bool(writes) and writes[-1][1].endswith(b"\n")
+        self._may_rest = ends_line and time.monotonic() - self._last_burst > NO_REST_FOR
 
     def _empty(self, channel: Channel) -> None:
         channel.fill()
