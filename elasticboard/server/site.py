@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import socket
+import weakref
 from collections.abc import Callable, Sequence
 from urllib.parse import urlencode
 
@@ -60,6 +61,7 @@ class Site:
         self._job = job
         self._origin = ""
         self._login = False
+        self._surfaces: weakref.WeakSet[Surface] = weakref.WeakSet()
 
         class Metrics(RequestHandler):
             async def get(self) -> None:
@@ -118,6 +120,7 @@ class Site:
             start_scenario=self._demos.start,
         )
         surface = Surface(viewer, page=True)
+        self._surfaces.add(surface)
         document.template = _TEMPLATE  # type: ignore[assignment]
         document.config.notify_connection_status = False  # the board has its own banner
         surface.server_doc(document, title="elasticboard", location=False)
@@ -127,6 +130,10 @@ class Site:
             PeriodicCallback(callback=surface.refresh_async, period=int(1000 * PERIOD)).start()
 
         pn.state.onload(begin)
+
+    async def close_pages(self) -> None:
+        """Stops updating the open pages. Their timers run on while asyncio shuts down its threads."""
+        await asyncio.gather(*(surface.close_async() for surface in self._surfaces))
 
 
 @functools.cache

@@ -76,6 +76,7 @@ def serve(
             threading.Thread(target=lookout.run, name="elasticboard-lookout", daemon=True).start()
         await stop.wait()
         server.unlisten()
+        await site.close_pages()
         lookout.close()
 
     asyncio.run(run())

@@ -53,6 +53,7 @@ class Surface(JSComponent):
         self._async_lock = asyncio.Lock()
         self.settled = False
         self._drawn = False
+        self._closed = False
         self.on_msg(self._answer_async if page else self._answer)
 
     def _process_param_change(self, params: dict[str, Any]) -> dict[str, Any]:
@@ -113,10 +114,19 @@ class Surface(JSComponent):
     async def refresh_async(self) -> None:
         """Draws in another thread, so that a slow log holds up no other page of the server."""
         async with self._async_lock:
-            self._show(await asyncio.to_thread(self._viewer.draw))
+            if not self._closed:
+                self._show(await asyncio.to_thread(self._viewer.draw))
+
+    async def close_async(self) -> None:
+        """Lets the picture that is being drawn finish, and draws no more."""
+        self._closed = True
+        async with self._async_lock:
+            pass
 
     async def _answer_async(self, event: DataEvent) -> None:
         async with self._async_lock:
+            if self._closed:
+                return
             download = await asyncio.to_thread(self._viewer.handle, event.data)
             self._show(await asyncio.to_thread(self._viewer.draw), _number(event), download)
 
