@@ -8,7 +8,7 @@ import time
 import panel as pn
 
 from elasticboard.api import cells
-from elasticboard.api.still import still_picture
+from elasticboard.api.still import still_picture, with_still_charts
 from elasticboard.server.compat import before_connecting, is_shown, send_whole_messages
 from elasticboard.views.surface import Surface
 from elasticboard.views.viewer import Viewer
@@ -81,12 +81,14 @@ def show(viewer: Viewer, summary: str) -> None:
     send_whole_messages()
     surface = Surface(viewer)
     surface.still = f"elasticboard-{secrets.token_hex(8)}"
-    surface.draw_first()
+    first = surface.draw_first()
     # Registered after the surface's own answer, which decides whether it is live.
     surface.on_msg(lambda _: _ticker.add(surface))
     data, metadata = surface._repr_mimebundle_()
     if "text/html" in data:
-        data["text/html"] = still_picture(surface.still, surface.html, summary) + data["text/html"]
+        data["text/html"] = (
+            still_picture(surface.still, with_still_charts(first), summary) + data["text/html"]
+        )
     before_connecting(surface, surface.await_browser)
     display(data, metadata=metadata, raw=True)
     cells.own("view", surface.await_browser)

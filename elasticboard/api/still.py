@@ -4,9 +4,14 @@ Panel's scripts are in another cell's output. If that was cleared, a reloaded no
 """
 
 import json
+import time
 
+from elasticboard.views.charts import Charts, slot
 from elasticboard.views.markup import Html, join, tag
 from elasticboard.views.report import stylesheet
+from elasticboard.views.still_charts import still_charts
+from elasticboard.views.training.still import still_curves
+from elasticboard.views.viewer import Picture
 
 NOTE = "This is a still picture. If it does not go live, run the cell again."
 
@@ -24,6 +29,13 @@ for (const host of document.querySelectorAll(`#${%s}`)) {
 def _literal(text: str) -> str:
     """Returns text as a JavaScript string that cannot end the script around it."""
     return json.dumps(text).replace("<", "\\u003c")
+
+
+def with_still_charts(picture: Picture) -> str:
+    """Returns a picture's HTML with its charts as SVG, where the live view has Bokeh's figures."""
+    charts, now = picture.charts, time.time()
+    still = still_charts(charts, now) if isinstance(charts, Charts) else still_curves(charts, now)
+    return picture.html.replace(slot(), still)
 
 
 def still_picture(id: str, picture: str, summary: str) -> Html:

@@ -2,16 +2,23 @@
 
 import operator
 from dataclasses import dataclass
-from typing import SupportsIndex
+from typing import Protocol, SupportsIndex
 
 import msgspec
 
 from elasticboard.api import cells
 from elasticboard.api.progress import summary
-from elasticboard.reading.feed import Feed
+from elasticboard.reading.feed import Feed, pick_job
 from elasticboard.views.catalog import Catalog
-from elasticboard.views.scene import Colour, Focus, Topic
+from elasticboard.views.scene import Axis, Colour, Focus, Scale, Topic
 from elasticboard.views.scene import View as ViewName
+
+
+class HasId(Protocol):
+    """A job, as `eb.open` returns it."""
+
+    @property
+    def id(self) -> str: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,6 +79,24 @@ class Views:
     def timeline(self) -> View:
         """Shows a lane for each node, with step rate and world size."""
         return self._view("timeline")
+
+    def training(
+        self,
+        curves: str = "",
+        *,
+        rank: int | None = None,
+        axis: Axis = "step",
+        scale: Scale = "linear",
+        versus: "str | HasId" = "",
+    ) -> View:
+        """Shows the loss and the other curves, and where a step's time goes.
+
+        `curves` keeps those with this text in their name, and `rank` draws that rank over the band of all.
+        `versus` lays another job of the same log over this one: give the job, its id, or the start of its id.
+        """
+        other = versus if isinstance(versus, str) else versus.id
+        other = other and pick_job(self._feed.log.jobs(), other, self._feed.log.source)
+        return self._view("training", curves=curves, rank=_plain(rank), axis=axis, scale=scale, versus=other)
 
     def ranks(self, rank: int | None = None, *, colour: Colour = "state", round: int | None = None) -> View:
         """Shows the rank grid, and one rank's stack, collectives, resources and output."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from elasticboard import events as ev
+from elasticboard.events.measurements import AVERAGED
 from elasticboard.state.job import Job
 from elasticboard.state.rounds import Round
 from elasticboard.state.steps import job_step
@@ -45,6 +46,8 @@ class Curves:
     by_name: dict[str, list[Curve]] = field(default_factory=dict)  # each in the order of the rounds
     ranks: frozenset[int] = frozenset()  # whose values are in them; of a large job, only some
     sampled: bool = False  # some of these ranks' ordinary values were not read
+    # By name and rank, the mean of each phase's logged values. Only curves between two times have them.
+    rank_means: dict[str, dict[int, float]] = field(default_factory=dict)
 
 
 def step_numbering(job: Job, round: Round) -> Callable[[int, float], int]:
@@ -151,6 +154,7 @@ class CurveFolder:
         self._between = between
         self._names: dict[tuple[str, bool], _Bins] = {}  # by name, and whether the steps are the script's
         self._ranks: set[int] = set()
+        self._sums: dict[str, dict[int, tuple[float, int]]] = {}  # with their counts, by name and rank
 
     def add(self, record: ev.Measurements) -> None:
         for table in record.tables:
@@ -161,6 +165,11 @@ class CurveFolder:
                 bins.at(record.round, step, time).add(step, ranks, values, table.holds != "spikes")
                 if len(bins.bins) > POINTS:
                     bins.shrink(POINTS)
+                if self._between[0] and name.startswith(AVERAGED) and table.holds != "spikes":
+                    sums = self._sums.setdefault(name, {})
+                    for rank, value in zip(ranks, values, strict=True):
+                        total, count = sums.get(rank, (0.0, 0))
+                        sums[rank] = total + value, count + 1
 
     def _columns(
         self, table: ev.Table, now: float
@@ -215,4 +224,8 @@ class CurveFolder:
                 points.append(item.point(shift, mean))
                 mean = points[-1].mean
             by_name.setdefault(name, []).append(Curve(name, number, points, own_steps, stride))
-        return Curves(by_name, frozenset(self._ranks), sampled)
+        means = {
+            name: {rank: total / count for rank, (total, count) in sums.items()}
+            for name, sums in self._sums.items()
+        }
+        return Curves(by_name, frozenset(self._ranks), sampled, means)

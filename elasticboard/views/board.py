@@ -23,10 +23,14 @@ from elasticboard.views.replay import replay
 from elasticboard.views.scene import Scene, View
 from elasticboard.views.time_split import time_split
 from elasticboard.views.timeline import timeline
+from elasticboard.views.training.charts import CurveCharts
+from elasticboard.views.training.selection import training_charts
+from elasticboard.views.training.view import training
 from elasticboard.views.verdict import alarm, past_incidents, verdict
 
 TABS: tuple[View, ...] = (
     "overview",
+    "training",
     "hang",
     "ranks",
     "nodes",
@@ -77,6 +81,7 @@ def _ranks(scene: Scene) -> Html:
 
 VIEWS: dict[View, Callable[[Scene], Html]] = {
     "overview": _overview,
+    "training": training,
     "hang": hang,
     "ranks": _ranks,
     "nodes": nodes,
@@ -90,7 +95,10 @@ VIEWS: dict[View, Callable[[Scene], Html]] = {
     "controls": lambda scene: join(controls(scene), profiles(scene)),
     "replay": lambda scene: join(tag("div.card", replay(scene)), verdict(scene), timeline(scene)),
 }
-CHARTS: dict[View, Callable[[Scene], Charts]] = {"nodes": node_charts}
+CHARTS: dict[View, Callable[[Scene], Charts | CurveCharts]] = {
+    "nodes": node_charts,
+    "training": training_charts,
+}
 
 
 def _latest_result(scene: Scene) -> Html:

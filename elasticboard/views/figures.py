@@ -4,64 +4,29 @@ import math
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from bokeh import models
 from bokeh.core.property.vectorization import value
-from bokeh.document import Document
-from bokeh.model import Model
-from bokeh.models.annotations.labels import Title
 from bokeh.models.annotations.legends import Legend, LegendItem
 from bokeh.plotting import figure
-from panel.pane.base import Pane
 
-from elasticboard.events.text import printable
 from elasticboard.views.charts import INK, MARK_COLOURS, Chart, Charts, Line, Mark, MarkKind
 from elasticboard.views.parts import date_and_clock
+from elasticboard.views.plotting import empty_figure, keep_in_browser, local_ms, plain, short, time_labels
 
 HEIGHT = 190  # pixels
 LEGEND_COLUMNS = 4  # as many labels as fit a phone
 LABEL_LENGTH = 28  # characters in a legend; the tooltip has the whole label
-HEADING_LENGTH = 44  # characters that fit a phone
 _MARKERS: dict[MarkKind, tuple[str, int]] = {  # a fault is larger, since its exclusion is drawn over it
     "fault": ("circle", 14),
     "exclusion": ("square", 7),
     "restart": ("inverted_triangle", 9),
 }
-_GRID: dict[str, str | None] = {
-    "display": "grid",
-    "grid-template-columns": "repeat(auto-fill, minmax(min(400px, 100%), 1fr))",
-    "gap": "8px 16px",
-}
-# Bokeh never clears the first column of a transparent canvas, where its first painting leaves specks.
-_COVER_EDGE = """
-:host::after { content: ""; position: absolute; inset: 0 auto 0 0; width: 1px; background: var(--paper) }
-"""
 _FORMAT_VALUE = """
 if (isNaN(value)) return "–"
 return `${value.toLocaleString("en", { maximumSignificantDigits: 4 })} ${unit}`
 """
-
-
-def _plain(text: str) -> str:
-    """Returns text that can be sent, and that Bokeh will not take for TeX.
-
-    Bokeh sets labels and tooltips as text, never as HTML. A word joiner, which has no width, breaks up the
-    delimiters of TeX.
-    """
-    text = printable(text).encode(errors="replace").decode()
-    return text.replace("$", "$\u2060").replace("\\", "\\\u2060")
-
-
-def _short(text: str, length: int) -> str:
-    """Returns text of at most this length. The end is kept, since that tells paths apart."""
-    head = length // 4
-    return text if len(text) <= length else f"{text[:head]}…{text[head + 1 - length :]}"
-
-
-def _local(seconds: float, shift: int) -> int:
-    """Returns a time for Bokeh's axis, which counts milliseconds and knows no time zone."""
-    return round(1000 * (seconds + shift))
 
 
 def _shape(chart: Chart) -> Hashable:
@@ -71,7 +36,7 @@ def _shape(chart: Chart) -> Hashable:
 
 def _chart_data(chart: Chart, shift: int) -> dict[str, Any]:
     data: dict[str, Any] = {
-        "time": [_local(moment, shift) for moment in chart.times],
+        "time": [local_ms(moment, shift) for moment in chart.times],
         "floor": [0] * len(chart.times),
     }
     for index, line in enumerate(chart.lines):
@@ -81,24 +46,21 @@ def _chart_data(chart: Chart, shift: int) -> dict[str, Any]:
 
 def _mark_data(marks: tuple[Mark, ...], shift: int) -> dict[str, Any]:
     return {
-        "time": [_local(mark.time, shift) for mark in marks],
+        "time": [local_ms(mark.time, shift) for mark in marks],
         "colour": [MARK_COLOURS[mark.kind] for mark in marks],
         "marker": [_MARKERS[mark.kind][0] for mark in marks],
         "size": [_MARKERS[mark.kind][1] for mark in marks],
         "when": [date_and_clock(mark.time) for mark in marks],
-        "text": [_plain(mark.text) for mark in marks],
+        "text": [plain(mark.text) for mark in marks],
     }
 
 
 def _empty_figure(chart: Chart, time_axis: models.DataRange1d) -> figure:
     """Returns a figure with axes and tools. Dragging zooms and a double click resets, as on the timeline."""
     zoom = models.BoxZoomTool(dimensions="width")
-    plot = figure(
-        title=Title(
-            text=_plain(_short(chart.heading, HEADING_LENGTH)), text_color=INK, text_font_size="12px"
-        ),
+    plot = empty_figure(
+        chart.heading,
         height=HEIGHT,
-        sizing_mode="stretch_width",
         x_axis_type="datetime",
         x_range=time_axis,
         y_range=models.DataRange1d(
@@ -107,29 +69,10 @@ def _empty_figure(chart: Chart, time_axis: models.DataRange1d) -> figure:
         tools=[zoom],
         active_drag=zoom,
         toolbar_location=None,
-        background_fill_color=None,
-        border_fill_color=None,
-        outline_line_color=None,
         min_border_left=44,
-        stylesheets=[_COVER_EDGE],
     )
     plot.js_on_event("doubletap", models.CustomJS(code="cb_obj.origin.reset.emit()"))
-    for axis in plot.axis:
-        axis.update(axis_line_color=None, major_tick_line_color=None, minor_tick_line_color=None)
-        axis.update(major_label_text_color=INK)
-    for ticker in plot.select(type=models.ContinuousTicker):
-        ticker.update(desired_num_ticks=4)
-    for grid in plot.grid:
-        grid.update(grid_line_color=INK, grid_line_alpha=0.2)
-    plot.xaxis.formatter = models.DatetimeTickFormatter(
-        milliseconds="%M:%S.%1N",
-        minutes="%H:%M",
-        hours="%H:%M",
-        days="%b %d",
-        seconds="%H:%M:%S",
-        minsec="%H:%M:%S",
-        context=None,
-    )
+    plot.xaxis.formatter = time_labels()
     return plot
 
 
@@ -139,7 +82,7 @@ def _add_line(plot: figure, line: Line, field: str, source: models.ColumnDataSou
     # `plot.line` would make three glyphs, and each model is slow to send.
     drawn: Any = plot.add_glyph(source, glyph)
     # A bare string could be taken for the name of a column.
-    return LegendItem(label=value(_plain(_short(line.label, LABEL_LENGTH))), renderers=[drawn])
+    return LegendItem(label=value(plain(short(line.label, LABEL_LENGTH))), renderers=[drawn])
 
 
 def _add_lines(plot: figure, chart: Chart, source: models.ColumnDataSource) -> None:
@@ -167,7 +110,7 @@ def _add_lines(plot: figure, chart: Chart, source: models.ColumnDataSource) -> N
     legend.update(margin=0, padding=0, spacing=6)
     plot.add_layout(legend, "below")
     value = models.CustomJSHover(args={"unit": chart.unit}, code=_FORMAT_VALUE)
-    rows = [(_plain(line.label), f"@{field}{{custom}}") for field, line in fields.items()]
+    rows = [(plain(line.label), f"@{field}{{custom}}") for field, line in fields.items()]
     formatters: dict[str, Any] = {"@time": "datetime"} | {f"@{field}": value for field in fields}
     hover = models.HoverTool(
         renderers=[plot.add_glyph(source, models.Line(x="time", y="floor", line_alpha=0))],
@@ -237,47 +180,5 @@ class Figures:
         plot = _empty_figure(chart, self._time_axis)
         _add_lines(plot, chart, source)
         _add_marks(plot, self._mark_source)
-        # Zooming is the browser's own affair. A busy kernel would otherwise queue every move.
-        for model in plot.references():
-            model.syncable = False
+        keep_in_browser(plot)
         return _Drawn(plot, source, chart)
-
-
-class ChartPane(Pane):
-    """A Panel pane whose object is `Charts`.
-
-    Panel calls `_update` under the document's lock on a server, and sends its changes on in a notebook.
-    """
-
-    priority: ClassVar[float | bool | None] = False  # `pn.panel` never chooses it
-    _updates: ClassVar[bool] = True
-
-    def __init__(self) -> None:
-        super().__init__(Charts(), sizing_mode="stretch_width", margin=0)
-        self._figures: dict[str, Figures] = {}
-
-    @classmethod
-    def applies(cls, object: Any) -> bool:
-        return isinstance(object, Charts)
-
-    def set_charts(self, charts: Charts) -> None:
-        if charts != self.object:
-            self.object = charts
-
-    def _get_model(
-        self, doc: Document, root: Model | None = None, parent: Model | None = None, comm: object = None
-    ) -> Model:
-        layout = models.Column(sizing_mode="stretch_width", styles=_GRID, syncable=False)
-        ref = (root or layout).ref["id"]
-        self._figures[ref] = Figures(layout)
-        self._models[ref] = (layout, parent)
-        self._update(ref, layout)
-        return layout
-
-    def _update(self, ref: str, model: Model) -> None:
-        self._figures[ref].update(self.object)
-
-    def _cleanup(self, root: Model | None = None) -> None:
-        if root:
-            self._figures.pop(root.ref["id"], None)
-        super()._cleanup(root)

@@ -19,6 +19,7 @@ from elasticboard.views.rendezvous import rank_map, rendezvous
 from elasticboard.views.scene import Focus, Scene
 from elasticboard.views.time_split import time_split
 from elasticboard.views.timeline import timeline
+from elasticboard.views.training.view import training
 from elasticboard.views.verdict import past_incidents, verdict
 
 CULPRITS = 4  # shown in detail
@@ -61,6 +62,7 @@ def report(moment: Moment) -> str:
         verdict(scene),
         not moment.job.imported and timeline(scene),
         past_incidents(scene),
+        bool(moment.curves().by_name) and training(scene),
         time_split(scene),
         not moment.job.imported and nodes(scene),
         rank_grid(scene),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -14,13 +14,16 @@ from elasticboard.reading.feed import Moment
 from elasticboard.state import Job, Round
 
 View = Literal[
-    "overview", "hang", "ranks", "nodes", "rendezvous", "checkpoints", "events", "output", "jobs",  # tabs
+    "overview", "training", "hang", "ranks", "nodes", "rendezvous", "checkpoints", "events", "output", "jobs",
     "header", "verdict", "timeline", "controls", "replay",  # parts of the overview, alone
 ]  # fmt: skip
 Colour = Literal["state", "lag", "step_time", "memory"]
 Topic = Literal["all", "faults", "rendezvous", "workers", "stalls", "checkpoints", "commands"]
+Axis = Literal["step", "time"]
+Scale = Literal["linear", "log"]
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 _Time = Annotated[float, msgspec.Meta(ge=0, lt=LATEST_TIME)]
+_Place = Annotated[float, msgspec.Meta(ge=-1e15, le=1e15)]  # on the curves' axis: a step or a time
 _Text = Annotated[str, msgspec.Meta(max_length=500)]
 
 
@@ -47,6 +50,12 @@ class Focus(msgspec.Struct, frozen=True, omit_defaults=True):
     grep: _Text = ""  # text that the lines of output must hold
     end: tuple[_Count, _Count] | None = None  # a page of output ends before this line; None: it follows
     marked: tuple[_Count, _Count] | None = None  # the line of output whose surroundings are shown
+    axis: Axis = "step"  # of the curves
+    scale: Scale = "linear"
+    span: tuple[_Place, _Place] | None = None  # the part of that axis that is zoomed in on
+    dragged: bool = False  # `span` comes from the pointer, so the browser shows it already
+    curves: _Text = ""  # part of the names of the curves that are shown
+    versus: _Text = ""  # the job that is laid over this one
 
     def changed(self, changes: Mapping[str, object]) -> "Focus":
         """Returns the focus with those changes that are valid. They come from a URL or a browser."""
@@ -81,6 +90,14 @@ class Scene:
     attempts: tuple[Attempt, ...] = ()
     interactive: bool = True  # False in a report: no Python is there to answer a click
     scenarios: bool = False  # whether bundled scenarios can be started from here
+    # Only the Training view gets these two.
+    jobs: tuple[str, ...] = ()  # the ids of the log's jobs, newest first
+    versus: Moment | None = None  # the job that the focus compares this one with
+
+    @cached_property
+    def memo(self) -> dict[str, Any]:
+        """A cache for what both a view's HTML and its charts need."""
+        return {}
 
     @property
     def job(self) -> Job:

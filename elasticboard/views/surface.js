@@ -214,6 +214,13 @@ export function render({ model, el }) {
   root.dataset.lmSuppressShortcuts = "true"
   el.getRootNode().host?.setAttribute("data-lm-suppress-shortcuts", "true")
 
+  // Bokeh has zoomed already. Python hears of it in order to send finer data, and the address is left alone.
+  root.addEventListener("curveszoomed", ({ detail }) => {
+    postponed = { ...postponed, span: detail, dragged: detail !== null }
+    continuous = "span"
+    clearTimeout(typing)
+    typing = setTimeout(flush, TYPING_PAUSE)
+  })
   showTips(root)
   dragToZoom(root, look)
   model.on("html", draw)

@@ -17,8 +17,8 @@ from bokeh.models import ImportedStyleSheet
 from panel.custom import Child, JSComponent
 from panel.models.esm import DataEvent
 
+from elasticboard.views.chart_pane import ChartPane
 from elasticboard.views.charts import Charts
-from elasticboard.views.figures import ChartPane
 from elasticboard.views.markup import Html
 from elasticboard.views.report import stylesheet
 from elasticboard.views.viewer import Download, Picture, Viewer
@@ -81,9 +81,11 @@ class Surface(JSComponent):
         """Whether a browser has drawn this inline view, and its picture can still change."""
         return self._drawn and not self.settled
 
-    def draw_first(self) -> None:
-        """Draws the picture that goes into a cell's output."""
-        self._show(self._viewer.draw())
+    def draw_first(self) -> Picture:
+        """Draws the picture that goes into a cell's output, and returns it."""
+        picture = self._viewer.draw()
+        self._show(picture)
+        return picture
 
     def refresh(self) -> None:
         """Draws in the calling thread, as a notebook does."""

@@ -27,6 +27,7 @@ from elasticboard.views.output import SEARCHING
 from elasticboard.views.parts import link
 from elasticboard.views.picture_cache import PictureCache
 from elasticboard.views.scene import Attempt, Focus, Scene, View
+from elasticboard.views.training.charts import CurveCharts
 
 LISTED_FRESH = 2.0  # seconds for which the list of jobs reuses a reading of each
 QUEUED_TOO_LONG = 5.0  # seconds behind a running cell, after which a click would come as a surprise
@@ -34,6 +35,7 @@ ATTEMPTS = 10
 LARGEST_DOWNLOAD = 64 << 20  # bytes; it goes through the web socket in one message
 IN_URL = (
     "job", "view", "rank", "time", "round", "search", "topic", "group", "filter", "only", "node", "grep",
+    "curves", "axis", "scale", "versus",
 )  # fmt: skip
 
 
@@ -102,7 +104,7 @@ class Picture:
 
     html: Html
     settled: bool  # nothing will change unless somebody clicks
-    charts: Charts
+    charts: Charts | CurveCharts
 
 
 # Takes a scenario's name and the job on the screen; gives the new job's id or raises CommandError.
@@ -197,16 +199,28 @@ class Viewer:
         scenarios = self.start_scenario is not None
         return Scene(moment, present, self.focus, self.locked, self._attempts, scenarios=scenarios)
 
-    def _content(self, scene: Scene) -> tuple[Html, Charts]:
+    def _content(self, scene: Scene) -> tuple[Html, Charts | CurveCharts]:
         view = scene.focus.view
         try:
+            scene, trouble = self._with_other_jobs(scene) if view == "training" else (scene, Html())
             html = self._jobs(scene) if view == "jobs" else VIEWS[view](scene)
-            return html, CHARTS[view](scene) if view in CHARTS else Charts()
+            return join(trouble, html), CHARTS[view](scene) if view in CHARTS else Charts()
         except Exception as error:  # somebody is mid-incident: the other views must stay within reach
             if view not in self._broken:
                 self._broken.add(view)
                 logging.getLogger("elasticboard").exception("The %s view failed", view)
             return notice("fault", f"This view failed on this job's log, which is a bug: {error!r}"), Charts()
+
+    def _with_other_jobs(self, scene: Scene) -> tuple[Scene, Html]:
+        """Returns the scene with the job to compare with, or with a notice if that cannot be read."""
+        scene = replace(scene, jobs=tuple(entry.id for entry in self._entries()))
+        if scene.focus.versus in ("", scene.job.id):
+            return scene, Html()
+        try:
+            # Not through its picture cache, whose lock a viewer of that job may hold while it asks for ours.
+            return replace(scene, versus=self.catalog.feed(scene.focus.versus).refresh(LISTED_FRESH)), Html()
+        except LogError as error:
+            return scene, notice("fault", f"The other job cannot be shown. {error}")
 
     def _entries(self) -> list[JobEntry]:
         try:
@@ -291,8 +305,10 @@ class Viewer:
         old = self.focus
         if (focus.view, focus.round, focus.rank, focus.grep) != (old.view, old.round, old.rank, old.grep):
             focus = focus.changed({"end": changes.get("end"), "marked": changes.get("marked")})
-        if focus.grep != old.grep:
+        if (focus.grep, focus.curves) != (old.grep, old.curves):
             focus = focus.changed({"offset": 0})
+        if focus.axis != old.axis and "span" not in changes:
+            focus = focus.changed({"span": None, "dragged": False})
         self.focus = focus
 
     def _open(self, query: dict[str, str]) -> None:

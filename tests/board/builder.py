@@ -6,6 +6,7 @@ import time
 from msgspec.structs import replace
 
 from elasticboard import events as ev
+from elasticboard.events.measurements import to_number
 from elasticboard.log import open_log
 from elasticboard.reading.feed import Moment
 from elasticboard.state import Job
@@ -50,7 +51,7 @@ class Story:
 
     def boot(self, at, node):
         self._pids[node] = pid = 1000 + next(self._seq)
-        self._writers[node] = f"{node}.{pid}"
+        self._writers[node] = f"{node.replace('/', '-')}.{pid}"  # it names a file
         round, self.round = self.round, 0
         self.add(at, node, ev.NodeStarted(self.name, "host", pid, nproc=self.nproc, max_restarts=3))
         self.round = round
@@ -83,6 +84,19 @@ class Story:
         for node in self.members:
             ranks = (ev.RankPulse(rank, **usual | (odd or {}).get(rank, {})) for rank in self.ranks_of(node))
             self.add(at, node, ev.Pulse(ranks=tuple(ranks), kept=True))
+        return self
+
+    def measure(self, at, steps, seconds=0.1, own_steps=False, **values):
+        """Logs the workers' `steps`, the last of them at `at`. Each value is a function of step and rank."""
+        steps = tuple(steps)
+        ago = tuple(seconds * back for back in reversed(range(len(steps))))
+        for node in self.members:
+            ranks = self.ranks_of(node)
+            columns = {
+                name: tuple(to_number(float(value(step, rank))) for rank in ranks for step in steps)
+                for name, value in values.items()
+            }
+            self.add(at, node, ev.Measurements((ev.Table(ranks, steps, ago, columns, own_steps=own_steps),)))
         return self
 
     def find_gpus(self, at, count=2):
@@ -174,7 +188,11 @@ class Story:
 
     def write(self, folder, job="job-1"):
         """Append to a log what has not been written yet."""
-        open_log(folder).writer(job, "story").append(self.records[self._written :])
+        log, new = open_log(folder), self.records[self._written :]
+        for record in new:
+            if type(record) is ev.Measurements:  # these are looked up by their writer's name
+                log.writer(job, record.writer).append([record])
+        log.writer(job, "story").append([record for record in new if type(record) is not ev.Measurements])
         self._written = len(self.records)
         return self
 
@@ -184,6 +202,14 @@ def recovered(**options):
     story = Story(**options).meet(2).pulse(10, 50).save(10, 50).pulse(13, 80).lose(13, "node-0")
     story.meet(17, ["node-1", "node-2"], took=2).save(18, 0, op="load")
     return story.pulse(25, 50).pulse(30, 100)
+
+
+def resumed_badly(**options):
+    """As `recovered`, with a loss. Steps 51 to 80 are redone, with twice the loss of the first attempt."""
+    story = Story(**options).meet(2).pulse(10, 50).save(10, 50).pulse(13, 80)
+    story.measure(13, range(1, 81), loss=lambda step, rank: 1 + rank).lose(13, "node-0")
+    story.meet(17, ["node-1", "node-2"], took=2).save(18, 0, op="load")
+    return story.measure(30, range(1, 101), loss=lambda step, rank: 3.5 + rank).pulse(30, 100)
 
 
 def bad_gpu(story=None):
@@ -215,6 +241,7 @@ def nasty_story():
     health = ev.NodeHealth(ports=(ev.PortHealth(NASTY, NASTY, errors={NASTY: 1}),))
     for at in (4, 5):
         story.add(at, NASTY, ev.Pulse(kept=True, health=health, health_kept=True))
+    story.measure(6, range(1, 6), **{NASTY: lambda step, rank: step})
     story.add(7, NASTY, ev.HealthNotice("disk", NASTY, NASTY))
     story.add(8, NASTY, ev.WorkerRaised(0, ev.Error(NASTY, NASTY, (where,), NASTY)))
     story.add(8, NASTY, ev.WorkerExited(0, 1, 1, output=NASTY))

@@ -72,7 +72,8 @@ def wait_for_chart(page, title, condition="true"):
     """Waits until the chart of this title meets a condition on `plot` and its `data`, and gives its span."""
     check = f"""(title) => {{
       const plot = {_CHARTS}.findLast((item) => item.title?.text === title)
-      const data = plot?.renderers[0].data_source.data
+      const line = plot?.renderers.find((item) => item.name === "kept") ?? plot?.renderers[0]
+      const data = line?.data_source.data
       return plot?.x_range.end > 0 && ({condition}) && [plot.x_range.start, plot.x_range.end]
     }}"""
     return page.wait_for_function(check, arg=title).json_value()

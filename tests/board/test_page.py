@@ -12,7 +12,16 @@ from playwright.sync_api import expect
 from elasticboard.log import open_log
 from elasticboard.server.process import Dashboard
 from elasticboard.views.board import TABS
-from tests.board.builder import NASTY, START, Story, bad_gpu, nasty_story, recovered, restarting
+from tests.board.builder import (
+    NASTY,
+    START,
+    Story,
+    bad_gpu,
+    nasty_story,
+    recovered,
+    restarting,
+    resumed_badly,
+)
 from tests.board.conftest import no_module_leaks
 from tests.board.driving import figure, latest_result, open_tab, press, running, wait_for_chart
 from tests.output.crashed import crashed_and_restarted
@@ -164,6 +173,34 @@ def test_charts_keep_their_zoom_while_data_and_new_charts_arrive(url, log, visit
     expect(page.locator(".history .bk-Figure")).to_have_count(8)
     page.locator(".history .bk-Figure").first.dblclick()
     wait_for_chart(page, memory, "plot.x_range.start < data.time[0] && plot.x_range.end > data.time[2]")
+
+
+def test_curves_keep_their_zoom_while_they_grow_and_fit_their_height_to_it(url, log, visit):
+    story = resumed_badly().measure(31, [101], **{NASTY: lambda step, rank: 1}).pulse(31, 101)
+    story.write(log, "curves")
+    page = visit(f"{url}&job=curves&view=training")
+    whole = wait_for_chart(page, "Loss", "plot.y_range.start < 1 && plot.y_range.end > 4.5")
+    chart = page.locator(".curves .bk-Figure").first
+    width = chart.bounding_box()["width"]
+    chart.hover(position={"x": 0.45 * width, "y": 150})
+    expect(page.locator(".bk-tooltip-content").filter(visible=True)).to_contain_text(
+        re.compile(r"v2\s+4, from 3.5 \(rank 0\) to 4.5 \(rank 1\)\s+Before the restart: 2,")
+    )
+    chart.hover(position={"x": 0.7 * width, "y": 150})
+    page.mouse.down()
+    for share in (0.8, 0.9):
+        chart.hover(position={"x": share * width, "y": 150})
+    page.mouse.up()
+    zoomed = wait_for_chart(page, "Loss", "plot.x_range.start > 90 && plot.y_range.start > 3")
+    expect(page.get_by_role("button", name="Reset zoom")).to_be_visible()
+
+    story.measure(32, range(101, 111), loss=lambda step, rank: 9).pulse(32, 110).write(log, "curves")
+    assert wait_for_chart(page, "Loss", "data.x.at(-1) === 160") == zoomed
+    chart.dblclick()
+    assert wait_for_chart(page, "Loss", "plot.y_range.end > 9")[1] > whole[1]
+    page.get_by_role("button", name="v2 from step 50").click()
+    assert wait_for_chart(page, "Loss", "plot.x_range.end < 150") == [0, 130]
+    expect(page.locator("img")).to_have_count(0)
 
 
 def test_a_node_is_readmitted_from_its_row(url, log, visit):

@@ -1,0 +1,122 @@
+"""The Training view's charts as plain data, which `figures.py` draws with Bokeh and `still.py` as SVG."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+MarkKind = Literal["restart", "save", "error", "warning"]
+Span = tuple[float, float]
+
+# A canvas cannot follow the page's theme, so these colours suit both.
+MEAN_COLOUR = "#3b82d9"
+DISCARDED_COLOUR = "#8b95a3"
+RANK_COLOUR = "#e8871e"
+OTHER_COLOUR = "#12a182"
+REDONE_COLOUR = "#9a6fd6"
+NOT_FINITE_COLOUR = "#d3273e"
+MARK_COLOURS: dict[MarkKind, str] = {
+    "restart": REDONE_COLOUR, "save": MEAN_COLOUR, "error": NOT_FINITE_COLOUR, "warning": "#f0b429",
+}  # fmt: skip
+
+
+class Point(NamedTuple):
+    """One measurement at one step, or at several steps that thinning has merged."""
+
+    x: float  # its place on the axis: the step, or seconds since the epoch
+    step: int
+    time: float
+    round: int
+    mean: float  # over the ranks. It is NaN if no value was finite, as are `low` and `high`
+    low: float
+    high: float
+    low_rank: int = -1  # the rank that had `low`
+    high_rank: int = -1
+    not_finite: bool = False  # some value was NaN or infinite
+
+
+@dataclass(frozen=True)
+class CurveChart:
+    """One measurement over a job. Each of its lines is in the order in which it was measured."""
+
+    name: str
+    title: str
+    unit: str = ""
+    kept: tuple[Point, ...] = ()  # the steps that led to the present weights
+    discarded: tuple[Point, ...] = ()  # the steps that a restart has thrown away
+    rank: tuple[Point, ...] = ()  # the chosen rank alone
+    other: tuple[Point, ...] = ()  # the job that is laid over this one
+    latest: Point | None = None
+    least_span: float = 0.001  # of the vertical axis, as a share of the values
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title} ({self.unit})" if self.unit else self.title
+
+    @property
+    def points(self) -> tuple[Point, ...]:
+        return self.kept + self.discarded + self.rank + self.other
+
+    def not_finite_spans(self) -> list[Span]:
+        """Returns the stretches of the axis in which every point has a NaN or an infinity."""
+        spans: list[Span] = []
+        for run in (*runs(self.kept), *runs(self.discarded)):
+            for before, point in zip((None, *run), run, strict=False):
+                if point.not_finite and before and before.not_finite:
+                    spans[-1] = spans[-1][0], point.x
+                elif point.not_finite:
+                    spans.append((point.x, point.x))
+        return spans
+
+
+class Mark(NamedTuple):
+    """Something that happened, shown across every curve."""
+
+    x: float
+    kind: MarkKind
+    text: str
+    label: str = ""  # a few letters that are drawn beside it
+
+
+@dataclass(frozen=True)
+class CurveCharts:
+    """The curves on the screen. They share one axis and its marks."""
+
+    subject: str  # the job; the figures last while it stays the same
+    curves: tuple[CurveChart, ...]
+    marks: tuple[Mark, ...] = ()
+    redone: tuple[Span, ...] = ()  # where steps were made for a second time
+    by_time: bool = False
+    log_scale: bool = False
+    zoom: Span | None = None
+    zoomed_by_hand: bool = False  # the browser has told of `zoom`, and may have moved on since
+    rank_label: str = ""
+    other_label: str = ""
+
+    @property
+    def extent(self) -> Span:
+        """The stretch of the axis that has every point and mark."""
+        places = [point.x for curve in self.curves for point in curve.points]
+        places += [mark.x for mark in self.marks]
+        return min(places, default=0.0), max(places, default=0.0)
+
+
+def runs(points: tuple[Point, ...]) -> Iterator[tuple[Point, ...]]:
+    """Splits points at each restart. No line joins the parts, so a jump between them stands out."""
+    first = 0
+    for index in range(1, len(points) + 1):
+        if index == len(points) or points[index].round != points[first].round:
+            yield points[first:index]
+            first = index
+
+
+def is_drawn(value: float, log_scale: bool) -> bool:
+    """Whether a value has a place on the vertical axis."""
+    return math.isfinite(value) and (value > 0 or not log_scale)
+
+
+def format_value(value: float) -> str:
+    """Returns a measurement with four significant digits."""
+    if math.isnan(value):
+        return "NaN"
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
