@@ -1,9 +1,11 @@
 """See why a distributed PyTorch job hangs or crashes, and get it training again."""
 
 import importlib
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING
 
-from elasticboard.in_script import on_save
+from elasticboard.in_script import log, on_save
 
 if TYPE_CHECKING:
     from elasticboard.api import (
@@ -29,9 +31,21 @@ __all__ = [
     "LogError",
     "ServeError",
     "jobs",
+    "log",
     "on_save",
     "open",
 ]
+
+
+class _Package(ModuleType):
+    """Keeps `eb.log` callable. Importing the package `elasticboard.log` would put that in its place."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not (name == "log" and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package
 
 
 def __getattr__(name: str) -> object:

@@ -18,6 +18,7 @@ class Options:
     receivers: tuple[Receiver, ...] = ()
     board_url: str = ""
     no_output: bool = False  # only for `watch`
+    no_metrics: bool = False
 
     def for_tasks(self) -> list[str]:
         """Returns the options as flags for a watcher in each task of a scheduler.
@@ -30,6 +31,8 @@ class Options:
             flags.append("--gpu-timing")
         if self.no_output:
             flags.append("--no-output")
+        if self.no_metrics:
+            flags.append("--no-metrics")
         return flags
 
     def environment_for_tasks(self) -> dict[str, str]:

@@ -145,16 +145,9 @@ PATCHES = (
     ),
     Patch(
         "metrics",
-        "Reads scalars at each backward pass and step, and wraps `GradScaler.scale` and `LBFGS.__init__`",
+        "Reads scalars at each backward pass and step, and on a GPU copies them to pinned memory",
         "Loss, learning rate, step time, memory and `eb.log`. Every other measurement needs this one",
-        {
-            "start": lambda probe, _: probe.curves.attach(),
-            "torch.amp.grad_scaler": lambda probe, module: probe.curves.watch_scaler(module.GradScaler),
-            torch_compat.FSDP_SCALER: lambda probe, module: probe.curves.watch_scaler(
-                module.ShardedGradScaler
-            ),
-            "torch.optim.lbfgs": lambda probe, module: probe.curves.watch_lbfgs(module),
-        },
+        {"start": lambda probe, _: (probe.curves.attach(), probe.script_values.attach())},
         measures=True,
     ),
     Patch(

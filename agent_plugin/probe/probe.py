@@ -23,6 +23,7 @@ from .gpus import GpuFinder
 from .imports import AfterImport
 from .measuring.curves import Curves
 from .measuring.meter import Meter
+from .measuring.script_values import ScriptValues
 from .output import Output
 from .patches import PATCHES, Apply
 from .profiling.profiler import Profiler
@@ -74,6 +75,7 @@ class Probe:
         self.endings: Endings = Endings(self.channel, self._ownership, self.progress, self._send_snapshot)
         self.meter: Meter = Meter(self.channel, self.progress)
         self.curves: Curves = Curves(self.meter, self.progress.steps, self.channel)
+        self.script_values: ScriptValues = ScriptValues(self.meter, self.curves, self.channel)
         self.stack_requests: StackRequests = StackRequests()
         self.crash_report: CrashReport = CrashReport(self.channel)
         self.profiler: Profiler = Profiler(self.channel, self.progress, folder)
@@ -390,6 +392,8 @@ class Probe:
         if self.channel.open:
             with self.channel.harmless("the exit"):
                 self.checkpoints.poll(final=True)
+                self.script_values.take_compiled(self.curves.script_step)
+                self.meter.wait_for_copies()
                 self.endings.script_ended()
         # A daemon thread that is inside torch when the interpreter ends can abort the process.
         self.channel.wake()

@@ -52,6 +52,7 @@ class Steps:
         self.framework_step: int | None = None  # set while a framework's loop runs
         self._unconfirmed = 0  # optimizer steps since the framework's last
         self.on_optimizer: Callable[[object], None] | None = None  # is told of each call that is counted
+        self.scaler: object = None  # the GradScaler whose `step` is under way
         self.on_step: Callable[[int, float], None] | None = None  # these two are the `Meter`'s
         self.on_update: Callable[[object, int], None] | None = None
         self.on_framework_step: Callable[[], None] | None = None  # once the framework's callbacks have run
@@ -140,13 +141,16 @@ class Steps:
         if self._updates == 1 and (plan := save_plan(optimizer)):
             self._channel.send(plan)
 
-    def _scaler_stepping(self, _: object, optimizer: object = None, *__: object, **___: object) -> Finish:
-        updates = self._updates
+    def _scaler_stepping(
+        self, scaler: object, optimizer: object = None, *__: object, **___: object
+    ) -> Finish:
+        updates, self.scaler = self._updates, scaler
 
         def finish(_: object, error: BaseException | None) -> None:
             countable = isinstance(optimizer, sys.modules["torch"].optim.Optimizer)
             if not error and self._updates == updates and countable:
                 self._note_optimizer(optimizer, skipped=True)
+            self.scaler = None
 
         return finish
 

@@ -22,7 +22,6 @@ DCP_STATE_DICT = "torch.distributed.checkpoint.state_dict"
 CLIP_GRAD = "torch.nn.utils.clip_grad"
 CLIP_WITH_NORM = "_clip_grads_with_norm_"  # in CLIP_GRAD; public as `torch.nn.utils.clip_grads_with_norm_`
 FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel"
-FSDP_SCALER = "torch.distributed.fsdp.sharded_grad_scaler"
 DTENSOR = "torch.distributed.tensor"
 SPAWN = "torch.multiprocessing.spawn"
 SPAWN_ENTRY = "_wrap"  # (fn, i, ...): what every process of mp.spawn runs

@@ -6,10 +6,12 @@ import math
 import os
 from collections.abc import Callable
 
+from agent_plugin.probe import contract
 from elasticboard.events import DEFAULT_HANG_TIMEOUT, REPEAT_EXIT_CODE
 
 GPU_TIMING_HELP = "set TORCH_NCCL_ENABLE_TIMING=1 for the workers, so that a slow or hung GPU can be named"
 NO_OUTPUT_HELP = "do not store what the workers print"
+NO_METRICS_HELP = "measure nothing inside the training: no curves, and no findings that rest on them"
 ON_BAD_NODE_HELP = "whether to train on without a faulty node, or only to report it (default: exclude)"
 SAVE_TIMEOUT_HELP = "seconds that the function given to eb.on_save may take (default: %(default)g)"
 STOP_ON_REPEAT_HELP = (
@@ -44,3 +46,8 @@ def enable_gpu_timing() -> None:
     # torch reads the older name only where the newer one is not set.
     if "NCCL_ENABLE_TIMING" not in os.environ:
         os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")
+
+
+def disable_metrics() -> None:
+    """Makes the probes of all processes started from now on leave out what measures."""
+    os.environ[contract.OFF_VARIABLE] = ",".join(sorted({*contract.switched_off(), contract.METRICS}))

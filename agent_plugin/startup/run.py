@@ -30,11 +30,13 @@ from agent_plugin.saving import SaveSettings
 from agent_plugin.startup.environment import recorded
 from agent_plugin.startup.flags import (
     GPU_TIMING_HELP,
+    NO_METRICS_HELP,
     NO_OUTPUT_HELP,
     ON_BAD_NODE_HELP,
     SAVE_TIMEOUT_HELP,
     STOP_ON_REPEAT_HELP,
     add_shared,
+    disable_metrics,
     enable_gpu_timing,
     positive_seconds,
 )
@@ -106,6 +108,7 @@ def parser() -> argparse.ArgumentParser:
     add("--warm-spares", action=check_env, help="keep the next workers waiting with torch imported")
     add("--gpu-timing", action=check_env, help=GPU_TIMING_HELP)
     add("--no-output", action=check_env, help=NO_OUTPUT_HELP)
+    add("--no-metrics", action=check_env, help=NO_METRICS_HELP)
     add("--drain-on-sigterm", action=check_env, help="on SIGTERM, let a save finish, leave, and exit 0")
     add(
         "--drain-exit-code",
@@ -323,6 +326,8 @@ def main(argv: list[str]) -> NoReturn:
     args = parse(argv)
     if args.gpu_timing:
         enable_gpu_timing()
+    if args.no_metrics:
+        disable_metrics()
     launch = _Launch(args, open_log(args.board_log))
     torch_compat.launch_with(launch.agent, launch.handler)
     exited = _run(args, launch)

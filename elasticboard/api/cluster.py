@@ -47,6 +47,7 @@ class BaseCluster(Handle):
         warm_spares: bool = False,
         gpu_timing: bool = False,
         no_output: bool = False,
+        no_metrics: bool = False,
         rdzv_conf: str = "",
         env: Mapping[str, object] | None = None,
         name: str = "",
@@ -84,6 +85,7 @@ class BaseCluster(Handle):
             warm_spares=warm_spares,
             gpu_timing=gpu_timing,
             no_output=no_output,
+            no_metrics=no_metrics,
             rdzv_conf=rdzv_conf,
             env={key: str(value) for key, value in (env or {}).items()},
         )

@@ -9,6 +9,7 @@ from typing import get_args
 
 from agent_plugin.startup.flags import (
     GPU_TIMING_HELP,
+    NO_METRICS_HELP,
     NO_OUTPUT_HELP,
     ON_BAD_NODE_HELP,
     SAVE_TIMEOUT_HELP,
@@ -59,6 +60,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser.add_argument("--warm-spares", action="store_true")
     parser.add_argument("--gpu-timing", action="store_true", help=GPU_TIMING_HELP)
     parser.add_argument("--no-output", action="store_true", help=NO_OUTPUT_HELP)
+    parser.add_argument("--no-metrics", action="store_true", help=NO_METRICS_HELP)
     parser.add_argument("--rdzv-conf", "--rdzv_conf", default="", metavar="KEY=VALUE,…")
     parser.add_argument("--name", default="", help="the job's name (default: the script's)")
     add_alert_flags(parser.add_argument)

@@ -6,7 +6,14 @@ from dataclasses import replace
 
 from agent_plugin.observer.errors import CannotObserve
 from agent_plugin.observer.options import Options
-from agent_plugin.startup.flags import GPU_TIMING_HELP, NO_OUTPUT_HELP, add_shared, enable_gpu_timing
+from agent_plugin.startup.flags import (
+    GPU_TIMING_HELP,
+    NO_METRICS_HELP,
+    NO_OUTPUT_HELP,
+    add_shared,
+    disable_metrics,
+    enable_gpu_timing,
+)
 from elasticboard.alerts.flags import add_alert_flags
 from elasticboard.alerts.receivers import take_receivers
 from elasticboard.cli.printing import complain, say
@@ -19,6 +26,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     watching.set_defaults(run=_with_options(watch))
     watching.add_argument("--gpu-timing", action="store_true", help=GPU_TIMING_HELP)
     watching.add_argument("--no-output", action="store_true", help=NO_OUTPUT_HELP)
+    watching.add_argument("--no-metrics", action="store_true", help=NO_METRICS_HELP)
     add_alert_flags(watching.add_argument)
     watching.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="with its arguments")
     summary = "diagnose a job that is running now, from its stacks"
@@ -72,6 +80,9 @@ def watch(args: argparse.Namespace, options: Options) -> int:
         enable_gpu_timing()
         options = replace(options, gpu_timing=True)
     options = replace(options, no_output=args.no_output)
+    if args.no_metrics:
+        disable_metrics()
+        options = replace(options, no_metrics=True)
     words = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not words:
         raise CannotObserve("Give a command, as in `elasticboard watch -- torchrun train.py`.")

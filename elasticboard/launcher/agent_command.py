@@ -29,6 +29,8 @@ def training_flags(plan: Plan) -> list[str]:
         words.append("--no-output")
     if plan.gpu_timing:
         words.append("--gpu-timing")
+    if plan.no_metrics:
+        words.append("--no-metrics")
     return words
 
 

@@ -40,6 +40,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     env: dict[str, str] = {}
     scenario: str = ""
     master_delay: float = 0.0  # seconds by which the rendezvous host starts after the nodes
+    no_metrics: bool = False
 
     def __post_init__(self) -> None:
         from_zero = ("spares", "max_restarts", "max_requeues")

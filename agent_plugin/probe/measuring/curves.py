@@ -1,7 +1,6 @@
 """The curves that need no change to the script: loss, learning rate, gradient norm, step time, GPU memory."""
 
 import sys
-from _weakref import ref
 from collections.abc import Callable
 from math import isfinite
 from types import ModuleType
@@ -11,6 +10,7 @@ from .. import torch_compat
 from ..channel import Channel
 from ..steps import Steps
 from ..wrapping import Finish, observe
+from .device_copies import DEVICE_TYPES
 from .meter import Meter
 
 MOST_OF_A_KIND = 8  # losses, learning rates and norms of one step; some scripts have one for each parameter
@@ -35,29 +35,43 @@ class _Total:
         self._name = name
         self._expected_step = expected_step
         self._sum = 0.0
+        self._first: float | None = None
+        self._divisor = 1.0
         self._is_settled = False  # it has been recorded, or a part of it could not be read
 
     def add(self, value: Any) -> None:
         if type(value) is float:
             self._take([value])
         elif not self._meter.read(value, self._take):
-            self._is_settled = True
+            self.give_up()
+
+    def divide_by(self, scale: Any) -> None:
+        if not self._meter.read(scale, self._take_divisor):
+            self.give_up()
+
+    def give_up(self) -> None:
+        self._is_settled = True
+
+    def _take_divisor(self, numbers: list[float]) -> None:
+        self._divisor = numbers[0]
 
     def _take(self, numbers: list[float]) -> None:
         self._sum += numbers[0]
+        if self._first is None:
+            self._first = self._sum
         if not isfinite(self._sum):
             self._record(self._name, self._expected_step)
 
-    def _record(self, name: str, step: int) -> None:
-        if not self._is_settled:
+    def _record(self, name: str, step: int, first_only: bool = False) -> None:
+        if not self._is_settled and self._first is not None and self._divisor:  # a scale can shrink to 0
             self._is_settled = True
-            self._meter.record(name, self._sum, step)
+            self._meter.record(name, (self._first if first_only else self._sum) / self._divisor, step)
 
-    def close(self, name: str, step: int) -> None:
+    def close(self, name: str, step: int, first_only: bool = False) -> None:
         if self._meter.copies.busy:
-            self._meter.copies.after_all(lambda: self._record(name, step))
+            self._meter.copies.after_all(lambda: self._record(name, step, first_only))
         else:
-            self._record(name, step)
+            self._record(name, step, first_only)
 
 
 class Curves:
@@ -69,8 +83,6 @@ class Curves:
         self._channel = channel
         self._loss: _Total | None = None  # of the backward passes since the last call of an optimizer
         self._norms: list[tuple[list[str], _Total]] = []  # since that call too, with the names of their kind
-        self._scaler: Callable[[], Any] | None = None  # the GradScaler that has scaled a loss since then
-        self._repeats_closure = False  # L-BFGS tries several points in a step; the loss is the first's
         self._step = 0  # that the next four are about
         self._loss_count = self._group_count = self._norm_count = 0
         self._first_rate: object = None
@@ -111,42 +123,25 @@ class Curves:
         known = [0]
         self._observe_outside_graphs(fsdp.FullyShardedDataParallel, "clip_grad_norm_", clipping)
 
-    def watch_scaler(self, scaler: type) -> None:
-        def scaling(instance: Any, *_: object, **__: object) -> None:
-            self._scaler = ref(instance)
-
-        self._observe_outside_graphs(scaler, "scale", scaling)
-
-    def watch_lbfgs(self, lbfgs: ModuleType) -> None:
-        def creating(*_: object, **__: object) -> None:
-            self._repeats_closure = True
-
-        observe(lbfgs.LBFGS, "__init__", creating, self._channel)
-
     def _observe_outside_graphs(self, owner: object, name: str, observer: Callable[..., Any]) -> None:
         original = getattr(owner, name)
         observe(owner, name, observer, self._channel)
         torch_compat.trace_as(original, getattr(owner, name))
 
     def _backward_beginning(self, roots: tuple[Any, ...]) -> None:
-        if self._meter.is_capturing or (self._repeats_closure and self._loss):
-            return
-        scaler = self._scaler and self._scaler()
-        scale = torch_compat.loss_scale(scaler) if scaler else None
-        for root in roots:
+        for root in () if self._meter.is_capturing else roots:
             loss = torch_compat.readable(root)
             if loss is None or loss.numel() != 1:  # such as the activations of a pipeline's stage
                 continue
             if self._loss is None:
                 self._loss = _Total(self._meter, LOSSES[0], self._steps.count + 1)
             if loss.is_cpu:
-                self._loss.add(float(loss.item()) / (1.0 if scale is None else scale.item()))
-                continue
-            self._gpu = loss.device
-            if scale is None:
+                self._loss.add(float(loss.item().real))
+            elif loss.device.type in DEVICE_TYPES:
+                self._gpu = loss.device
                 self._loss.add(loss)
-            elif scale.device == loss.device:
-                self._loss.add(loss.detach() / scale)
+            else:
+                self._loss.give_up()
 
     def _note_norm(self, norm: Any) -> None:
         if not self._meter.is_on or len(self._norms) >= MOST_OF_A_KIND:
@@ -157,13 +152,16 @@ class Curves:
         total.add(norm if shard is None else shard)
         self._norms.append((names, total))
 
-    def _close_totals(self, step: int) -> None:
+    def _close_totals(self, step: int, optimizer: object = None) -> None:
         if step != self._step:
             self._step = step
             self._loss_count = self._group_count = self._norm_count = 0
-        loss, self._loss, self._scaler = self._loss, None, None
+        loss, self._loss = self._loss, None
         if loss and self._loss_count < MOST_OF_A_KIND:
-            loss.close(LOSSES[self._loss_count], step)
+            if self._steps.scaler and (scale := torch_compat.loss_scale(self._steps.scaler)) is not None:
+                loss.divide_by(scale)
+            # L-BFGS tries several points within a step, and returns the loss at the first.
+            loss.close(LOSSES[self._loss_count], step, first_only=type(optimizer).__name__ == "LBFGS")
             self._loss_count += 1
         if self._norms:
             norms, self._norms = self._norms, []
@@ -172,7 +170,7 @@ class Curves:
                 self._norm_count += 1
 
     def _optimizer_called(self, optimizer: Any, step: int) -> None:
-        self._close_totals(step)
+        self._close_totals(step, optimizer)
         for group in optimizer.param_groups[: MOST_OF_A_KIND - self._group_count]:
             rate, index = group.get("lr"), self._group_count
             self._group_count += 1
@@ -181,9 +179,7 @@ class Curves:
             elif type(rate) is float and rate == self._first_rate:
                 continue  # most scripts have a second group only for its weight decay
             if rate is not None:
-                self._meter.record(
-                    LEARNING_RATES[index], float(rate) if isinstance(rate, float) else rate, step
-                )
+                self._meter.record(LEARNING_RATES[index], rate, step)
 
     def _stepped(self, step: int, now: float) -> None:
         if self._loss and self._steps.framework_step is not None:  # its optimizer is none of torch's
@@ -201,7 +197,7 @@ class Curves:
 
     def _record_gpu_memory(self, step: int) -> None:
         """The device has a tensor on it, so this initialises nothing."""
-        if self._gpu.type in ("cuda", "xpu") and not self._meter.is_capturing:
+        if not self._meter.is_capturing:
             statistics = getattr(sys.modules["torch"], self._gpu.type).memory_stats_as_nested_dict(self._gpu)
             if allocated := statistics.get("allocated_bytes", {}).get("all"):
                 self._meter.record("gpu_memory", allocated["current"], step)

@@ -10,7 +10,7 @@ The value then reaches the node's detectors (`monitor/measuring/detectors.py`), 
 """
 
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 from .. import torch_compat
@@ -19,6 +19,8 @@ from ..progress import Progress
 from ..wrapping import Finish
 from .device_copies import DeviceCopies, Receiver
 from .shared_values import Kind, SharedValues
+
+LAST_VALUES_WITHIN = 0.5  # seconds; a GPU that hangs must not hold the exit up
 
 
 class Meter:
@@ -49,6 +51,10 @@ class Meter:
         return self._values is not None
 
     @property
+    def step_under_way(self) -> int:
+        return self._steps.count + 1
+
+    @property
     def is_capturing(self) -> bool:
         """Whether a CUDA graph is being captured, during which nothing may be launched on a GPU."""
         return self._graphs.capturing.latest
@@ -66,7 +72,7 @@ class Meter:
         if (values := self._values) is None:
             return
         at, now = self._steps.count + 1 if step is None else step, monotonic()
-        if type(value) is float or type(value) is int:
+        if isinstance(value, (float, int)):
             values.write(name, kind, at, now, value)
         else:
             self.read(value, lambda numbers: values.write(name, kind, at, now, numbers[0]))
@@ -101,6 +107,13 @@ class Meter:
         """Takes in what has arrived from the GPU. The probe calls it with each tick."""
         with self._channel.harmless("a value on the GPU"):
             self.copies.deliver()
+
+    def wait_for_copies(self) -> None:
+        """Gives the GPU a moment to deliver the last values, once the script has ended."""
+        deadline = monotonic() + LAST_VALUES_WITHIN
+        while self.copies.busy and monotonic() < deadline:
+            sleep(LAST_VALUES_WITHIN / 50)
+            self.poll()
 
     def tick(self) -> None:
         self.poll()
