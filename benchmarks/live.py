@@ -29,13 +29,14 @@ WATCH = """root => {
 
 
 def _pulse_for_ever(folder: str, nodes: int, ready) -> None:
-    job = Simulation(folder, nodes, time.time() - 82)
+    job = Simulation(folder, nodes, time.time() - 82, measured=True)
     job.begin_round()
     job.train(60)
     job.publish_all()
     ready.set()
     began = time.time()
     for second in range(10**9):
+        job.measure()
         for node in range(nodes):
             time.sleep(max(0.0, began + second + node / nodes - time.time()) * (node % 32 == 0))
             job.now = time.time()

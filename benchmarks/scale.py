@@ -28,6 +28,7 @@ from elasticboard.views.viewer import Viewer
 
 PROJECT = Path(__file__).resolve().parents[1]
 SAMPLE = PROJECT / "tests/samples/format-1"
+MEASURED = (".measurements.jsonl", ".spikes.jsonl")
 # The ranks of each hang, and whether their hosts have run ahead, with work queued in several groups.
 HANGS = ((2_048, False), (16_384, False), (16_384, True), (131_072, False))
 
@@ -65,7 +66,7 @@ def verdicts(folder: Path, against: Path | None = None, sizes: list[int] | None 
         if sizes and ranks not in sizes:
             continue
         log, culprit = folder / "log", ranks * 5 // 9
-        job = Simulation(log, ranks // RANKS, time.time())
+        job = Simulation(log, ranks // RANKS, time.time(), measured=True)
         job.begin_round()
         job.train(1)
         job.hang(culprit, hosts_ahead=hosts_ahead)
@@ -92,8 +93,10 @@ def verdicts(folder: Path, against: Path | None = None, sizes: list[int] | None 
 
 def month(folder: Path) -> None:
     if not any(folder.iterdir()):
-        Simulation(folder, 64, time.time() - 30 * 86_400).weeks(30, restarts=500)
+        Simulation(folder, 64, time.time() - 30 * 86_400, measured=True).weeks(30, restarts=500)
     print(f"{megabytes(folder):,.0f} MB, or {megabytes(folder) / 64 / 30:.1f} MB a node and day")
+    measured = sum(path.stat().st_size for path in folder.rglob("*") if path.name.endswith(MEASURED)) / 1e6
+    print(f"{measured:,.0f} MB of that are measurements")
     opening = []
     for _ in range(3):
         catalog = Catalog(open_log(folder))
@@ -107,6 +110,10 @@ def month(folder: Path) -> None:
         f"{len(job.rounds)} rounds: first picture after {statistics.median(opening):.2f} s; a seek and its "
         f"picture take {statistics.median(seeking):.2f} s, at worst {max(seeking):.2f} s"
     )
+    moment = Feed.open(folder).refresh()
+    curves, seconds = timed(moment.curves)
+    hour = timed(lambda: moment.curves(between=(job.heard - 7_200, job.heard - 3_600)))[1]
+    print(f"{len(curves.by_name)} curves of the whole job in {seconds:.2f} s, and of an hour in {hour:.2f} s")
 
 
 def memory(folder: Path) -> None:
@@ -118,7 +125,7 @@ def memory(folder: Path) -> None:
 
 
 def follow(source: Path, days: int = 28) -> None:
-    job, sizes = Simulation(source, 2, time.time() - days * 86_400), []
+    job, sizes = Simulation(source, 2, time.time() - days * 86_400, measured=True), []
     job.begin_round()
     job.train(600)
     follower = Follower(open_log(source), job.job, "overview", replays=source.name == "server")

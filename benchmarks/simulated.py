@@ -11,6 +11,7 @@ from functools import cache
 from msgspec.structs import force_setattr, replace
 
 from agent_plugin.monitor.pulses import HEALTH_KEPT_EVERY
+from benchmarks.simulated_curves import SimulatedCurves
 from elasticboard import events as ev
 from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY
 from elasticboard.events.text import pack_ranks
@@ -81,7 +82,9 @@ def _gpus(node: int) -> tuple[ev.GpuDevice, ...]:
 
 
 class Simulation:
-    def __init__(self, source, nodes: int, start: float, job: str = "simulated"):
+    def __init__(self, source, nodes: int, start: float, job: str = "simulated", measured: bool = False):
+        """With `measured`, the ranks have curves too."""
+        self._curves = SimulatedCurves(nodes, RANKS, STEP) if measured else None
         self.nodes, self.now, self.job = nodes, start, job
         self.stages = min(8, nodes // 2)
         self.width = nodes // self.stages  # nodes in a stage
@@ -137,7 +140,7 @@ class Simulation:
         )
         return ev.NodeHealth(gpus, PORTS, host)
 
-    def pulse(self, node: int, kept: bool, idle: float = 0.0, **more) -> ev.Pulse:
+    def pulse(self, node: int, kept: bool, idle: float = 0.0, recent: bool = True, **more) -> ev.Pulse:
         step, noise = int((self.now - idle - self._began) / STEP), self._chance.random()
         shared = {"step_time": round(STEP + noise / 50, 4), "idle": round(idle or noise, 1), "samples": 90}
         shared |= {
@@ -152,13 +155,15 @@ class Simulation:
         )
         if health_kept := kept and self.now - self._health_kept[node] >= HEALTH_KEPT_EVERY:
             self._health_kept[node] = self.now
+        if self._curves and recent:
+            more["measured"] = self._curves.recent(node, self.now)
         return ev.Pulse(
             tuple(ranks), kept=kept, health=self._health(node, noise), health_kept=health_kept, **more
         )
 
     def publish(self, node: int, kept: bool = False, idle: float = 0.0, **more) -> None:
         pulse = self._stamp(node, replace(self.pulse(node, kept, idle, **more), health_kept=kept))
-        self._writers[node].append([*self._unwritten.pop(node, []), *[pulse] * kept])
+        self._writers[node].append([*self._unwritten.pop(node, []), *[replace(pulse, measured=())] * kept])
         self._writers[node].publish(pulse)
 
     def publish_all(self, idle: float = 0.0, **more) -> None:
@@ -189,17 +194,25 @@ class Simulation:
             )
         self.now += 20
         self._began = self._saved_at = self.now
+        if self._curves:
+            self._curves.begin_round(self.now)
         if self._checkpoint:
             self._checkpoints("load", 0)
         for node in range(self.nodes):
             self.add(node, ev.TrainingBegan())
+
+    def measure(self, ended: bool = False) -> None:
+        """Logs the nodes' measurements up to now, where that is due."""
+        for node, record in self._curves.records(self.now, ended) if self._curves else ():
+            self.add(node, record)
 
     def train(self, seconds: float) -> None:
         end = self.now + seconds
         while self.now < end:
             self.now = min(end, self.now + min(KEPT_AT_LEAST_EVERY, max(1.0, (self.now - self._began) / 10)))
             for node in range(self.nodes):
-                self.add(node, self.pulse(node, kept=True).for_history())
+                self.add(node, self.pulse(node, kept=True, recent=False).for_history())
+            self.measure()
             if self.now - self._saved_at >= SAVE_EVERY:
                 self._saved_at, self._saves = self.now, self._saves + 1
                 self._checkpoint = f"/checkpoints/run/{self.round}-{self.step}"
@@ -284,6 +297,7 @@ class Simulation:
     def crash(self, culprit: int) -> None:
         """One rank runs out of memory, every other fails on that, and the job restarts."""
         self.restarts += 1
+        self.measure(ended=True)
         place = line(60, "loss = model(batch)")
         for node in range(self.nodes):
             self.add(node, *(self._snapshot(rank, culprit, 0.0, "stop") for rank in self.ranks(node)))

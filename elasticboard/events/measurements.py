@@ -9,8 +9,9 @@ from elasticboard.events.base import Event, Record, Value
 Number = int | float | Literal["nan", "inf", "-inf"]  # JSON has no numbers for those; `float` reads them all
 
 # values: as they were measured. spikes: the same, but kept for standing out, so they are no fair sample.
-# means: each is the mean over the steps since the one before. compared: fingerprints, which are no curve.
-Holds = Literal["values", "spikes", "means", "compared"]
+# copies: spikes that are among the ordinary values too. means: each is the mean over the steps since the one
+# before. compared: fingerprints, which are no curve.
+Holds = Literal["values", "spikes", "copies", "means", "compared"]
 
 AVERAGED = "phase/"  # names that begin so are parts of a whole, and are thinned to means
 
@@ -42,11 +43,14 @@ class Table(Value, frozen=True):
         if not count or len(self.ago) != count or not sizes <= {count, count * len(self.ranks)}:
             raise ValueError("the values of a table do not fit its ranks and steps")
 
+    @property
+    def has_spikes(self) -> bool:
+        return self.holds in ("spikes", "copies")
+
     def rows(self, name: str) -> Iterator[tuple[int, tuple[Number, ...]]]:
         """Yields each rank with its values of this name, one for each step."""
-        values, count = self.values.get(name), len(self.steps)
+        values, count = self.values.get(name, ()), len(self.steps)
         for index, rank in enumerate(self.ranks if values else ()):
-            assert values
             yield rank, values if len(values) == count else values[index * count : (index + 1) * count]
 
 
@@ -57,7 +61,7 @@ class Measurements(Record, frozen=True):
 
     @property
     def has_spikes(self) -> bool:
-        return any(table.holds == "spikes" for table in self.tables)
+        return any(table.has_spikes for table in self.tables)
 
 
 class NonFiniteValue(Event, frozen=True):

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from elasticboard import events as ev
 from elasticboard.log import DirectoryLog, Log, Reader
-from elasticboard.state import Job
+from elasticboard.state import Job, Round
 from elasticboard.state.curves import CurveFolder, Curves, step_numbering
 
 CHART_NODES = 16  # whose ranks make a chart's band; a job with more has them evenly spread
 CHART_BYTES = 4_000_000  # of records that are read for a chart at first: about half a second
+SPIKES_EVERY = 30.0  # seconds between looks for the spikes of all other nodes, which may be thousands
 FRESH = 0.5  # seconds for which the log is not read again
 CACHED = 8  # choices of ranks and times
 ALWAYS = (0.0, math.inf)
@@ -42,10 +43,20 @@ class _Records:
     def sampled(self) -> bool:
         return bool(self._files and self._files.sampled)
 
-    def read(self, writers: Sequence[str], most_bytes: float = math.inf) -> Iterator[ev.Measurements]:
-        """Yields what is new. A log in etcd cannot pass anything over, and yields every writer's."""
-        records: Iterator[ev.Record] = iter(self._reader.poll().records if self._reader else ())
-        for record in self._files.read(writers, most_bytes) if self._files else records:
+    def _new(
+        self, writers: Sequence[str], most_bytes: float, spikes_of: Sequence[str]
+    ) -> Iterator[ev.Record]:
+        if self._reader:  # a log in etcd cannot pass anything over, so every writer's records come
+            yield from self._reader.poll().records
+        elif self._files:
+            yield from self._files.read(writers, most_bytes)
+            yield from self._files.read(spikes_of, most_bytes, only_spikes=True)
+
+    def read(
+        self, writers: Sequence[str], most_bytes: float = math.inf, spikes_of: Sequence[str] = ()
+    ) -> Iterator[ev.Measurements]:
+        """Yields what is new of some writers, and the new spikes of others."""
+        for record in self._new(writers, most_bytes, spikes_of):
             if type(record) is ev.Measurements:
                 stream = record.writer, record.has_spikes
                 if record.seq > self._given.get(stream, 0):  # a writer's retry can leave duplicates
@@ -53,10 +64,12 @@ class _Records:
                     yield record
 
 
-def _writers(job: Job, ranks: frozenset[int] | None, most_nodes: float = math.inf) -> list[str]:
+def _writers(
+    rounds: Sequence[Round], ranks: frozenset[int] | None, most_nodes: float = math.inf
+) -> list[str]:
     """Returns the writers that have run these ranks, or else those of so many nodes of each round."""
     found: dict[str, None] = {}
-    for round in job.rounds:
+    for round in rounds:
         key = f"writers of {most_nodes} nodes"
         if ranks is not None:
             chosen = [item.writer for item in round.placements.values() if not ranks.isdisjoint(item.ranks)]
@@ -95,20 +108,29 @@ class _Choice:
         self._records = _Records(log, job, between)
         self._folder = CurveFolder(ranks, between)
         self._ranks = ranks
-        self._read_at, self._read_to = -math.inf, -math.inf
+        self._read_at = self._read_to = self._all_read_at = -math.inf
+        self._settled = 0  # rounds up to this one have been read for good
         self._latest: tuple[Job, Curves] | None = None
 
     def curves(self, job: Job) -> Curves:
         if self._latest and self._latest[0] is job:
             return self._latest[1]
-        writers = _writers(job, self._ranks, CHART_NODES)
         if job.heard > self._read_to or time.monotonic() - self._read_at > FRESH:
-            for record in self._records.read(writers, CHART_BYTES):
-                self._folder.add(record)
-            self._read_at, self._read_to = time.monotonic(), job.heard
-        curves = self._folder.curves(job, _last_pulses(job, set(writers)), self._records.sampled)
-        self._latest = job, curves
-        return curves
+            self._read(job)
+        pulses = _last_pulses(job, set(_writers(job.rounds, self._ranks, CHART_NODES)))
+        self._latest = job, self._folder.curves(job, pulses, self._records.sampled)
+        return self._latest[1]
+
+    def _read(self, job: Job) -> None:
+        rounds = [round for round in job.rounds if round.number > self._settled]
+        writers, others = _writers(rounds, self._ranks, CHART_NODES), []
+        if time.monotonic() - self._all_read_at > SPIKES_EVERY:
+            others = sorted(set(_writers(rounds, self._ranks)) - set(writers))
+            self._all_read_at = time.monotonic()
+            self._settled = max(self._settled, job.round_number - 2)  # a node may log a round's end late
+        for record in self._records.read(writers, CHART_BYTES, others):
+            self._folder.add(record)
+        self._read_at, self._read_to = time.monotonic(), max(self._read_to, job.heard)
 
 
 class CurveReader:
@@ -133,7 +155,7 @@ class CurveReader:
     def values(self, job: Job, ranks: Collection[int] | None, prefix: str) -> Iterator[Measured]:
         """Yields every value that the log has of these ranks, up to the job's time, in no order."""
         wanted = None if ranks is None else frozenset(ranks)
-        writers = _writers(job, wanted)
+        writers = _writers(job.rounds, wanted)
         numberings = {round.number: step_numbering(job, round) for round in job.rounds}
         pulses = _last_pulses(job, set(writers))
         unfinished = {pulse.round for pulse in pulses}
@@ -152,7 +174,7 @@ class CurveReader:
 
         for record in _Records(self._log, self._job).read(writers):
             for table in record.tables if record.round in numberings else ():
-                for item in each(record, table):
+                for item in each(record, table) if table.holds != "copies" else ():
                     if item.time <= job.heard:
                         yield item
                         if item.round in unfinished:

@@ -1,8 +1,10 @@
 """Folds measurements into curves of a bounded size, across ranks, for charts."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 from elasticboard import events as ev
@@ -30,7 +32,10 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Curve:
-    """One name's values in one round. Steps that are redone after a restart are in two rounds' curves."""
+    """One name's values in one round. Steps that are redone after a restart are in two rounds' curves.
+
+    A round has a further curve where the script numbers its steps anew, as with a second Trainer.
+    """
 
     name: str
     round: int
@@ -44,18 +49,16 @@ class Curves:
     """A job's curves."""
 
     by_name: dict[str, list[Curve]] = field(default_factory=dict)  # each in the order of the rounds
-    ranks: frozenset[int] = frozenset()  # whose values are in them; of a large job, only some
-    sampled: bool = False  # some of these ranks' ordinary values were not read
+    ranks: frozenset[int] = frozenset()  # whose values are in them; of a large job, others add only spikes
+    sampled: bool = False  # the log is so long that only a sample of it was read
     # By name and rank, the mean of each phase's logged values. Only curves between two times have them.
     rank_means: dict[str, dict[int, float]] = field(default_factory=dict)
 
 
 def step_numbering(job: Job, round: Round) -> Callable[[int, float], int]:
     """Returns a function from a worker's own count and its time to the job's step."""
-    if len(round.numbered) > 1:  # the script has numbered its steps anew within the round
-        return lambda counted, time: job_step(job, round, counted, time)
-    first = next(iter(round.numbered.values()), None)
-    if first and first.counted and first.source != "optimizer":
+    if any(event.counted and event.source != "optimizer" for event in round.numbered.values()):
+        # The script has numbered its steps anew within the round.
         return lambda counted, time: job_step(job, round, counted, time)
     offset = job_step(job, round, 0)
     return lambda counted, _: offset + counted
@@ -75,9 +78,11 @@ class _Bin:
     high_rank: int = -1
     peak_step: int = 0
     not_finite: float | None = None
+    drawn: Point | None = None  # until it changes
 
     def add(self, step: int, ranks: list[int], values: list[float], fair: bool) -> None:
         """Takes the ranks' values at one step. They count towards the mean if they are a `fair` sample."""
+        self.drawn = None
         if not math.isfinite(sum(values)):
             if self.not_finite is None:
                 self.not_finite = next((value for value in values if not math.isfinite(value)), None)
@@ -92,6 +97,7 @@ class _Bin:
             self.high, self.high_rank, self.peak_step = high, ranks[values.index(high)], step
 
     def merge(self, other: "_Bin") -> None:
+        self.drawn = None
         self.step, self.time = min((self.step, self.time), (other.step, other.time))
         self.total, self.count = self.total + other.total, self.count + other.count
         if other.low < self.low:
@@ -103,6 +109,8 @@ class _Bin:
 
     def point(self, shift: int, mean_before: float) -> Point:
         """Returns the point. Where it has only spikes, the line of the mean goes on as it was."""
+        if self.drawn and self.count and self.drawn.step == self.step + shift:
+            return self.drawn
         if self.low > self.high:
             mean = low = high = math.nan
         else:
@@ -110,9 +118,10 @@ class _Bin:
             mean = (self.low + self.high) / 2 if math.isnan(mean) else mean
             low, high = min(self.low, mean), max(self.high, mean)
         ranks = self.low_rank, self.high_rank
-        return Point(
+        self.drawn = Point(
             self.step + shift, self.time, mean, low, high, *ranks, self.peak_step + shift, self.not_finite
         )
+        return self.drawn
 
 
 @dataclass
@@ -162,7 +171,7 @@ class CurveFolder:
                 bins = self._names.get((name, table.own_steps))
                 if bins is None:
                     bins = self._names[name, table.own_steps] = _Bins()
-                bins.at(record.round, step, time).add(step, ranks, values, table.holds != "spikes")
+                bins.at(record.round, step, time).add(step, ranks, values, not table.has_spikes)
                 if len(bins.bins) > POINTS:
                     bins.shrink(POINTS)
                 if self._between[0] and name.startswith(AVERAGED) and table.holds != "spikes":
@@ -179,7 +188,8 @@ class CurveFolder:
         if not rows or table.holds == "compared":
             return
         ranks, count = [table.ranks[row] for row in rows], len(table.steps)
-        self._ranks.update(ranks)
+        if not table.has_spikes:
+            self._ranks.update(ranks)
         start, end = self._between
         for index, step in enumerate(table.steps):
             if not start <= (time := now - table.ago[index]) <= end:
@@ -211,6 +221,7 @@ class CurveFolder:
                 if item.time <= job.heard:
                     logged.setdefault((name, own_steps, number), []).append(item)
         by_name: dict[str, list[Curve]] = {}
+        first_not_finite = self._first_not_finite(job)
         for key, items in sorted(logged.items(), key=lambda pair: (pair[0][0], pair[0][2])):
             name, own_steps, number = key
             if number not in rounds:
@@ -218,14 +229,45 @@ class CurveFolder:
             stride = self._names[name, own_steps].stride if (name, own_steps) in self._names else 1
             logged_to = (items[-1].step // stride + 1) * stride if items else -math.inf
             items += (item for step, item in sorted(recent.get(key, {}).items()) if step >= logged_to)
-            numbering, points, mean = step_numbering(job, rounds[number]), [], math.nan
-            for item in items:
-                shift = 0 if own_steps else numbering(item.step, item.time) - item.step
-                points.append(item.point(shift, mean))
-                mean = points[-1].mean
-            by_name.setdefault(name, []).append(Curve(name, number, points, own_steps, stride))
+            if event := first_not_finite.get(key):  # its node may not be among those that were read
+                items = _with_not_finite(items, event)
+            numbering = (lambda step, _: step) if own_steps else step_numbering(job, rounds[number])
+            for points in _runs(items, numbering):
+                by_name.setdefault(name, []).append(Curve(name, number, points, own_steps, stride))
         means = {
             name: {rank: total / count for rank, (total, count) in sums.items()}
             for name, sums in self._sums.items()
         }
         return Curves(by_name, frozenset(self._ranks), sampled, means)
+
+    def _first_not_finite(self, job: Job) -> dict[tuple[str, bool, int], ev.NonFiniteValue]:
+        """Returns the first NaN or infinity of the wanted ranks, by name, kind of step and round."""
+        found: dict[tuple[str, bool, int], ev.NonFiniteValue] = {}
+        for event in job.all(ev.NonFiniteValue):
+            in_time = self._between[0] <= event.time - event.ago <= self._between[1]
+            if in_time and (self._wanted is None or event.rank in self._wanted):
+                key = event.name, event.own_step, event.round
+                if key not in found or event.step < found[key].step:
+                    found[key] = event
+        return found
+
+
+def _with_not_finite(items: list[_Bin], event: ev.NonFiniteValue) -> list[_Bin]:
+    """Returns the bins with the event's value in the one that has its step."""
+    index = max(0, bisect_right(items, event.step, key=attrgetter("step")) - 1)
+    if not items or items[index].not_finite is not None:
+        return items
+    marked = replace(items[index], not_finite=float(event.value), drawn=None)
+    return [*items[:index], marked, *items[index + 1 :]]
+
+
+def _runs(items: list[_Bin], numbering: Callable[[int, float], int]) -> list[list[Point]]:
+    """Returns the bins' points, in runs whose steps go up."""
+    runs: list[list[Point]] = []
+    last: Point | None = None
+    for item in items:
+        point = item.point(numbering(item.step, item.time) - item.step, last.mean if last else math.nan)
+        if last is None or point.step <= last.step:
+            runs.append([])
+        runs[-1].append(last := point)
+    return runs

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import elasticboard as eb
 from elasticboard import events as ev
 from tests.probe.watched import Plain, Watched
 
@@ -38,8 +39,13 @@ def run_watched(folder, script):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    root = tmp_path_factory.mktemp("corpus")
+def corpus_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("corpus")
+
+
+@pytest.fixture(scope="module")
+def runs(corpus_folder):
+    root = corpus_folder
     with ThreadPoolExecutor(AT_ONCE) as pool:
         yield {
             script.stem: (
@@ -62,6 +68,18 @@ def test_the_probe_changes_nothing(runs, name):
 def test_a_caught_exit_is_no_failure(runs):
     _, job = runs["caught_exit"][1].result()
     assert (job.round.raised, job.round.exits[0].frames) == ({}, ())
+
+
+def test_what_is_measured_is_what_the_script_has_written(runs, corpus_folder):
+    (_, files), job = runs["with_torch"][1].result()
+    frame = eb.open(corpus_folder / "with_torch/watched-log").metrics().query("step <= 3")
+    loss, norm, output = (list(frame[frame.name == name].value) for name in ("loss", "grad_norm", "output"))
+    assert [f"{a},{b}" for a, b in zip(loss, norm, strict=True)] == files["measured.csv"].split()
+    assert output[::2] == loss[::2]  # from inside a compiled function
+    assert [(event.name, event.step) for event in job.all(ev.NonFiniteValue)] == [
+        ("loss", 2),
+        ("grad_norm", 2),
+    ]
 
 
 def test_a_probe_whose_descriptors_were_closed_calls_again(runs):

@@ -16,8 +16,6 @@ from elasticboard import events as ev
 from elasticboard.events.measurements import to_number
 from elasticboard.log import Recorder
 
-WRITE_AT_FIRST = 1.0  # seconds between a node's records, at least
-WRITE_SHARE = 1 / 60  # of the time since its first value: the gaps grow, as each record repeats the names
 STEP_TIME, MEMORY = Name("step_time", "curve"), Name("memory", "curve")
 
 
@@ -45,8 +43,7 @@ class Collector:
                 self._read(worker, workers)
             if self._curves:
                 now = time.monotonic()
-                gap = min(self._curves.allowance.longest_gap, (now - self._began) * WRITE_SHARE)
-                if now - self._written >= max(WRITE_AT_FIRST, gap):
+                if now - self._written >= self._curves.allowance.write_gap(now - self._began):
                     self._write()
 
     def finish(self, worker: Worker, workers: Sequence[Worker]) -> None:

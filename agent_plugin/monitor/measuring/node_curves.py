@@ -8,12 +8,12 @@ from agent_plugin.monitor.measuring.samples import Name, Sample
 from agent_plugin.monitor.measuring.tables import Piece, pack
 from agent_plugin.monitor.measuring.thinning import Allowance, Thinner
 from elasticboard.events import Measurements, Table
-from elasticboard.events.measurements import AVERAGED
+from elasticboard.events.measurements import Holds
 
 DETAILED_UP_TO = 64  # ranks; of a larger job, only the nodes of the first and the last rank are in detail
 WHOLE_STEPS = 65_536  # that are kept unthinned, shared out among the ranks: about 10 MB for a job
 DETAILED_GAP = 60.0  # seconds between the values of a node that is in detail, at most
-LONGEST_GAP = 1_200.0  # the same for the other nodes of a very large job; a month then has 2,000 or more
+LONGEST_GAP = 1_200.0  # the same for the other nodes; a month then has 2,000 or more
 DETAILED_EDGE, OTHER_EDGE = 32, 1  # values at each end of a round; they show whether the loss has jumped
 RECENT_LOSSES = 32  # in the pulse of a node in detail, and as many from the round's start
 RECENT_COMPARED = 4  # of each name in a pulse, so that nodes which pulse at different times share a step
@@ -30,8 +30,7 @@ def allowance(ranks: Sequence[int], world_size: int) -> Allowance:
     """Returns how much a node with these ranks may keep."""
     if is_detailed(ranks, world_size):
         return Allowance(WHOLE_STEPS // min(world_size, DETAILED_UP_TO), DETAILED_GAP, DETAILED_EDGE)
-    gap = min(LONGEST_GAP, DETAILED_GAP * world_size / DETAILED_UP_TO)
-    return Allowance(max(2, WHOLE_STEPS // world_size), gap, OTHER_EDGE)
+    return Allowance(max(2, WHOLE_STEPS // world_size), LONGEST_GAP, OTHER_EDGE)
 
 
 class NodeCurves:
@@ -58,9 +57,7 @@ class NodeCurves:
             self._compared.setdefault(key, deque(maxlen=RECENT_COMPARED)).extend(samples)
             return
         if key not in self._curves:
-            is_ours = name.kind == "curve"
-            averaged = is_ours and name.text.startswith(AVERAGED)
-            self._curves[key] = Thinner(self.allowance, self._earlier.get(name, 0), is_ours, averaged)
+            self._curves[key] = Thinner(name, self.allowance, self._earlier.get(name, 0))
         self._curves[key].add(samples)
         if name == LOSS and self.detailed:
             first = self._first_losses.setdefault(rank, [])
@@ -75,10 +72,11 @@ class NodeCurves:
         """Returns the records of what has been kept since the last call. Spikes get one of their own."""
         ordinary, spikes = [], []
         for (rank, name), curve in sorted(self._curves.items(), key=lambda item: item[0]):
-            kept, standing_out = curve.take()
-            averaged = name.kind == "curve" and name.text.startswith(AVERAGED) and curve.stride > 1
-            ordinary.append(Piece(rank, name, "means" if averaged else "values", kept, curve.stride == 1))
-            spikes.append(Piece(rank, name, "spikes", standing_out, exact=False))
+            chosen, exact = curve.take(), curve.stride == 1
+            holds: Holds = "means" if name.is_averaged and not exact else "values"
+            ordinary.append(Piece(rank, name, holds, chosen.ordinary, exact))
+            spikes.append(Piece(rank, name, "spikes", chosen.spikes, exact))
+            spikes.append(Piece(rank, name, "copies", chosen.copies, exact))
         return [Measurements(tables) for tables in (pack(ordinary, now), pack(spikes, now)) if tables]
 
     def recent(self, now: float) -> tuple[Table, ...]:
@@ -94,7 +92,7 @@ class NodeCurves:
                 first = self._first_losses[rank]
                 latest = [sample for sample in curve.latest if sample.step > first[-1].step]
                 yield Piece(rank, name, "values", [*first, *latest[-RECENT_LOSSES:]], exact=False)
-            elif name.kind == "curve" and name.text.startswith(AVERAGED):
+            elif name.is_averaged:
                 mean = fmean(sample.value for sample in list(curve.latest)[-RECENT_AVERAGED:])
                 yield Piece(rank, name, "means", [last._replace(value=mean)], exact=False)
             elif name.kind == "curve" or self.detailed:

@@ -6,6 +6,7 @@ from typing import BinaryIO, NamedTuple
 
 from agent_plugin.probe.measuring import shared_values as layout
 from agent_plugin.probe.measuring.shared_values import Kind
+from elasticboard.events.measurements import AVERAGED
 
 
 class Sample(NamedTuple):
@@ -17,8 +18,18 @@ class Sample(NamedTuple):
 
 
 class Name(NamedTuple):
+    """What a value is a value of."""
+
     text: str
     kind: Kind
+
+    @property
+    def is_averaged(self) -> bool:
+        return self.kind == "curve" and self.text.startswith(AVERAGED)
+
+    @property
+    def is_time(self) -> bool:
+        return self.is_averaged or self == ("step_time", "curve")
 
 
 class SampleReader:

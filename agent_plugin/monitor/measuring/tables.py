@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from agent_plugin.monitor.measuring.samples import Name, Sample
 from elasticboard.events import Table
-from elasticboard.events.measurements import AVERAGED, Holds, Number, to_number
+from elasticboard.events.measurements import Holds, Number, to_number
 
 ROUNDED_DIGITS = 6  # significant ones, of a curve that is thinned anyway
 TIME_DIGITS = 4  # of a duration; the rest is noise
@@ -24,7 +24,7 @@ class Piece(NamedTuple):
 
 def _numbers(piece: Piece) -> tuple[Number, ...]:
     values: Iterable[float] = (sample.value for sample in piece.samples)
-    is_time = piece.name.kind == "curve" and piece.name.text.startswith(("step_time", AVERAGED))
+    is_time = piece.name.is_time
     if is_time or not piece.exact:
         form = f".{TIME_DIGITS if is_time else ROUNDED_DIGITS}g"
         values = (value if value.is_integer() else float(format(value, form)) for value in values)

@@ -81,7 +81,7 @@ class Meter:
         """Gives the elements of a small tensor to `receiver`, and returns False if they cannot be had.
 
         For a tensor on the CPU that happens at once. One on a GPU is copied asynchronously, and `receiver`
-        is called later, on the probe's thread. A DTensor counts only if it is replicated.
+        is called later, on any thread. A DTensor counts only if it is replicated.
         """
         tensor = torch_compat.readable(tensor)
         if tensor is None:
@@ -128,6 +128,8 @@ class Meter:
         self._channel.complain("a measurement", error)
 
     def _stepped(self, step: int, now: float) -> None:
+        if self.copies.busy:  # so that a SIGKILL costs no more than the steps that the GPU has yet to do
+            self.poll()
         for listener in self.on_step:
             try:
                 listener(step, now)

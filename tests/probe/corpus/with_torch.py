@@ -5,7 +5,9 @@ import pickle
 import time
 import traceback
 import warnings
+import weakref
 
+import elasticboard as eb
 import torch
 import torch.distributed as dist
 
@@ -24,14 +26,30 @@ optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("
 @torch.compile(backend="eager", fullgraph=True)
 def evaluate(batch):
     model.eval()
-    return model(batch)
+    output = model(batch)
+    eb.log(output=output.sum())
+    return output
+
+
+@torch.compile(backend="eager", fullgraph=True)
+def clip():
+    return torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 
 
 for scale in (1.0, float("nan"), 1.0):
-    scaler.scale(evaluate(torch.ones(2)).sum() * scale).backward()
+    loss = evaluate(torch.ones(2)).sum() * scale
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    clip()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    with open("measured.csv", "a") as measured:
+        measured.write(f"{loss.item()},{norm.item()}\n")
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
+    last_loss = weakref.ref(loss)
+    del loss
+    print(last_loss(), torch._dynamo.utils.counters["stats"]["unique_graphs"], torch.rand(1))
 
 
 @torch.compile(backend="aot_eager")
