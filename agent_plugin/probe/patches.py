@@ -31,6 +31,11 @@ def _lightning(probe: "Probe", module: ModuleType) -> None:
     frameworks.watch_lightning(module, probe.progress.steps, probe.channel)
 
 
+def _metrics(probe: "Probe", _: ModuleType) -> None:
+    probe.curves.attach()
+    probe.script_values.attach()
+
+
 PATCHES = (
     Patch(
         "thread",
@@ -147,7 +152,7 @@ PATCHES = (
         "metrics",
         "Reads scalars at each backward pass and step, and on a GPU copies them to pinned memory",
         "Loss, learning rate, step time, memory and `eb.log`. Every other measurement needs this one",
-        {"start": lambda probe, _: (probe.curves.attach(), probe.script_values.attach())},
+        {"start": _metrics},
         measures=True,
     ),
     Patch(
