@@ -110,6 +110,9 @@ class NodeGpus:
             health = tuple(record.health(uses.get(index)) for index, record in records)
         return health if self.answered.is_set() else (), notices
 
+    def size_of(self, index: int) -> int | None:
+        return self._records[index].device.memory
+
     def memory_of(self, rank: int, reader: driver.Driver) -> ev.GpuMemory:
         """Returns who holds the memory of a rank's fullest GPU. It takes up to FRESH_WITHIN."""
         reader.refresh(FRESH_WITHIN, "memory")

@@ -95,6 +95,11 @@ class HealthWatch:
         if self._host:
             self._host.forget_peaks()
 
+    def gpu_size(self, rank: int) -> int | None:
+        """Returns the bytes of memory that a rank's GPU has."""
+        used = [gpu.index for gpu in self.health.gpus if rank in gpu.ranks] if self.health else []
+        return self._gpus.size_of(used[0]) if used else None
+
     def gpu_memory(self, rank: int) -> ev.GpuMemory:
         """Returns who holds the memory of a rank's GPU, within a fraction of a second."""
         return self._gpus.memory_of(rank, self.driver) if self.driver else ev.GpuMemory()

@@ -228,8 +228,25 @@ class Profiling(_Tagged):
     detail: str
 
 
+class Holder(Struct):
+    """A variable of the script's that grows from step to step."""
+
+    name: str
+    files: list[str]  # in which the line that adds to it may be, the likeliest first
+    host_bytes: int  # a step, by the size of its newest items
+    gpu_bytes: int
+    keeps_graphs: bool
+
+
+class Holders(_Tagged):
+    """The answer to a request for them."""
+
+    holders: list[Holder]
+
+
 Message = (
     Hello
+    | Holders
     | Profiling
     | Saving
     | Joining

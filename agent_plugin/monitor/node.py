@@ -19,6 +19,7 @@ from agent_plugin.monitor import evidence, messages, sources
 from agent_plugin.monitor.awake import AwakeClock
 from agent_plugin.monitor.devices import RankGpus, memory_report
 from agent_plugin.monitor.measuring.collector import Collector
+from agent_plugin.monitor.memory.watch import READ_EVERY, MemoryWatch
 from agent_plugin.monitor.pace import STALL_AFTER, Pace
 from agent_plugin.monitor.probe_server import ProbeServer
 from agent_plugin.monitor.profiles import Profiles
@@ -58,7 +59,7 @@ def _waits_for_peers(worker: Worker) -> bool:
 
 
 class NodeMonitor:
-    """Runs three threads: one hears the probes, one makes events and takes evidence, one writes pulses."""
+    """Its threads hear the probes, make events and take evidence, write pulses, and follow memory."""
 
     def __init__(self, recorder: Recorder, admit: Callable[[messages.Hello], Worker] | None = None) -> None:
         """With `admit`, a foreign launcher starts the workers: any probe may connect; see `assign_rank`."""
@@ -86,10 +87,16 @@ class NodeMonitor:
             partial(harmless, recorder),
         )
         self.profiles = Profiles(recorder, self._server.send, self._free_memory)
+        self._memory = MemoryWatch(
+            recorder.emit, self._server.send, lambda: self._health.memory, self._health.gpu_size
+        )
         if unknown := contract.switched_off() - {"all", *(patch.name for patch in PATCHES)}:
             names = ", ".join(patch.name for patch in PATCHES)
             warn(f"{contract.OFF_VARIABLE} names no patch {min(unknown)!r}. There are: {names}.")
-        for name, loop in (("events", self._run_events), ("pulse", self._run_pulse)):
+        loops = {"events": self._run_events, "pulse": self._run_pulse}
+        if contract.METRICS not in contract.switched_off():
+            loops["memory"] = self._run_memory
+        for name, loop in loops.items():
             threading.Thread(target=loop, name=f"elasticboard-{name}", daemon=True).start()
 
     def environment(self) -> dict[str, str]:
@@ -423,6 +430,11 @@ class NodeMonitor:
                 self._tell_suspensions()
                 if now - self._pulses.written >= PULSE_EVERY - MEMORY_EVERY / 2:
                     self._pulse()
+
+    def _run_memory(self) -> None:
+        while not self._closed.wait(READ_EVERY):
+            with harmless(self._recorder, "follow the ranks' memory"):
+                self._memory.read(self._live(), self.clock.now())
 
     def _tell_suspensions(self) -> None:
         for pause in self.clock.take_suspensions():

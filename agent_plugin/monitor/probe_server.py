@@ -182,6 +182,8 @@ class ProbeServer:
                 worker.ownership.main = message.folder
             case messages.Gpus():
                 worker.gpus = message
+            case messages.Holders():
+                worker.holders = message.holders
             case messages.Allocator():
                 worker.allocator = message
             case messages.Saving():

@@ -70,6 +70,7 @@ class Profiles:
 
     def note(self, worker: Worker, message: messages.Profiling) -> None:
         """Logs a rank's word. Another thread stores its trace, since the log's storage may hang."""
+        worker.is_profiled = message.stage not in ("written", "failed")
         if message.stage != "written":
             stage, detail = message.stage, message.detail
             self._recorder.emit(

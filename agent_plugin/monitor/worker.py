@@ -14,7 +14,7 @@ import psutil
 from agent_plugin.monitor import outside
 from agent_plugin.monitor.drought import Drought
 from agent_plugin.monitor.io_rate import IoMeter, read_counts
-from agent_plugin.monitor.messages import Allocator, Ending, Gpus, Hello, Joining, Message, Saving
+from agent_plugin.monitor.messages import Allocator, Ending, Gpus, Hello, Holder, Joining, Message, Saving
 from agent_plugin.monitor.pace import STALL_AFTER, Pace
 from agent_plugin.monitor.polls import Polling
 from agent_plugin.monitor.saves import SaveThrottle
@@ -94,6 +94,9 @@ class Worker:
     file_waits: dict[int, FileWait] = field(default_factory=dict)  # last seen, by child's pid; 0 is its own
     drought: Drought | None = None  # as of the latest pulse
     drought_taken: float = 0.0  # when the latest drought began of which a snapshot was taken
+    is_profiled: bool = False  # torch.profiler runs in it on request
+    gpu_memory: tuple[int, int] | None = None  # the latest step at which that was measured, and the bytes
+    holders: list[Holder] | None = None  # the script's variables that grow, once the probe has looked
     _cpu: tuple[float, float] = (0.0, 0.0)
 
     def attach(self, pid: int) -> None:

@@ -233,6 +233,19 @@ class Profiling(TypedDict):
     detail: str
 
 
+class Holder(TypedDict):
+    name: str
+    files: list[str]
+    host_bytes: int
+    gpu_bytes: int
+    keeps_graphs: bool
+
+
+class Holders(TypedDict):
+    type: Literal["holders"]
+    holders: list[Holder]
+
+
 class EventFields(TypedDict, total=False):
     """The fields of the log's events that a probe fills in. Each kind of event has some of them."""
 

@@ -218,6 +218,12 @@ PATCHES = (
         {"start": lambda probe, _: probe.allow_saves()},
     ),
     Patch(
+        "holders",
+        "Once a rank's memory is seen to grow, counts the items in the script's containers after two steps",
+        "The variable and the line of a leak",
+        {},
+    ),
+    Patch(
         "profiler",
         "Wraps `torch.profiler.profile.start` and `stop`; while a profile is recorded, what "
         "[Profiling](profiling.md#what-it-does-to-the-job) lists",

@@ -20,6 +20,7 @@ from .crashes import CrashReport
 from .endings import Endings
 from .frames import Ownership, absolute, is_ours
 from .gpus import GpuFinder
+from .holders import HolderSearch
 from .imports import AfterImport
 from .measuring.curves import Curves
 from .measuring.meter import Meter
@@ -298,6 +299,10 @@ class Probe:
     def _answer(self, request: Request) -> None:
         if request["type"] == "snapshot":
             self._send_snapshot("request", request["id"], request["variables"])
+            return
+        if request["type"] == "holders":
+            if "holders" not in contract.switched_off():
+                HolderSearch(self.channel, self._ownership, self.progress.steps).begin()
             return
         if request["type"] == "profile":
             self.profiler.obey(request)

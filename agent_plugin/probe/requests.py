@@ -47,6 +47,12 @@ class SaveOrder(TypedDict):
     last: LastSave | None
 
 
+class HoldersRequest(TypedDict):
+    """Find the script's variables that grow from step to step."""
+
+    type: Literal["holders"]
+
+
 class ProfileOrder(TypedDict):
     """Record the next steps with torch.profiler."""
 
@@ -58,4 +64,4 @@ class ProfileOrder(TypedDict):
     room: int  # bytes by which the process may grow while it records
 
 
-Request = ProfileOrder | SnapshotRequest | GpuTimesRequest | SaveOrder
+Request = HoldersRequest | ProfileOrder | SnapshotRequest | GpuTimesRequest | SaveOrder

@@ -190,7 +190,8 @@ class Steps:
         self.note_stack()
         if self.errands:
             for errand in list(self.errands.values()):
-                errand()
+                with self._channel.harmless("what was asked for"):
+                    errand()
         if self.on_step:
             self.on_step(self.count, now)
 

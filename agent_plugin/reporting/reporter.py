@@ -48,6 +48,8 @@ def _has_new_blame(new: ev.Finding, old: ev.Finding) -> bool:
 
 def _takes_over(new: ev.Finding, old: ev.Finding) -> bool:
     """Whether a finding that is no longer listed lives on in another, and so has not passed."""
+    if old.kind == ev.Kind.MEMORY_GROWING:
+        return new.kind == ev.Kind.MEMORY_RUNNING_OUT
     if traits_of(old.kind).tied_to_node:
         return not traits_of(new.kind).tied_to_node and not set(old.nodes).isdisjoint(new.nodes)
     return old.blocking and new.blocking and new.severity != "info"

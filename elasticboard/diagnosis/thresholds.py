@@ -49,6 +49,7 @@ LONGEST_CYCLE_TESTED = 16  # ranks; in a longer cycle no single rank is looked f
 FAULT_SURVIVED_AFTER = 10.0  # of progress after a fault; a host runs ahead of a dead GPU for less
 NOTICE_LAG = 3.0  # from trouble with a port or the host to its notice
 NOTICE_LINGERS = 10.0  # for which a notice may stay open after the workers that caused it have gone
+GROWTH_DUE = 2.5  # after the first word of growing memory, by which the other nodes have found theirs
 CPU_PRESSURE_GAP = 0.3  # between the shares of time in which a straggler's node and the usual one lack a CPU
 GPU_MEMORY_TAKEN = 0.1  # the share of a GPU's memory in other hands from which they are the first suspects
 

@@ -81,6 +81,7 @@ from elasticboard.events.lifecycle import (
     WorkerStarted,
 )
 from elasticboard.events.measurements import Measurements, NonFiniteValue, Table
+from elasticboard.events.memory import MemoryGrowing
 from elasticboard.events.profiling import ProfileProgress
 from elasticboard.events.pulses import Pulse, RankPulse, StepDrought, TimeSpent
 from elasticboard.events.saving import (
@@ -153,6 +154,7 @@ __all__ = [
     "LogProblem",
     "LogRestored",
     "Measurements",
+    "MemoryGrowing",
     "Mode",
     "NoNodesLeft",
     "NodeAllocated",

@@ -78,6 +78,7 @@ class Kind(_NamedByValue):
 
     GPU_DEGRADED = auto()
     PORT_DEGRADED = auto()
+    MEMORY_GROWING = auto()
     MEMORY_RUNNING_OUT = auto()
     DISK_RUNNING_OUT = auto()
     STORAGE_SILENT = auto()
@@ -233,6 +234,9 @@ TRAITS: dict[Kind, Traits] = {
     ),
     Kind.PORT_DEGRADED: Traits(
         "A network port has gone down or slowed", "node", "investigate", tied_to_node=True, fault_of="network"
+    ),
+    Kind.MEMORY_GROWING: Traits(
+        "A rank's memory grows from step to step", "rank", "fix the script", takes_turns=True
     ),
     Kind.MEMORY_RUNNING_OUT: Traits(
         "A host's memory is about to run out", "node", "investigate", tied_to_node=True

@@ -15,6 +15,8 @@ def _is_outlined(event: ev.Record) -> bool:
     match event:
         case ev.WorkerStarted() | ev.WorkerRaised() | ev.Snapshot() | ev.Measurements():
             return False
+        case ev.MemoryGrowing():
+            return False
         case ev.WorkerExited():
             return event.succeeded  # it may be missed days later
         case ev.NonFiniteValue():

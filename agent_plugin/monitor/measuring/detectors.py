@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from agent_plugin.monitor.measuring.samples import Sample
+from agent_plugin.monitor.memory.gpu import GpuMemoryReadings
 from agent_plugin.monitor.worker import Worker
 from elasticboard.events import Event
 
@@ -23,4 +24,4 @@ class Detector(Protocol):
         """
 
 
-DETECTORS: tuple[Callable[[], Detector], ...] = ()
+DETECTORS: tuple[Callable[[], Detector], ...] = (GpuMemoryReadings,)

@@ -55,6 +55,7 @@ from elasticboard.diagnosis.rules.health import (
     gpu_degraded,
     gpu_fault,
     host_memory,
+    memory_growth,
     ports,
     storage_silent,
 )
@@ -135,6 +136,7 @@ RULES: tuple[Rule | JobRule, ...] = (
     Rule(gpu_degraded.check, PROGRESS, "advisory"),
     Rule(ports.check, PROGRESS, "advisory"),
     Rule(host_memory.check, PROGRESS, "advisory"),
+    Rule(memory_growth.check, PROGRESS, "advisory"),
     Rule(disk_space.check, PROGRESS, "advisory"),
     Rule(storage_silent.check, PROGRESS, "advisory"),
     Rule(launcher_messages.agent_trouble, MESSAGES, "advisory"),

@@ -16,6 +16,7 @@ from elasticboard.diagnosis.rules.health import (
     storage_silent,
 )
 from elasticboard.diagnosis.rules.health.gpu_memory import with_gpu_memory
+from elasticboard.diagnosis.rules.health.memory_growth import with_growth
 from elasticboard.diagnosis.rules.health.notices import CRASHES, WAITS, Bearing, told
 from elasticboard.diagnosis.wording import CANNOT_TELL_RANK_OR_LINK, MOST_CLAUSES, sentence
 from elasticboard.events import Finding, HealthNotice, Kind
@@ -59,7 +60,7 @@ def with_health(
 
     cause = joined(cause) if cause else None
     advisories = [joined(item) if item.kind == Kind.STRAGGLER else item for item in advisories]
-    return cause, [item for item in advisories if item.kind not in absorbed]
+    return with_growth(evidence, cause, [item for item in advisories if item.kind not in absorbed])
 
 
 def _tells_of(finding: Finding, node: str) -> bool:

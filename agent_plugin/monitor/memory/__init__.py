@@ -1,0 +1,1 @@
+"""Finds ranks whose memory grows from step to step."""
