@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         LocalCluster,
         LogError,
         ServeError,
+        compare,
         jobs,
         open,
     )
@@ -30,6 +31,7 @@ __all__ = [
     "LocalCluster",
     "LogError",
     "ServeError",
+    "compare",
     "jobs",
     "log",
     "on_save",

@@ -244,8 +244,18 @@ class Holders(_Tagged):
     holders: list[Holder]
 
 
+class Setup(_Tagged):
+    """What the rank runs with. Most fields are those of `events.NodeSetup`."""
+
+    versions: dict[str, str]
+    settings: dict[str, str]
+    env: dict[str, str]
+    script: str  # its path
+
+
 Message = (
     Hello
+    | Setup
     | Holders
     | Profiling
     | Saving

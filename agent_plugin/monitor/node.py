@@ -26,6 +26,7 @@ from agent_plugin.monitor.profiles import Profiles
 from agent_plugin.monitor.pulses import PulseWriter
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.monitor.scratch import Scratch
+from agent_plugin.monitor.setup import node_setup
 from agent_plugin.monitor.worker import Worker
 from agent_plugin.output.client import OutputRelay
 from agent_plugin.probe import contract
@@ -78,6 +79,7 @@ class NodeMonitor:
         self._scratch = Scratch(self._server.listen)
         self.folder = self._scratch.path
         self.output = OutputRelay(recorder)
+        self._setup: ev.NodeSetup | None = None  # as last logged
         self._gpus = RankGpus()
         self._health = HealthWatch(
             recorder.emit,
@@ -299,10 +301,18 @@ class NodeMonitor:
             worker.throttle.dropped = 0
         elif isinstance(message, messages.SavePlan):  # other nodes' own disks may never get a whole model
             self._health.expect_checkpoint(message.folder, 0 if worker.rank else message.size)
+        elif isinstance(message, messages.Setup):
+            self._note_setup(worker, message)
         elif isinstance(message, messages.Profiling):
             self.profiles.note(worker, message)
         elif isinstance(message, messages.Evidence):
             self._recorder.emit(self._snapshot(worker, message.reason, message.snapshot))
+
+    def _note_setup(self, worker: Worker, message: messages.Setup) -> None:
+        if all(worker.rank <= other.rank for other in self.workers):
+            before, self._setup = self._setup, node_setup(worker, message, self._health.memory)
+            if self._setup != before:
+                self._recorder.emit(self._setup)
 
     def _note_health(self, worker: Worker, event: messages.ProbeEvent) -> None:
         if not isinstance(event, ev.WorkerRaised):

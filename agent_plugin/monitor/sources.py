@@ -93,6 +93,11 @@ def forget() -> None:
         cached.cache_clear()
 
 
+def text_of(file: str) -> str:
+    """Returns a source file's text, or nothing if it cannot be read."""
+    return "\n".join(_lines(file))
+
+
 def source_line(file: str, line: int) -> str:
     lines = _lines(file)
     return lines[line - 1].strip()[:MAX_SOURCE] if 0 < line <= len(lines) else ""

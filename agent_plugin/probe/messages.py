@@ -246,6 +246,14 @@ class Holders(TypedDict):
     holders: list[Holder]
 
 
+class Setup(TypedDict):
+    type: Literal["setup"]
+    versions: dict[str, str]
+    settings: dict[str, str]
+    env: dict[str, str]
+    script: str
+
+
 class EventFields(TypedDict, total=False):
     """The fields of the log's events that a probe fills in. Each kind of event has some of them."""
 

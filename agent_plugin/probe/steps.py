@@ -11,7 +11,7 @@ from time import monotonic
 from types import ModuleType
 from typing import Any
 
-from . import torch_compat
+from . import setup, torch_compat
 from .channel import Channel, is_from_signal_handler
 from .frames import Place, walk
 from .history import History
@@ -140,6 +140,9 @@ class Steps:
             self._tell_number(step + self.skipped, "optimizer")
         if self._updates == 1 and (plan := save_plan(optimizer)):
             self._channel.send(plan)
+        if self._updates == 1:
+            with self._channel.harmless("the versions and settings"):
+                self._channel.send(setup.describe(optimizer))
 
     def _scaler_stepping(
         self, scaler: object, optimizer: object = None, *__: object, **___: object

@@ -1,5 +1,6 @@
-"""The only environment variables that reach the log."""
+"""The only flags and variables of an agent's that reach the log. `probe/setup.py` lists those of a rank."""
 
+import argparse
 from collections.abc import Mapping
 
 RECORDED_VARIABLES = (
@@ -14,6 +15,16 @@ RECORDED_VARIABLES = (
     "TORCH_NCCL_BLOCKING_WAIT",
     "TORCH_NCCL_ENABLE_TIMING",
 )
+RECORDED_FLAGS = (
+    *("monitor_interval", "start_method", "numa_binding", "redirects", "tee", "on_bad_node", "save_timeout"),
+    *("warm_spares", "gpu_timing", "no_metrics", "no_output"),
+)
+
+
+def recorded_flags(args: argparse.Namespace) -> dict[str, str]:
+    """Returns the values of those flags, by their spelling on the command line."""
+    given = vars(args)
+    return {f"--{name.replace('_', '-')}": str(given[name]) for name in RECORDED_FLAGS if name in given}
 
 
 def recorded(environment: Mapping[str, str]) -> dict[str, str]:

@@ -27,7 +27,7 @@ from agent_plugin.monitor import NodeMonitor
 from agent_plugin.reporting.alerting import NodeAlerts
 from agent_plugin.reporting.reporter import Reporter
 from agent_plugin.saving import SaveSettings
-from agent_plugin.startup.environment import recorded
+from agent_plugin.startup.environment import recorded, recorded_flags
 from agent_plugin.startup.flags import (
     GPU_TIMING_HELP,
     NO_METRICS_HELP,
@@ -219,6 +219,7 @@ class _Launch:
                 hang_timeout=args.hang_timeout,
                 torch=str(torch.__version__),
                 env=recorded(os.environ),
+                flags=recorded_flags(args),
             )
         )
         if self._receivers:

@@ -1,7 +1,7 @@
 """The public Python API. Panel and pandas are loaded only when something is displayed or tabulated."""
 
 from elasticboard.api.cluster import LocalCluster
-from elasticboard.api.job import Job, jobs, open
+from elasticboard.api.job import Job, compare, jobs, open
 from elasticboard.events import Finding
 from elasticboard.launcher import LaunchError
 from elasticboard.log import LogError
@@ -16,6 +16,7 @@ __all__ = [
     "LocalCluster",
     "LogError",
     "ServeError",
+    "compare",
     "jobs",
     "open",
 ]

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, get_args
 
 from elasticboard.api.handle import Handle
+from elasticboard.comparison import Comparison, compare_moments
 from elasticboard.diagnosis import JobState
 from elasticboard.events import Finding
 from elasticboard.events.base import LATEST_TIME
 from elasticboard.listing import Listing, Only, matching
 from elasticboard.log import LogError
 from elasticboard.reading.feed import Feed
+from elasticboard.reading.naming import open_named
 from elasticboard.reading.output import OutputCursor, Pattern, check_choice
 from elasticboard.reading.sources import Sources, open_sources
 from elasticboard.state import current_step, goodput, last_good_checkpoint, skipped_steps
@@ -200,6 +202,24 @@ def open(source: Sources | None = None, job: str | None = None) -> Job:
     `source` may also be Flight Recorder dumps or text logs: a folder, a file or a list of them.
     """
     return Job(Feed.open(source, job))
+
+
+def compare(
+    first: Handle | str | os.PathLike[str],
+    second: Handle | str | os.PathLike[str],
+    source: Sources | None = None,
+) -> Comparison:
+    """Says why the second job is slower or faster than the first, and what differs between them.
+
+    Each is a job or a cluster, the id or the start of an id in the log at `source`, or a job's folder.
+    """
+    for job in (first, second):
+        if not isinstance(job, Handle | str | os.PathLike):
+            raise TypeError(f"A job is given as a Job, a cluster, an id or a folder, not as {job!r}.")
+    moments = (
+        job._moment() if isinstance(job, Handle) else open_named(job, source) for job in (first, second)
+    )
+    return compare_moments(*moments)
 
 
 def jobs(source: Sources | None = None, filter: str = "", *, only: Only = "all") -> "DataFrame":

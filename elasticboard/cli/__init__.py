@@ -22,6 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     from elasticboard.cli import (
         alerts,
         board,
+        compare,
         control,
         jobs,
         launch,
@@ -39,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     commands.add_parser("run", help="run one node; a drop-in for torchrun")
     commands.add_parser("doctor", help="check the nodes before a job; takes torchrun's flags")
-    for module in (observe, launch, board, alerts, jobs, reading, logs, control, profile, retention):
+    for module in (observe, launch, board, alerts, jobs, reading, logs, compare, control, profile, retention):
         module.add_commands(commands)
     return parser
 

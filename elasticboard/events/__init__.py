@@ -99,6 +99,7 @@ from elasticboard.events.scheduling import (
     SchedulerRestored,
     SchedulerUnreachable,
 )
+from elasticboard.events.setup import NodeSetup
 from elasticboard.events.stacks import Error, Frame, OutputLine, Stack, user_frame
 from elasticboard.events.steps import StepNumbered
 from elasticboard.events.storage import LogFailed, LogProblem, LogRestored
@@ -168,6 +169,7 @@ __all__ = [
     "NodeQueued",
     "NodeReadmitted",
     "NodeResumed",
+    "NodeSetup",
     "NodeStarted",
     "NodeThawed",
     "NonFiniteValue",

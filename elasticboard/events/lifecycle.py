@@ -49,6 +49,7 @@ class NodeStarted(Event, frozen=True):
     torch: str = ""
     env: dict[str, str] = {}  # allow-listed variables only
     mode: Mode = "run"
+    flags: dict[str, str] = {}  # those of `run` that have no field above, and can hold no secret
 
     def describe(self) -> str:
         who = "Agent" if self.mode == "run" else f"`elasticboard {self.mode}`"
