@@ -86,9 +86,8 @@ def show(viewer: Viewer, summary: str) -> None:
     surface.on_msg(lambda _: _ticker.add(surface))
     data, metadata = surface._repr_mimebundle_()
     if "text/html" in data:
-        data["text/html"] = (
-            still_picture(surface.still, with_still_charts(first), summary) + data["text/html"]
-        )
+        still = still_picture(surface.still, with_still_charts(first), summary)
+        data["text/html"] = str(still) + data["text/html"]  # `Html` would escape what is added to it
     before_connecting(surface, surface.await_browser)
     display(data, metadata=metadata, raw=True)
     cells.own("view", surface.await_browser)
