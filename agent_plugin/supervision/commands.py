@@ -52,6 +52,11 @@ def _standing_effect(command: Command, job: Job, now: float) -> str:
     return "Nothing is held against it any more."
 
 
+def _die() -> None:
+    os.kill(os.getpid(), signal.SIGKILL)
+    os._exit(128 + signal.SIGKILL)  # process 1 of a container cannot kill itself
+
+
 class Commands:
     """Reads commands from the log in a thread, and answers those that fall to this node.
 
@@ -152,10 +157,15 @@ class Commands:
         if not (moment := node.reporter.moment()):
             return now > command.expires
         job = moment.job
-        if result_of(job, command):
+        # Kubernetes cannot end a pod without SIGTERM, so the agent itself does what its supervisor accepts.
+        on_kubernetes = bool(job.launcher and job.launcher.scheduler == "kubernetes")
+        is_own_kill = on_kubernetes and (command.verb, command.node) == ("kill", name)
+        if result := result_of(job, command):
+            if is_own_kill and result.done:
+                _die()
             return True
         if answered_by_launcher(job, command, moment.now):
-            return not needs_workers(command) or now > command.expires
+            return not (needs_workers(command) or is_own_kill) or now > command.expires
         states = job.node_states(moment.now)
         present = [other for other, state in states.items() if state in RUNNING]
         if command.verb in ON_STANDING:  # any agent can do that for a node that cannot
@@ -241,4 +251,4 @@ class Commands:
         elif command.verb == "kill":
             node.recorder.emit(NodeLost(self._name, os.getpid(), "it was killed by a command"))
             node.recorder.flush(2)
-            os.kill(os.getpid(), signal.SIGKILL)
+            _die()

@@ -2,6 +2,7 @@
 
 from elasticboard.api.cluster import LocalCluster
 from elasticboard.api.job import Job, compare, jobs, open
+from elasticboard.api.kube import KubeCluster
 from elasticboard.events import Finding
 from elasticboard.launcher import LaunchError
 from elasticboard.log import LogError
@@ -12,6 +13,7 @@ __all__ = [
     "CommandError",
     "Finding",
     "Job",
+    "KubeCluster",
     "LaunchError",
     "LocalCluster",
     "LogError",

@@ -86,7 +86,8 @@ class FunctionCall:
     def files(self, folder: str, python_path: bool = True) -> dict[str, bytes]:
         """Returns the files that make the call, by name. The nodes find them in `folder`, and run SCRIPT.
 
-        With `python_path`, the nodes also import from this process's `sys.path`.
+        With `python_path`, the nodes also import from this process's `sys.path`, and otherwise from their
+        working folder.
         """
         pickled = io.BytesIO()
         pickler = _Pickler(pickled)
@@ -97,7 +98,7 @@ class FunctionCall:
             raise LaunchError(
                 f"{self.name} cannot be sent to the workers: {error}. Make that inside the function."
             ) from error
-        runner = _RUNNER.format(path=[*map(os.path.abspath, sys.path)] if python_path else [])
+        runner = _RUNNER.format(path=[*map(os.path.abspath, sys.path)] if python_path else [""])
         texts = {name: text.encode() for name, text in (pickler.texts | {SCRIPT: runner}).items()}
         return texts | {"function.pickle": pickled.getvalue()}
 

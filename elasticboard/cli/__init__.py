@@ -57,6 +57,10 @@ def main(argv: list[str] | None = None) -> int:
             from elasticboard.cli import doctor
 
             doctor.main(argv[1:])
+        if argv[:1] == ["kube-supervisor"]:  # what KubeCluster runs in a pod
+            from elasticboard.launcher.kube.main import main as supervise
+
+            supervise(*argv[1:2])
         args = _parser().parse_args(argv or ["--help"])
         return int(args.run(args))
     except CommandError as error:

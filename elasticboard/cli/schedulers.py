@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from elasticboard.cli import on_kubernetes
 from elasticboard.cli.printing import say
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class SchedulerFlags(Protocol):
         """Returns the handle on a new job, not yet submitted. Raises ValueError or LaunchError."""
 
 
-SCHEDULERS: dict[str, SchedulerFlags] = {}
+SCHEDULERS: dict[str, SchedulerFlags] = {"kubernetes": on_kubernetes}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

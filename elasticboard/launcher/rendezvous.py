@@ -66,7 +66,8 @@ class HostedRendezvous(Rendezvous):
 
     def __init__(self, address: str = "", port: int = 0) -> None:
         """By default it takes a free port on every interface."""
-        self._listener = socket.socket()
+        self._address = address or "127.0.0.1"  # at which this process reaches it
+        self._listener = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))
         self._listener.bind((address, port))
         self.port: int = self._listener.getsockname()[1]
@@ -79,7 +80,7 @@ class HostedRendezvous(Rendezvous):
         from torch.distributed import TCPStore  # only now, so that the nodes import theirs meanwhile
 
         self._store = TCPStore(
-            "127.0.0.1",
+            self._address,
             self.port,
             is_master=True,
             wait_for_workers=False,

@@ -8,7 +8,8 @@ from tests.conftest import need_etcd
 from tests.kube.container import UNSHARE
 from tests.kube.control_plane import PROGRAMS, ControlPlane
 from tests.kube.kubelet import Kubelet
-from tests.kube.namespace import Namespace
+from tests.kube.namespace import Namespace, recipe
+from tests.waiting import wait_for
 
 
 def need_kubernetes():
@@ -39,3 +40,16 @@ def namespace(control_plane, tmp_path, no_leaks):
         yield namespace
     errors, kubelet.errors = kubelet.errors, []
     assert not errors
+
+
+@pytest.fixture
+def submitter(namespace, monkeypatch):
+    """Gives this process, and the supervisor, exactly the rights of the recipe."""
+    namespace.apply(recipe("kubernetes-rbac.yaml"))
+    namespace.create("v1", "ServiceAccount", "my-notebook")
+    monkeypatch.setenv("KUBECONFIG", str(namespace.plane.kubeconfig_of(namespace.name, "my-notebook")))
+    user = f"system:serviceaccount:{namespace.name}:my-notebook"
+    wish = {"namespace": namespace.name, "verb": "create", "resource": "secrets"}
+    question = {"spec": {"user": user, "resourceAttributes": wish}}
+    path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+    wait_for(lambda: namespace.plane.call("POST", path, question)["status"]["allowed"], "the rights to apply")

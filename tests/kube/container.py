@@ -138,6 +138,9 @@ class Container:
             for item in source.get("items") or [{"key": key, "path": key} for key in files]:
                 (folder / item["path"]).parent.mkdir(parents=True, exist_ok=True)
                 (folder / item["path"]).write_bytes(files[item["key"]])
+        elif source := volume.get("configMap"):
+            for name, text in self._get("configmap", source["name"])["data"].items():
+                (folder / name).write_text(text)
         elif "emptyDir" not in volume:
             raise NotImplementedError(volume)
         return folder

@@ -1,5 +1,6 @@
 """One test's namespace, as the cluster's administrator sees it."""
 
+import json
 import secrets
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from tests.kube.control_plane import path_of
 from tests.waiting import wait_for
 
 RECIPES = Path(__file__).parents[2] / "docs/recipes"
+WORKER = Path(__file__).with_name("worker.py")
 KINDS = (("batch/v1", "Job"), ("v1", "Pod"), ("v1", "Secret"), ("v1", "Service"), ("v1", "ConfigMap"))
 
 
@@ -71,6 +73,11 @@ class Namespace:
             return next((pod for pod in named if pod["status"]["phase"] == "Running"), None)
 
         return wait_for(running, f"a running pod for {host}")
+
+    def places(self):
+        """Returns what each WORKER that has run in the shared folder has noted."""
+        path = self.shared / "places"
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
     def evict(self, pod):
         """Does what `kubectl drain` does to a pod."""

@@ -1,8 +1,6 @@
 """The Kubernetes and Kubeflow files in docs/recipes."""
 
-import json
 import shutil
-from pathlib import Path
 
 import psutil
 import pytest
@@ -12,12 +10,19 @@ from benchmarks.nodes import free_port
 from elasticboard.events import REPEAT_EXIT_CODE
 from elasticboard.launcher import Plan
 from elasticboard.log import open_log
+from elasticboard.reading.feed import Feed
 from tests.kube.container import expand
-from tests.kube.namespace import recipe
+from tests.kube.namespace import WORKER, recipe
 from tests.kube.operators import pytorchjob_pods, trainjob_objects
+from tests.real.conftest import finds
 from tests.waiting import wait_for
 
-WORKER = Path(__file__).with_name("worker.py")
+STALE_SIZE = """import pathlib, time
+import torch.distributed as dist
+dist.init_process_group("gloo", world_size=2)
+pathlib.Path("formed").touch()
+time.sleep(1000)
+"""
 
 
 def indexed_job():
@@ -73,14 +78,15 @@ def test_the_dashboard_reads_the_log_that_the_indexed_job_writes():
 
 
 def test_the_api_server_accepts_the_recipes(namespace):
-    items = [*recipe("kubernetes-etcd.yaml"), indexed_job(), trainer_job(), pytorchjob_pod()]
+    items = [
+        *recipe("kubernetes.yaml"),
+        *recipe("kubernetes-etcd.yaml"),
+        indexed_job(),
+        trainer_job(),
+        pytorchjob_pod(),
+    ]
     accepted = namespace.apply(items, dryRun="All")  # strictly: an unknown field is an error
     assert [item["kind"] for item in accepted] == [item["kind"] for item in items]
-
-
-def places(namespace):
-    path = namespace.shared / "places"
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
 def test_a_trainjob_with_a_late_master_an_eviction_and_a_script_that_fails(namespace, no_leaks):
@@ -103,11 +109,11 @@ def test_a_trainjob_with_a_late_master_an_eviction_and_a_script_that_fails(names
     for host, peer in ((master, other), (other, master)):
         told = f"The log is not shared: nothing from {peer} has appeared in /run/log on {host}."
         wait_for(lambda host=host, told=told: told in kubelet.output(host), "the warning")
-    assert {place["host"]: place["RANK"] for place in places(namespace)} == {master: "0", other: "1"}
+    assert {place["host"]: place["RANK"] for place in namespace.places()} == {master: "0", other: "1"}
 
     namespace.evict(namespace.pod(other))  # in a job of fixed size, that spends a restart
-    wait_for(lambda: len(places(namespace)) == 4, "a round with the pod's replacement")
-    assert int(places(namespace)[-1]["MASTER_PORT"]) in range(19410, 19420)
+    wait_for(lambda: len(namespace.places()) == 4, "a round with the pod's replacement")
+    assert int(namespace.places()[-1]["MASTER_PORT"]) in range(19410, 19420)
     sockets = [item for process in no_leaks() for item in process.net_connections("tcp")]
     listening = {item.laddr.port for item in sockets if item.status == psutil.CONN_LISTEN}
     assert len(listening) > 3 and listening - set(range(19410, 19420)) == {port}
@@ -115,4 +121,22 @@ def test_a_trainjob_with_a_late_master_an_eviction_and_a_script_that_fails(names
     (namespace.shared / "exit").write_text("3")
     ending = namespace.ending_of_job()
     assert (ending["reason"], "exit code 71" in ending["message"]) == ("PodFailurePolicy", True)
-    assert len(places(namespace)) == 4
+    assert len(namespace.places()) == 4
+
+
+def test_a_pytorchjob_is_scaled_down_and_its_script_still_expects_the_old_size(namespace):
+    (namespace.shared / "train.py").write_text(STALE_SIZE)
+    edits = {
+        "/shared": namespace.shared,
+        '"8"\n': '"1"\n',
+        "minReplicas: 2": "minReplicas: 1",
+        "maxReplicas: 4": "maxReplicas: 2",
+        "replicas: 4": "replicas: 2",
+    }
+    namespace.apply(pytorchjob_pods(*recipe("kubeflow-pytorchjob.yaml", edits), free_port()))
+    wait_for((namespace.shared / "formed").exists, "two ranks")
+    feed = Feed.open(namespace.shared / "elasticboard-logs")
+    namespace.plane.call("DELETE", f"/api/v1/namespaces/{namespace.name}/pods/train-worker-1")
+    finding = finds(feed, "world_size_mismatch")
+    assert (finding.round, finding.locations[0].line) == (2, 3)
+    assert "The log is not shared" not in namespace.kubelet.output("train")

@@ -18,8 +18,6 @@ from elasticboard.state import (
     scheduler_outage,
 )
 
-_CLUSTERS = {"slurm": "SlurmCluster", "kubernetes": "KubeCluster"}
-
 
 def _queued(job: Job) -> Iterator[Finding]:
     """Yields a finding for each reason for which nodes are queued."""
@@ -93,13 +91,15 @@ def _outage(event: ev.SchedulerUnreachable) -> Finding:
 
 def _no_supervisor(job: Job) -> Finding:
     last = job.all(ev.LauncherStarted)[-1]
-    cluster = _CLUSTERS.get(last.scheduler, "the cluster's class")
+    advice = f"If it is not just queued, `eb.SlurmCluster.from_job({job.id!r})` starts a new one."
+    if last.scheduler == "kubernetes":
+        advice = "Its Job starts a new one. If that takes long, `kubectl describe job` says why."
     return Finding(
         kind=Kind.SUPERVISOR_SILENT,
         severity="warning",
         summary=f"The job's supervisor on {last.host} has stopped writing to the log.",
         evidence=["Without it, no node is added, ended or requeued."],
-        advice=f"If it is not just queued, `eb.{cluster}.from_job({job.id!r})` starts a new one.",
+        advice=advice,
         round=job.round_number,
         time=max(state.heard for state in job.writers.values() if not state.node),
     )
