@@ -1,5 +1,6 @@
 """Real jobs, started and steered from the page of a plain `panel serve`, in a real browser."""
 
+import gzip
 import re
 
 import psutil
@@ -71,6 +72,11 @@ def test_each_button_does_what_it_says(tmp_path, visit, no_leaks):
         meets(page, job, {first.node}, round)
         trains(page, job)
         assert job.rounds().from_step.iloc[-1] >= 50
+
+        press(page, "Profile", within=".profiles")
+        with page.expect_download() as download:
+            press(page, "Download", within=".profiles")
+        assert b'"aten::' in gzip.decompress(download.value.path().read_bytes())
 
         press(page, "Take stacks")
         open_tab(page, "Ranks")

@@ -4,8 +4,10 @@ A profiler belongs to the thread that has started it, so both happen on the trai
 writing the trace hold the GIL, so no other thread could take that pause off the training thread either.
 """
 
+import contextlib
 import sys
 from _thread import allocate_lock, get_ident
+from collections.abc import Iterator
 from io import FileIO
 from os import getpid, sysconf
 from time import monotonic, sleep
@@ -156,9 +158,7 @@ class Profiler:
         if obstacle := self._obstacle():
             self._end(order, "failed", detail=obstacle)
             return
-        self._tell(order, "starting")
-        self._switching = True
-        try:
+        with self._pausing(order, "starting"):
             module = sys.modules["torch.profiler"]
             activities = module.supported_activities()
             if not initialised_cuda():  # recording would initialise it
@@ -166,11 +166,20 @@ class Profiler:
             with quietly(self._file("stderr")):
                 profile = module.profile(activities=activities)
                 profile.start()
-            recording = self._recording = _Recording(profile, self._progress.steps.count)
-            self._wrap_other_starts(recording)
+                self._recording = _Recording(profile, self._progress.steps.count)
+            self._wrap_other_starts(self._recording)
             self._tell(order, "recording")
+
+    @contextlib.contextmanager
+    def _pausing(self, order: ProfileOrder, stage: messages.ProfileStage) -> Iterator[None]:
+        """Tells of a stage in which the rank stands still. An error in it fails only the order."""
+        self._switching = True
+        self._tell(order, stage)
+        try:
+            yield
         except Exception as error:
-            self._end(order, "failed", detail=f"torch.profiler raised {error!r}")
+            if not self._recording:  # one that has begun is stopped as usual
+                self._end(order, "failed", detail=f"torch.profiler raised {error!r}")
             if is_from_signal_handler(error):
                 raise
         finally:
@@ -213,10 +222,9 @@ class Profiler:
         order, recording = self._order, self._recording
         if not order or not recording or self._switching:
             return
-        self._switching, self._recording = True, None
         steps = self._progress.steps.count - recording.first_step
-        self._tell(order, "writing")
-        try:
+        with self._pausing(order, "writing"):
+            self._recording = None
             vars(sys.modules["torch.autograd.profiler"]).update(recording.originals)
             with quietly(self._file("stderr")):
                 recording.profile.stop()
@@ -224,12 +232,6 @@ class Profiler:
             recording.profile = None
             _return_free_memory()
             self._end(order, "written", steps, path, why_early)
-        except Exception as error:
-            self._end(order, "failed", detail=f"torch.profiler raised {error!r}")
-            if is_from_signal_handler(error):
-                raise
-        finally:
-            self._switching = False
 
     def _file(self, name: str) -> str:
         return f"{self._folder}/{getpid()}.{name}"
