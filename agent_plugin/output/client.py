@@ -48,11 +48,16 @@ class OutputRelay:
         self._recorder = recorder
         self._process: subprocess.Popen[bytes] | None = None
         self._line: socket.socket | None = None
+        self._told = False
         self.is_wanted = True  # False under --no-output: then the log gets no tails either
 
     @property
     def is_running(self) -> bool:
-        return self._line is not None
+        return self._line is not None and self._process is not None and self._process.poll() is None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
 
     @property
     def stores(self) -> bool:
@@ -110,6 +115,9 @@ class OutputRelay:
             if len(inlets) == 2:
                 yield Streams(inlets[0], inlets[1], relayed_environment(worker, answer))
             else:
+                if self._line and not self._told:
+                    self._told = True
+                    warn("Cannot keep a worker's output: a stream is closed, or the relay does not answer.")
                 yield Streams(stdout, stderr, {})
         finally:
             for inlet in inlets:

@@ -14,7 +14,6 @@ import pytest
 from agent_plugin.monitor import known_lines, native_errors
 from agent_plugin.monitor.pace import Pace
 from agent_plugin.monitor.worker import Worker
-from agent_plugin.output.client import RELAY_NAME
 from tests.waiting import wait_for
 
 EVERY_WAY = r"""
@@ -57,11 +56,6 @@ def read_until(descriptor, end=None):
         while not (end and end in data) and (more := os.read(descriptor, 1 << 16)):
             data += more
     return data
-
-
-def relay_process():
-    [relay] = [child for child in psutil.Process().children() if RELAY_NAME in child.cmdline()]
-    return relay
 
 
 def received(node, tmp_path, kinds, relayed):
@@ -111,10 +105,10 @@ def test_ranks_that_take_turns_keep_their_order_even_if_the_relay_is_late(node, 
             os.mkfifo(turn)
         pipes = [stack.enter_context(open(turn, "r+b", buffering=0)) for turn in turns]
         workers = [node.start(source.format(n, turns[1 - n]), out, out, pipes[n], rank=n) for n in (0, 1)]
-        relay_process().suspend()
+        psutil.Process(node.relay.pid).suspend()
         pipes[0].write(b"!")
         codes = [worker.wait(60) for worker in workers]
-        relay_process().resume()
+        psutil.Process(node.relay.pid).resume()
     assert (codes, node.texts(1)) == ([0, 0], ["1"] * 50)
     assert (tmp_path / "out").read_text() == "0\n1\n" * 50
 
@@ -158,7 +152,7 @@ def test_a_child_that_outlives_rank_and_agent_still_prints(node, null):
     (outlet, inlet), (waits, go) = os.pipe(), os.pipe()
     worker = node.start("if not os.fork(): os.read(0, 1); print('late')", inlet, null, stdin=waits)
     os.close(inlet)
-    relay = relay_process()
+    relay = psutil.Process(node.relay.pid)
     assert worker.wait(60) == 0
     relay.terminate()  # as a scheduler does to every process
     node.relay.close()
@@ -209,3 +203,12 @@ def test_fatal_lines_of_nccl_are_found_on_terminals_and_pipes(node, make):
     assert ("error 12" in line.text, line.is_own) == (True, True)
     os.close(outlet)
     os.close(inlet)
+
+
+def test_without_its_relay_a_worker_starts_with_the_real_streams(node, tmp_path, capsys):
+    os.kill(node.relay.pid, signal.SIGKILL)
+    wait_for(lambda: not node.relay.stores, "the relay's end")
+    with open(tmp_path / "out", "wb") as out:
+        assert node.start("print('hello')", out.fileno(), out.fileno()).wait(60) == 0
+    assert ((tmp_path / "out").read_text(), node.relay.tail("1-0", 100)) == ("hello\n", None)
+    assert capsys.readouterr().err.count("Cannot keep a worker's output") == 1
