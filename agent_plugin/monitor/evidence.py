@@ -50,11 +50,16 @@ def reported(worker: Worker, report: Report, now: float) -> list[ev.Event]:
     match event:
         case ev.CheckpointBegan():
             event = replace(event, where=sources.with_source(event.where) if event.where else None)
+            if event.op == "save" and not worker.rank:
+                event = replace(event, loss=worker.losses.level_at(event.step))
             worker.saving[event.id] = event
         case ev.CheckpointEnded():
-            worker.saving.pop(event.id, None)
+            began = worker.saving.pop(event.id, None)
             if event.op == "load":
                 worker.failed_load = event.path if event.outcome == "failed" else ""
+            if began and not worker.rank and _may_resume(began, event):
+                worker.losses.note_load(began.step)
+                return [*worker.throttle.admit(event, now), *worker.losses.after_load(0, worker.round)]
         case ev.StepNumbered() if worker.rank:
             return []
         case ev.WorkerRaised():
@@ -64,6 +69,19 @@ def reported(worker: Worker, report: Report, now: float) -> list[ev.Event]:
             worker.failed_at = worker.failed_at or time.monotonic()
             return [*worker.throttle.release(now), *_inspection(worker, event), event]
     return worker.throttle.admit(event, now)
+
+
+def _may_resume(began: ev.CheckpointBegan, ended: ev.CheckpointEnded) -> bool:
+    """Whether a load may have restored training. Amid training, weights alone begin something new."""
+    whole = ended.content in ("state", "optimizer") or began.api.startswith("dcp.")
+    return (ended.op, ended.outcome) == ("load", "ok") and (whole or not began.step)
+
+
+def described(worker: Worker, model: ev.ModelSeen) -> ev.ModelSeen:
+    """Returns a model's description with its rank, its round and the source text of its lines."""
+    lines = {"forward": model.forward, "backward": model.backward, "plateau": model.plateau}
+    sourced = {name: sources.with_source(frame) for name, frame in lines.items() if frame}
+    return replace(model, rank=worker.rank, round=worker.round, **sourced)
 
 
 def _inspection(worker: Worker, raised: ev.WorkerRaised) -> list[ev.Event]:

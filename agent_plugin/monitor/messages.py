@@ -169,6 +169,18 @@ class SavePlan(_Tagged, tag="save_plan"):
     size: int  # bytes of the parameters that it trains
 
 
+class Fingerprinted(_Tagged):
+    """A fingerprint, which still lacks its rank and what the loss says."""
+
+    fingerprint: ev.Fingerprint
+
+
+class Described(_Tagged):
+    """What the fingerprints stand for, still without the rank and the source text."""
+
+    model: ev.ModelSeen
+
+
 class Stderr(_Tagged):
     """The script has asked faulthandler to write to its stderr."""
 
@@ -265,6 +277,8 @@ Message = (
     | Gpus
     | Allocator
     | SavePlan
+    | Fingerprinted
+    | Described
     | Stderr
     | Tick
     | Evidence

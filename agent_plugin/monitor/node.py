@@ -293,12 +293,17 @@ class NodeMonitor:
         if _tells_of_an_end(message) and worker.dismissed():
             return
         if isinstance(message, messages.Report):
+            if not worker.rank and isinstance(message.event, ev.CheckpointBegan):
+                with harmless(self._recorder, "read the measurements"):  # a save tells of the loss before it
+                    self._measurements.collect(self.workers)
             events = evidence.reported(worker, message, self.clock.now())
             with harmless(self._recorder, "read the node's health"):
                 self._note_health(worker, message.event)
             self._recorder.emit(*events)
             self._recorder.dropped += worker.throttle.dropped
             worker.throttle.dropped = 0
+        elif isinstance(message, messages.Described):
+            self._recorder.emit(evidence.described(worker, message.model))
         elif isinstance(message, messages.SavePlan):  # other nodes' own disks may never get a whole model
             self._health.expect_checkpoint(message.folder, 0 if worker.rank else message.size)
         elif isinstance(message, messages.Setup):

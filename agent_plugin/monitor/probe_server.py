@@ -188,6 +188,8 @@ class ProbeServer:
                 worker.allocator = message
             case messages.Saving():
                 worker.on_save[message.stage] = message
+            case messages.Fingerprinted():
+                worker.fingerprints.add(message.fingerprint, now)
             case messages.Stderr():
                 worker.fault_output = message.path
             case messages.Ending():

@@ -10,6 +10,7 @@ from msgspec import convert
 from agent_plugin.monitor.awake import AwakeClock
 from agent_plugin.monitor.measuring.collector import Collector
 from agent_plugin.monitor.safety import harmless
+from agent_plugin.monitor.silent.fingerprints import for_pulse
 from agent_plugin.monitor.sources import annotate, source_line
 from agent_plugin.monitor.waiting_share import Share
 from agent_plugin.monitor.worker import Worker
@@ -139,6 +140,11 @@ class PulseWriter:
                     health_kept=keep_health,
                     measured=measured,
                     measured_kept=bool(measured) and is_last and self._measurements.is_detailed,
+                    fingerprints=for_pulse(
+                        item
+                        for worker in workers
+                        for item in worker.fingerprints.ready(worker.rank, worker.losses, now)
+                    ),
                     round=workers[0].round if workers else 0,
                 )
             )

@@ -18,6 +18,8 @@ from agent_plugin.monitor.messages import Allocator, Ending, Gpus, Hello, Holder
 from agent_plugin.monitor.pace import STALL_AFTER, Pace
 from agent_plugin.monitor.polls import Polling
 from agent_plugin.monitor.saves import SaveThrottle
+from agent_plugin.monitor.silent.fingerprints import Fingerprints
+from agent_plugin.monitor.silent.losses import Losses
 from agent_plugin.monitor.slow_files import without_hanging
 from agent_plugin.monitor.threads import ThreadState, thread_state
 from agent_plugin.monitor.tick import Tick
@@ -90,6 +92,8 @@ class Worker:
     oom_kills: int | None = field(default_factory=outside.oom_kills)
     memory: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=240))
     io: IoMeter = field(default_factory=IoMeter)
+    fingerprints: Fingerprints = field(default_factory=Fingerprints)
+    losses: Losses = field(default_factory=Losses)
     polling: Polling | None = None  # as long as it makes no progress and stays in that loop
     file_waits: dict[int, FileWait] = field(default_factory=dict)  # last seen, by child's pid; 0 is its own
     drought: Drought | None = None  # as of the latest pulse
@@ -128,6 +132,7 @@ class Worker:
         if self.probed and hello.pid != self.rank_pid:
             self.pace, self.joining, self.ending, self.taken = Pace(now), None, None, None
             self.last_words, self.fault_output, self.aborting = [], "", False
+            self.fingerprints, self.losses = Fingerprints(), Losses()
             self.successors += 1
             self.below_a_python = self.connection is not None
         self.attach(hello.pid)

@@ -178,6 +178,16 @@ class SavePlan(TypedDict):
     size: int
 
 
+class Fingerprinted(TypedDict):
+    type: Literal["fingerprinted"]
+    fingerprint: dict[str, object]  # the fields of `events.Fingerprint`
+
+
+class Described(TypedDict):
+    type: Literal["described"]
+    model: dict[str, object]  # the fields of `events.ModelSeen`
+
+
 class Stderr(TypedDict):
     type: Literal["stderr"]
     path: str

@@ -18,6 +18,7 @@ from .channel import Channel, Message
 from .checkpoints import Checkpoints
 from .crashes import CrashReport
 from .endings import Endings
+from .fingerprints.fingerprinter import Fingerprinter
 from .frames import Ownership, absolute, is_ours
 from .gpus import GpuFinder
 from .holders import HolderSearch
@@ -77,6 +78,9 @@ class Probe:
         self.meter: Meter = Meter(self.channel, self.progress)
         self.curves: Curves = Curves(self.meter, self.progress.steps, self.channel)
         self.script_values: ScriptValues = ScriptValues(self.meter, self.curves, self.channel)
+        self.fingerprinter: Fingerprinter = Fingerprinter(
+            self.channel, self._ownership, self.progress, self.meter
+        )
         self.stack_requests: StackRequests = StackRequests()
         self.crash_report: CrashReport = CrashReport(self.channel)
         self.profiler: Profiler = Profiler(self.channel, self.progress, folder)

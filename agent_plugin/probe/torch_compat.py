@@ -42,6 +42,16 @@ RECORDER_SIZE = "2000"  # entries; torch's own default from 2.13 on
 _SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 DUMMY_STEP = "_init_optim_state"  # in DCP_STATE_DICT
 DDP_BEFORE_FORWARD = "_pre_forward"  # of DistributedDataParallel; it broadcasts the buffers
+DDP_MODULE = "torch.nn.parallel.distributed"
+DDP_MAKES_REDUCER = "_ddp_init_helper"  # (parameters, ...): is given those whose gradients it will average
+FSDP_STATE = "torch.distributed.fsdp._fully_shard._fsdp_state"
+FSDP_BEFORE_FORWARD = "_root_pre_forward"  # of FSDPState: (module, args, kwargs)
+# The modules of torch's communication hooks that give every rank the same gradients.
+_AVERAGING_HOOKS = ("ddp_comm_hooks.default_hooks", "ddp_comm_hooks.powerSGD_hook")
+_REAL_BACKENDS = ("", "undefined", "gloo", "nccl", "xccl", "mpi", "ucc")
+# The state of the host's generator has a seed and two flags, its place in its table, and then the table.
+_GENERATOR_PLACE = slice(16, 24)
+_GENERATOR_HEAD = 40  # bytes, with the table's first two numbers
 OPEN_ZIP_WRITER = "_open_zipfile_writer"  # in torch.serialization
 # The methods of a ProcessGroup that need other ranks, besides its barriers.
 COLLECTIVE_METHODS = re.compile(r"_?(all_?(reduce|gather|to_?all)|broadcast|reduce|gather|scatter|send|recv)")
@@ -374,3 +384,63 @@ def ddp_peculiarity(model: Any, world_size: int) -> str:
     ):
         return "its communication hook has a state of its own on each rank"
     return ""
+
+
+def members_of(group: Any) -> list[int]:
+    """Returns the global ranks of a process group."""
+    return sorted(sys.modules[C10D].get_process_group_ranks(group))
+
+
+def mesh_members(dtensor: Any) -> list[int]:
+    """Returns the global ranks that a DTensor is spread over."""
+    return sorted(dtensor.device_mesh.mesh.flatten().tolist())
+
+
+def local_shard(dtensor: Any) -> Any:
+    """Returns this rank's part of a DTensor, with no collective and no node in the graph."""
+    return dtensor._local_tensor
+
+
+def ddp_ignores(model: Any, name: str) -> bool:
+    """Whether DDP has been told to leave a parameter alone. One at the top is also known as `.name`."""
+    return name in model.parameters_to_ignore or f".{name}" in model.parameters_to_ignore
+
+
+def ddp_lets_replicas_differ(model: Any) -> bool:
+    """Whether ranks rightly differ: under `join`, or with a communication hook that is not known."""
+    hooks = (getattr(hook, "__module__", None) or "" for hook, _ in model._comm_hooks)
+    return bool(model._join_config.enable) or not all(name.endswith(_AVERAGING_HOOKS) for name in hooks)
+
+
+def moves_data(backend: str) -> bool:
+    """Whether a backend is known to carry its collectives out. Some, such as torch's `fake`, only pretend."""
+    return all(part.rpartition(":")[2].lower() in _REAL_BACKENDS for part in backend.split(","))
+
+
+def compiles_backward() -> bool:
+    """Whether compiled autograd is on, which would trace a hook of ours."""
+    compiled = sys.modules.get(f"{DYNAMO}.compiled_autograd")
+    configured = getattr(sys.modules.get(f"{DYNAMO}.config"), "compiled_autograd", False)
+    return bool(configured or getattr(compiled, "compiled_autograd_enabled", False))
+
+
+def generator_state() -> bytes:
+    """Returns the start of the state of torch's generator on the host, without drawing from it."""
+    return bytes(sys.modules["torch"].get_rng_state()[:_GENERATOR_HEAD].tolist())
+
+
+def draws_since(before: bytes) -> int | None:
+    """Returns how many numbers the host's generator has given since `generator_state`.
+
+    None if it has renewed its table meanwhile, which it does after every 624.
+    """
+    now = generator_state()
+    if now[_GENERATOR_PLACE.stop :] != before[_GENERATOR_PLACE.stop :]:
+        return None
+    first, last = (int.from_bytes(state[_GENERATOR_PLACE], sys.byteorder) for state in (before, now))
+    return last - first
+
+
+def begins_fsdp_forward(state: Any) -> bool:
+    """Whether this module of FSDP's is the first of a forward pass, and so is given the batch."""
+    return state._state_ctx.iter_forward_root is None

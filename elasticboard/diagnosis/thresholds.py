@@ -72,3 +72,17 @@ UNSYNCED_STEPS = 20
 UNSYNCED_FOR = 1.5
 SKIPPED_STEPS = 25  # in a row; GradScaler halves its scale at each, and 16 take the first scale down to 1
 MEMORY_GROWTH = 1.1  # of resident memory, before a trend is worth a suspicion
+
+# Silent faults
+COMPARISONS_TO_CONFIRM = 2  # in a row in which ranks differ
+WEIGHTS_APART = 1e-6  # between two fingerprints; float32 weights that differ in their last bits stay below it
+LOCAL_SGD_STEPS = 128  # under `no_sync`, by which most kinds of local SGD have averaged the weights once
+LOCAL_SGD_FOR = 4.0
+SAME_BATCHES = 3  # comparisons in a row
+SAME_BATCHES_FOR = 4.5  # a short stretch may be meant, such as a warm-up on one batch
+SPOILED_STEPS = 3  # with weights that are not finite; a script that rolls back has done so by then
+STILL_STEPS = 8  # that change no weight, for a known reason
+STILL_STEPS_OF_WARM_UP = 128  # the same, with a learning rate that has been 0 from the start
+STILL_FOR = 5.0
+LOSS_JUMP_SHARE = 0.2  # of the loss before the save
+LOSS_JUMP_SPREADS = 6  # times its median deviation, which is four standard deviations

@@ -40,6 +40,7 @@ from elasticboard.events.findings import (
     Location,
     Severity,
 )
+from elasticboard.events.fingerprints import Fingerprint, LossAfterLoad, LossLevel, ModelSeen
 from elasticboard.events.health import (
     DiskSpace,
     GpuDevice,
@@ -134,6 +135,7 @@ __all__ = [
     "Finding",
     "FindingCleared",
     "FindingRaised",
+    "Fingerprint",
     "Frame",
     "GpuDevice",
     "GpuHealth",
@@ -154,9 +156,12 @@ __all__ = [
     "LogFailed",
     "LogProblem",
     "LogRestored",
+    "LossAfterLoad",
+    "LossLevel",
     "Measurements",
     "MemoryGrowing",
     "Mode",
+    "ModelSeen",
     "NoNodesLeft",
     "NodeAllocated",
     "NodeEnded",

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from elasticboard.events.base import Event
+from elasticboard.events.fingerprints import LossLevel
 from elasticboard.events.stacks import Frame
 from elasticboard.events.text import format_bytes, format_duration
 
@@ -22,6 +23,7 @@ class CheckpointBegan(Event, frozen=True):
     own_step: int | None = None  # what the saved dictionary has under a key such as `step`
     background: bool = False  # another thread than the training one saves, so `step` may be too high
     attempt: str = ""  # of the `JustInTimeSave` that it is a part of
+    loss: LossLevel | None = None  # in the steps before a save of rank 0's
 
     def describe(self) -> str:
         return f"Rank {self.rank} began to {self.op} {self.path or 'an unnamed file'} ({self.api})"

@@ -86,6 +86,12 @@ class Kind(_NamedByValue):
     STRAGGLER = auto()
     STEPS_SKIPPED = auto()
     NO_GRADIENT_SYNC = auto()
+    NOT_FINITE = auto()
+    LEARNING_RATES_DIFFER = auto()
+    REPLICAS_DRIFT = auto()
+    SAME_BATCHES = auto()
+    WEIGHTS_UNCHANGED = auto()
+    LOSS_JUMPED = auto()
 
     INCONCLUSIVE = auto()
     RULE_FAILED = auto()
@@ -256,6 +262,16 @@ TRAITS: dict[Kind, Traits] = {
     Kind.NO_GRADIENT_SYNC: Traits(
         "Steps are made without a gradient sync", "rank", "fix the script", may_be_routine=True, may_pass=True
     ),
+    Kind.NOT_FINITE: Traits("Training goes on with NaN or infinity", "rank", "fix the script", may_pass=True),
+    Kind.LEARNING_RATES_DIFFER: Traits(
+        "The ranks of one model use different learning rates", "rank", "fix the script", may_pass=True
+    ),
+    Kind.REPLICAS_DRIFT: Traits("Replicas hold different weights", "rank", "fix the script", may_pass=True),
+    Kind.SAME_BATCHES: Traits(
+        "Data-parallel ranks train on the same batches", "job", "fix the script", may_pass=True
+    ),
+    Kind.WEIGHTS_UNCHANGED: Traits("Steps change no weight", "job", "fix the script", may_pass=True),
+    Kind.LOSS_JUMPED: Traits("The loss is far higher after a resume", "job", "fix the script"),
     Kind.INCONCLUSIVE: Traits("The files show no trouble, which proves nothing", "job", "investigate"),
     Kind.RULE_FAILED: Traits("One of elasticboard's rules raised an exception", "job", "none", minor=True),
 }

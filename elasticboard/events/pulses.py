@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from elasticboard.events.base import Record, Value
+from elasticboard.events.fingerprints import Fingerprint
 from elasticboard.events.health import NodeHealth
 from elasticboard.events.measurements import Table
 from elasticboard.events.stacks import Frame
@@ -85,6 +86,7 @@ class Pulse(Record, frozen=True):
     health_kept: bool = False  # the history has `health` too, which it does less often than the rest
     measured: tuple[Table, ...] = ()  # the ranks' recent measurements: see `state/measurements.py`
     measured_kept: bool = False  # the history has `measured` too, which it does at a round's end
+    fingerprints: tuple[Fingerprint, ...] = ()  # the latest few; the history has them with `measured`
 
     def for_history(self) -> "Pulse":
         """Without output. Where none of the ranks is held up, each place is named by the first rank there."""
@@ -101,4 +103,5 @@ class Pulse(Record, frozen=True):
             ranks=tuple(ranks),
             health=self.health if self.health_kept else None,
             measured=self.measured if self.measured_kept else (),
+            fingerprints=self.fingerprints if self.measured_kept else (),
         )

@@ -77,6 +77,13 @@ _ONE_SCRIPT_EACH = (
     # Silent trouble
     Scenario("straggler", "One rank's input is slow"),
     Scenario("ddp_bypassed", "Calling model.module stops the gradient sync", nodes=2),
+    Scenario("nan_trains_on", "One rank's NaN spreads, and training goes on"),
+    Scenario("unfrozen_after_wrap", "Layers are unfrozen after the DDP wrap, and drift apart", nodes=2),
+    Scenario("plateau_on_own_loss", "One rank lowers its learning rate alone", nodes=1, nproc=3),
+    Scenario("unsplit_stream", "Every rank trains on the same batches", nodes=2),
+    Scenario(
+        "resume_loads_nothing", "A resume loads no weights, and the loss jumps", nodes=2, max_restarts=1
+    ),
     # Classic incidents of elastic training
     Scenario("node_disappears", "Rank 0's node loses power", elastic=True),
     Scenario("node_freezes", "Rank 0's node freezes", elastic=True),

@@ -10,6 +10,7 @@ from typing import Any
 
 from elasticboard import events as ev
 from elasticboard.state.checkpoints import Checkpoint
+from elasticboard.state.fingerprints import with_newer
 
 _CHECKPOINT_EVENTS = (
     ev.CheckpointBegan,
@@ -61,6 +62,9 @@ class Round:
     numbered: dict[int, ev.StepNumbered] = field(default_factory=dict)  # by seq; only rank 0 logs them
     logged_steps: dict[int, int] = field(default_factory=dict)  # each rank's highest in an event
     stalls: dict[tuple[str, int], Stall] = field(default_factory=dict)  # by the writer and seq of its start
+    fingerprints: dict[str, tuple[ev.Fingerprint, ...]] = field(default_factory=dict)  # by node, oldest first
+    models: dict[tuple[int, int], ev.ModelSeen] = field(default_factory=dict)  # by rank and seq
+    losses_after_loads: dict[int, ev.LossAfterLoad] = field(default_factory=dict)  # rank 0's, by step
 
     def after(self, records: list[ev.Record]) -> "Round":
         """Returns a copy of the round with `records` applied, which must be in order."""
@@ -100,6 +104,13 @@ class Round:
                 latest = self.pulses.get(record.node)
                 if record.ranks and (latest is None or record.seq > latest.seq):
                     self.pulses[record.node] = record
+                if record.fingerprints and (latest is None or record.seq >= latest.seq):
+                    known_ones = self.fingerprints.get(record.node, ())
+                    self.fingerprints[record.node] = with_newer(known_ones, record.fingerprints)
+            case ev.ModelSeen():
+                self.models[record.rank, record.seq] = record
+            case ev.LossAfterLoad():
+                self.losses_after_loads[record.step] = record
             case ev.RoundStarted():
                 self.placements[record.node] = record
             case ev.TrainingBegan():

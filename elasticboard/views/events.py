@@ -25,7 +25,10 @@ _TOPICS: dict[Topic, tuple[type[ev.Event], ...]] = {
         ev.NodeExcluded, ev.NodeKept, ev.NodeReadmitted, ev.JobEnded,
         ev.NodeQueued, ev.NodeAllocated, ev.NodeEnded, ev.SchedulerUnreachable, ev.SchedulerRestored,
     ),
-    "workers": (ev.WorkerStarted, ev.TrainingBegan, ev.StepNumbered, ev.WorkerRaised, ev.WorkerExited),
+    "workers": (
+        ev.WorkerStarted, ev.TrainingBegan, ev.StepNumbered, ev.WorkerRaised, ev.WorkerExited,
+        ev.ModelSeen, ev.LossAfterLoad,
+    ),
     "stalls": (ev.StallBegan, ev.StallEnded, ev.Snapshot, ev.FindingRaised, ev.FindingCleared),
     "checkpoints": (
         ev.CheckpointBegan, ev.CheckpointEnded, ev.CheckpointMoved, ev.CheckpointRemoved,

@@ -82,6 +82,11 @@ def test_what_is_measured_is_what_the_script_has_written(runs, corpus_folder):
     ]
 
 
+def test_fingerprints_were_taken_meanwhile(runs):
+    _, job = runs["with_torch"][1].result()
+    assert any(model.team and model.forward for model in job.all(ev.ModelSeen))
+
+
 def test_a_probe_whose_descriptors_were_closed_calls_again(runs):
     _, job = runs["closed_descriptors"][1].result()
     assert job.round.snapshots[0].reason == "exit"

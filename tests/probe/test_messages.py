@@ -42,4 +42,5 @@ def test_an_entry_has_its_fields_in_the_same_order():
 
 def test_the_fields_of_events_are_those_of_the_log():
     known = {name for kind in typing.get_args(received.ProbeEvent) for name in kind.__struct_fields__}
-    assert sent.EventFields.__annotations__.keys() - {"kind"} == known - set(ev.Event.__struct_fields__)
+    added_by_monitor = {*ev.Event.__struct_fields__, "loss"}
+    assert sent.EventFields.__annotations__.keys() - {"kind"} == known - added_by_monitor

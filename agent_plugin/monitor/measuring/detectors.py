@@ -9,6 +9,7 @@ from typing import Protocol
 
 from agent_plugin.monitor.measuring.samples import Sample
 from agent_plugin.monitor.memory.gpu import GpuMemoryReadings
+from agent_plugin.monitor.silent.loss_detector import LossDetector
 from agent_plugin.monitor.worker import Worker
 from elasticboard.events import Event
 
@@ -24,4 +25,4 @@ class Detector(Protocol):
         """
 
 
-DETECTORS: tuple[Callable[[], Detector], ...] = (GpuMemoryReadings,)
+DETECTORS: tuple[Callable[[], Detector], ...] = (GpuMemoryReadings, LossDetector)

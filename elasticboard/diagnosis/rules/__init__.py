@@ -61,6 +61,14 @@ from elasticboard.diagnosis.rules.health import (
 )
 from elasticboard.diagnosis.rules.performance import no_gradient_sync, steps_skipped, straggler
 from elasticboard.diagnosis.rules.rule import JobRule, Rule
+from elasticboard.diagnosis.rules.silent import (
+    drifting_replicas,
+    learning_rates,
+    loss_jump,
+    not_finite,
+    same_batches,
+    unchanging_weights,
+)
 
 QUEUES = Capability.QUEUES
 STACKS = Capability.STACKS
@@ -129,7 +137,13 @@ RULES: tuple[Rule | JobRule, ...] = (
     Rule(conflict.check, PROGRESS, "advisory"),
     Rule(disagreement.check, PROGRESS, "advisory"),
     Rule(ignored.check, PROGRESS, "advisory"),
+    Rule(not_finite.check, PROGRESS, "advisory"),
     Rule(steps_skipped.check, PROGRESS, "advisory"),
+    Rule(learning_rates.check, PROGRESS, "advisory"),
+    Rule(drifting_replicas.check, PROGRESS, "advisory"),
+    Rule(unchanging_weights.check, PROGRESS, "advisory"),
+    Rule(loss_jump.check, PROGRESS, "advisory"),
+    Rule(same_batches.check, PROGRESS, "advisory"),
     Rule(no_gradient_sync.check, PROGRESS, "advisory"),
     Rule(straggler.check, PROGRESS, "advisory"),
     Rule(gpu_fault.survived, AGENTS, "advisory"),

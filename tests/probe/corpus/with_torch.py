@@ -1,5 +1,9 @@
 """Uses what the probe wraps in torch, and sizes the Flight Recorder after the import."""
 
+import copy
+import gc
+import io
+import logging
 import os
 import pickle
 import time
@@ -10,6 +14,7 @@ import weakref
 import elasticboard as eb
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 results = open("results.csv", "w")
 time.sleep(0.6)
@@ -87,4 +92,30 @@ for call in (
         call()
     except Exception:
         traceback.print_exc()
+
+
+def train(wrap, steps=2, local=False):
+    """Trains a DDP model, of which fingerprints are taken."""
+    network = torch.nn.Sequential(torch.nn.Conv2d(2, 4, 3), torch.nn.Dropout(), torch.nn.Conv2d(4, 1, 3))
+    model = wrap(network.to(memory_format=torch.channels_last))
+    optimizer = torch.optim.Adam(network.parameters())
+    for _ in range(steps):
+        batch = torch.randn(1, 2, 8, 8).expand(3, -1, -1, -1)
+        (network if local else model)(batch).pow(2).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.save(copy.deepcopy(network), io.BytesIO())  # it would warn of a hook on a parameter
+    print([weights.tolist() for weights in network.parameters()])
+    print([weights._version for weights in network.parameters()], torch.rand(1).item())
+    return weakref.ref(network[0].bias), weakref.ref(batch), weakref.ref(optimizer)
+
+
+torch._logging.set_logs(all=logging.ERROR)  # its warnings have the time and the pid in them
+references = [*train(DDP, steps=17), *train(DDP, steps=3, local=True)]
+gc.collect()
+print([reference() is None for reference in references])
+train(lambda network: torch.compile(DDP(network), backend="eager"))
+train(lambda network: DDP(torch.compile(network, backend="eager", fullgraph=True)))
+counters = torch._dynamo.utils.counters
+print(dict(counters["frames"]), dict(counters["stats"]), sum(counters["graph_break"].values()))
 dist.destroy_process_group()

@@ -1,6 +1,8 @@
 """Ranks make optimizer steps without exchanging gradients, so their replicas drift apart.
 
 loss = model.module(batch)  # bypasses DDP
+
+This is a guess from the counts of collectives, for jobs whose fingerprints do not tell.
 """
 
 from collections.abc import Iterator
@@ -8,6 +10,7 @@ from collections.abc import Iterator
 from elasticboard.diagnosis import thresholds
 from elasticboard.diagnosis.evidence.model import RoundEvidence
 from elasticboard.diagnosis.evidence.sides import some_but_not_all
+from elasticboard.diagnosis.rules.silent.drifting_replicas import replaces_guess
 from elasticboard.diagnosis.wording import sentence, subject
 from elasticboard.events import Finding, Kind, RankPulse
 
@@ -27,6 +30,8 @@ def check(evidence: RoundEvidence) -> Iterator[Finding]:
         rank for rank, pulse in pulses.items() if pulse.unsynced >= thresholds.UNSYNCED_STEPS / 4
     )
     if not (pulse := next((pulses[rank] for rank in drifting if _trains_alone(pulses[rank])), None)):
+        return
+    if replaces_guess(evidence):
         return
     yield Finding(
         kind=Kind.NO_GRADIENT_SYNC,

@@ -3,8 +3,12 @@
 from collections.abc import Iterator
 
 from elasticboard.diagnosis import thresholds
+from elasticboard.diagnosis.evidence.fingerprints import latest_fingerprints
 from elasticboard.diagnosis.evidence.model import RoundEvidence
+from elasticboard.diagnosis.rules.silent import not_finite
+from elasticboard.diagnosis.wording import sentence
 from elasticboard.events import Finding, Kind
+from elasticboard.events.text import format_ranks
 from elasticboard.state import job_step
 
 
@@ -12,17 +16,26 @@ def check(evidence: RoundEvidence) -> Iterator[Finding]:
     ranks = [
         rank for rank, pulse in evidence.pulses.items() if pulse.skipped_in_a_row >= thresholds.SKIPPED_STEPS
     ]
-    if not ranks or not evidence.is_current:
+    if not ranks or not evidence.is_current or not_finite.finding(evidence):
         return
     pulse = evidence.pulses[min(ranks)]
-    last_update = job_step(evidence.job, evidence.round, pulse.step - pulse.skipped_in_a_row)
+    # The fingerprints may yet show whose gradients they are, and the finding should come only once.
+    fingerprints, began = latest_fingerprints(evidence), pulse.step - pulse.skipped_in_a_row
+    is_early = pulse.skipped_in_a_row * pulse.step_time < thresholds.EVIDENCE_DUE and not evidence.is_over
+    if is_early and any(item.step <= began + thresholds.SPOILED_STEPS for item in fingerprints):
+        return
+    last_update = job_step(evidence.job, evidence.round, began)
     latest = max(item.time for item in evidence.round.pulses.values())
+    facts = [f"The gradients had an infinity or NaN in {pulse.skipped:,} of {pulse.step:,} steps."]
+    if culprits := not_finite.lone_ranks(fingerprints):
+        facts.append(sentence(f"before the reduction, only those of {format_ranks(culprits)} are not finite"))
     yield Finding(
         kind=Kind.STEPS_SKIPPED,
         severity="warning",
         summary=f"GradScaler has skipped the last {pulse.skipped_in_a_row:,} steps, "
         f"so the weights have not changed since step {last_update:,}.",
-        evidence=[f"The gradients had an infinity or NaN in {pulse.skipped:,} of {pulse.step:,} steps."],
+        culprits=culprits,
+        evidence=facts,
         advice="No smaller scale has helped, so look for a NaN in the loss, the inputs or the weights.",
         time=latest - pulse.skipped_in_a_row * pulse.step_time,
     )

@@ -1,0 +1,1 @@
+"""Faults with which a job runs on, and is worthless."""
