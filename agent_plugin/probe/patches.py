@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import frameworks, torch_compat
+from .measuring.script_values import IN_SCRIPT
 from .torch_compat import C10D
 
 if TYPE_CHECKING:
@@ -29,11 +30,6 @@ class Patch(NamedTuple):
 
 def _lightning(probe: "Probe", module: ModuleType) -> None:
     frameworks.watch_lightning(module, probe.progress.steps, probe.channel)
-
-
-def _metrics(probe: "Probe", _: ModuleType) -> None:
-    probe.curves.attach()
-    probe.script_values.attach()
 
 
 PATCHES = (
@@ -152,7 +148,10 @@ PATCHES = (
         "metrics",
         "Reads scalars at each backward pass and step, and on a GPU copies them to pinned memory",
         "Loss, learning rate, step time, memory and `eb.log`. Every other measurement needs this one",
-        {"start": _metrics},
+        {
+            "start": lambda probe, _: probe.curves.attach(),
+            IN_SCRIPT: lambda probe, module: probe.script_values.attach(module),
+        },
         measures=True,
     ),
     Patch(

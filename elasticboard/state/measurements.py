@@ -2,9 +2,10 @@
 
 The recent ones come with each node's latest pulse, so they are about a second old:
 
-- the latest value of each curve; for a `phase/` curve, the mean of its latest values;
+- the latest value of each curve; for a `phase/` curve, the mean of its latest values. Of a job of more than
+  2,048 ranks, only the nodes that are logged in detail give these;
 - the latest few values of each name that was recorded as `compared`, exactly;
-- the round's first and latest values of `loss`, from the nodes that are logged in detail. Those are all nodes
+- the latest 32 values of `loss`, from the nodes that are logged in detail. Those are all nodes
   of a job of up to 64 ranks, and otherwise the nodes of the first and the last rank.
 
 Once a round is over, only the nodes that are logged in detail still have theirs. A replay has none within a

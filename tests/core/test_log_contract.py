@@ -10,6 +10,7 @@ from benchmarks.simulated import Simulation
 from elasticboard import events as ev
 from elasticboard.cli import main
 from elasticboard.log import LogError, Recorder, open_log
+from elasticboard.log.export import export
 from elasticboard.reading import following
 from elasticboard.reading.feed import Feed
 from elasticboard.state import Job
@@ -33,6 +34,25 @@ def test_what_is_written_is_read(source):
     records = a_story().records
     write(source, records)
     assert read(source) == Job("job").extended(records)
+
+
+def test_measurements_reach_their_readers_and_an_export_but_no_job(source):
+    story, table = Story(1), ev.Table((0,), (1, 2), (0.0, 0.0), {"loss": (0.5, "inf")})
+    spike = ev.Table((0,), (3,), (0.0,), {"loss": (9.0,)}, "spikes")
+    story.add(0, ev.Measurements((table,))).add(0, ev.Measurements((spike,))).later(1).pulse([0], step=3)
+    export(write(source, story.records), "job", "copy")
+    for moment in (Feed.open(source).refresh(), Feed.open("copy").refresh()):
+        assert [(item.step, item.value) for item in moment.measured()] == [
+            (1, 0.5),
+            (2, float("inf")),
+            (3, 9),
+        ]
+        assert [point.high for point in moment.curves().by_name["loss"][0].points][::2] == [0.5, 9.0]
+        assert [event.kind for event in moment.job.events] == [
+            "node_started",
+            "round_started",
+            "worker_started",
+        ]
 
 
 def test_each_poll_has_all_that_is_new_and_nothing_else(source):

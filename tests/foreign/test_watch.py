@@ -155,6 +155,12 @@ def test_gpu_timing_is_set_on_request_unless_the_user_has_chosen(no_leaks, monke
     assert cli("watch", *flags, "--", "sh", "-c", "echo $TORCH_NCCL_ENABLE_TIMING").stdout == seen + "\n"
 
 
+def test_no_metrics_adds_to_the_patches_that_the_user_has_switched_off(no_leaks, monkeypatch):
+    monkeypatch.setenv("ELASTICBOARD_PROBE_OFF", "exits")
+    done = cli("watch", "--no-metrics", "--", "sh", "-c", "echo $ELASTICBOARD_PROBE_OFF")
+    assert done.stdout == "exits,metrics\n"
+
+
 def test_each_signal_arrives_once_and_a_fatal_one_ends_watch_too(site):
     script = site.script("""
         import os, signal

@@ -8,6 +8,7 @@ from agent_plugin.probe.measuring.curves import Curves
 from agent_plugin.probe.measuring.meter import Meter
 from agent_plugin.probe.measuring.script_values import ScriptValues
 from agent_plugin.probe.progress import Progress
+from elasticboard import in_script
 from tests.probe.recorded import OWNERSHIP
 
 
@@ -19,7 +20,7 @@ class Probed:
         self.curves = Curves(self.meter, self.progress.steps, self.channel)
         self.script_values = ScriptValues(self.meter, self.curves, self.channel)
         self.curves.attach()
-        self.script_values.attach()
+        self.script_values.attach(in_script)
         self.reader = SampleReader(os.fdopen(self.meter.connect(), "rb", buffering=0))
         self._values = {}
 

@@ -21,6 +21,7 @@ from elasticboard.reading import curves as reading
 from elasticboard.reading.feed import Feed
 from elasticboard.state import Job, recent_values, values_by_step
 from elasticboard.state.curves import POINTS
+from tests.core.test_cli import SAMPLES
 from tests.core.test_log import write
 from tests.stories import Story
 
@@ -65,8 +66,18 @@ def test_a_short_job_keeps_every_value_exactly():
     assert (len(job.metrics()), len(job.metrics("los"))) == (len(values) + 1, 0)
 
 
+def test_a_logged_job_has_the_losses_that_its_ranks_printed_in_each_round():
+    """Rank 1 was killed at step 20, and the job resumed from step 15."""
+    job = eb.open(SAMPLES / "format-1-measured")
+    printed = {(line.round, line.rank, line.text) for line in job.logs(grep="^step ").itertuples()}
+    rows = job.metrics("loss").itertuples()
+    assert {(row.round, row.rank, f"step {row.step} loss {row.value}") for row in rows} == printed
+    assert len(printed) == 2 * (20 + 15)
+    assert list(job.metrics("perplexity", rank=1).step) == [10, 20, 20, 30]
+
+
 def test_a_job_without_measurements_has_the_same_columns():
-    frame = eb.open(Path(__file__).parents[1] / "samples/format-1").metrics()
+    frame = eb.open(SAMPLES / "format-1").metrics()
     assert (len(frame), len(frame.columns)) == (0, 6)
 
 
@@ -156,7 +167,7 @@ def test_the_last_losses_of_a_node_that_died_come_from_its_pulse():
 def test_rules_get_fingerprints_exactly_and_at_equal_steps():
     story = Story(2)
     for rank, last in ((0, 9), (1, 8)):
-        curves = NodeCurves([rank], 16_384)
+        curves = NodeCurves([rank], 2_048)
         prints = [Sample(64 * n, n, 0.1234567890123 + rank * (n == 8)) for n in range(1, last + 1)]
         curves.add(rank, Name("weights", "compared"), prints)
         curves.add(rank, LOSS, [Sample(step, 0.0, math.nan) for step in range(1, 201)])
@@ -165,7 +176,7 @@ def test_rules_get_fingerprints_exactly_and_at_equal_steps():
     round = Job("job").extended(story.records).round
     assert values_by_step(round, "weights")[512] == {0: 0.1234567890123, 1: 1.1234567890123}
     losses = recent_values(round, "loss")
-    assert [step for step, _ in losses[0]] == [*range(1, 33), *range(169, 201)]
+    assert [step for step, _ in losses[0]] == list(range(169, 201))
     assert [(step, str(value)) for step, value in losses[1]] == [(200, "nan")]
 
 

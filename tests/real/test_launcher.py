@@ -184,12 +184,14 @@ def test_launch_exits_as_the_job_does(site):
         "--no-dashboard",
         "--gpu-timing",
         "--no-output",
+        "--no-metrics",
     ]
     script = site.script(
-        "import os; print('hello', os.environ['TORCH_NCCL_ENABLE_TIMING']); raise KeyError('label')"
+        "import os; print('hello', *map(os.getenv, ('TORCH_NCCL_ENABLE_TIMING', 'ELASTICBOARD_PROBE_OFF'))); "
+        "raise KeyError('label')"
     )
     done = subprocess.run([*command, script], capture_output=True, text=True)
-    assert (done.returncode, "[rank 0] hello 1" in done.stdout) == (1, True)
+    assert (done.returncode, "[rank 0] hello 1 metrics" in done.stdout) == (1, True)
     assert done.stderr.count("Rank 0 raised KeyError (script.py:1)") == 1
     files = [path for path in site.folder.glob("elasticboard-logs/**/*") if path.is_file()]
     assert (bool(files), [path for path in files if b"hello 1" in path.read_bytes()]) == (True, [])

@@ -15,7 +15,8 @@ WHOLE_STEPS = 65_536  # that are kept unthinned, shared out among the ranks: abo
 DETAILED_GAP = 60.0  # seconds between the values of a node that is in detail, at most
 LONGEST_GAP = 1_200.0  # the same for the other nodes; a month then has 2,000 or more
 DETAILED_EDGE, OTHER_EDGE = 32, 1  # values at each end of a round; they show whether the loss has jumped
-RECENT_LOSSES = 32  # in the pulse of a node in detail, and as many from the round's start
+RECENT_UP_TO = 2_048  # ranks; past that, reading every node's latest values each second would cost too much
+RECENT_LOSSES = 32  # in the pulse of a node in detail, which outlasts a node that dies
 RECENT_COMPARED = 4  # of each name in a pulse, so that nodes which pulse at different times share a step
 RECENT_AVERAGED = 16  # values of which the pulse has the mean
 LOSS = Name("loss", "curve")
@@ -39,11 +40,11 @@ class NodeCurves:
     def __init__(self, ranks: Sequence[int], world_size: int, before: "NodeCurves | None" = None) -> None:
         """`before` is the node's last round, whose steps count against the allowance too."""
         self.detailed = is_detailed(ranks, world_size)
+        self._has_recent = self.detailed or world_size <= RECENT_UP_TO
         self.allowance = allowance(ranks, world_size)
         self._earlier: dict[Name, int] = before.steps_so_far() if before else {}
         self._curves: dict[tuple[int, Name], Thinner] = {}
         self._compared: dict[tuple[int, Name], deque[Sample]] = {}
-        self._first_losses: dict[int, list[Sample]] = {}
 
     def steps_so_far(self) -> dict[Name, int]:
         steps = dict(self._earlier)
@@ -59,9 +60,6 @@ class NodeCurves:
         if key not in self._curves:
             self._curves[key] = Thinner(name, self.allowance, self._earlier.get(name, 0))
         self._curves[key].add(samples)
-        if name == LOSS and self.detailed:
-            first = self._first_losses.setdefault(rank, [])
-            first += samples[: RECENT_LOSSES - len(first)]
 
     def end(self, rank: int) -> None:
         for (own, _), curve in self._curves.items():
@@ -86,12 +84,10 @@ class NodeCurves:
     def _recent_pieces(self) -> Iterator[Piece]:
         for (rank, name), samples in self._compared.items():
             yield Piece(rank, name, "compared", tuple(samples), exact=True)
-        for (rank, name), curve in self._curves.items():
+        for (rank, name), curve in self._curves.items() if self._has_recent else ():
             last = curve.latest[-1]
             if name == LOSS and self.detailed:
-                first = self._first_losses[rank]
-                latest = [sample for sample in curve.latest if sample.step > first[-1].step]
-                yield Piece(rank, name, "values", [*first, *latest[-RECENT_LOSSES:]], exact=False)
+                yield Piece(rank, name, "values", list(curve.latest)[-RECENT_LOSSES:], exact=False)
             elif name.is_averaged:
                 mean = fmean(sample.value for sample in list(curve.latest)[-RECENT_AVERAGED:])
                 yield Piece(rank, name, "means", [last._replace(value=mean)], exact=False)

@@ -112,15 +112,15 @@ class Curves:
         self._observe_outside_graphs(clip_grad, torch_compat.CLIP_WITH_NORM, clipping)
 
     def watch_fsdp_clipping(self, fsdp: ModuleType) -> None:
-        def finish(norm: Any, error: BaseException | None) -> None:
-            if not error and len(self._norms) == known[0]:  # else it has left the work to torch's function
-                self._note_norm(norm)
-
         def clipping(*_: object, **__: object) -> Finish:
-            known[0] = len(self._norms)
+            known = len(self._norms)
+
+            def finish(norm: Any, error: BaseException | None) -> None:
+                if not error and len(self._norms) == known:  # else it has left the work to torch's function
+                    self._note_norm(norm)
+
             return finish
 
-        known = [0]
         self._observe_outside_graphs(fsdp.FullyShardedDataParallel, "clip_grad_norm_", clipping)
 
     def _observe_outside_graphs(self, owner: object, name: str, observer: Callable[..., Any]) -> None:

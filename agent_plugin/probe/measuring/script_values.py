@@ -1,8 +1,8 @@
 """Records the values that the script gives to `eb.log`."""
 
 import re
-import sys
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from .. import torch_compat
@@ -25,8 +25,12 @@ class ScriptValues:
         self._curves = curves
         self._channel = channel
         self._names: dict[str, str] = {}  # the script's, and the log's
+        self._left: dict[str, tuple[int | None, Any]] = {}  # by compiled code: steps and values
+        self._left_prefix = ""
 
-    def attach(self) -> None:
+    def attach(self, in_script: ModuleType) -> None:
+        """Begins to look for the values of compiled code, once the script has imported elasticboard."""
+        self._left, self._left_prefix = vars(in_script.left_by_compiled_code), in_script.LEFT_PREFIX
         self._meter.on_backward.append(lambda _: self.take_compiled(self._meter.step_under_way))
         self._meter.on_step.append(lambda step, _: self.take_compiled(step))
 
@@ -38,10 +42,9 @@ class ScriptValues:
 
     def take_compiled(self, counted: int) -> None:
         """Records what compiled code has left, which cannot call the probe without breaking its graph."""
-        if (module := sys.modules.get(IN_SCRIPT)) and (left := vars(module.left_by_compiled_code)):
-            while left:
-                name, (step, value) = left.popitem()
-                self._record(name.removeprefix(module.LEFT_PREFIX), value, step, counted)
+        while self._left:
+            name, (step, value) = self._left.popitem()
+            self._record(name.removeprefix(self._left_prefix), value, step, counted)
 
     def _record(self, name: str, value: Any, own_step: int | None, counted: int) -> None:
         if name not in self._names:
