@@ -2,11 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from elasticboard.events.base import Event, Record, Value
 
-Number = int | float | Literal["nan", "inf", "-inf"]  # JSON has no numbers for those; `float` reads them all
+_Whole = Annotated[int, Meta(ge=-(2**53), le=2**53)]  # a float can hold it
+_Ago = Annotated[float, Meta(ge=-1e9, le=1e9)]  # seconds
+Number = (
+    _Whole | float | Literal["nan", "inf", "-inf"]
+)  # JSON has no numbers for those; `float` reads them all
 
 # values: as they were measured. spikes: the same, but kept for standing out, so they are no fair sample.
 # copies: spikes that are among the ordinary values too. means: each is the mean over the steps since the one
@@ -28,9 +34,9 @@ def to_number(value: float) -> Number:
 class Table(Value, frozen=True):
     """The values that some ranks of one node have taken at the same steps."""
 
-    ranks: tuple[int, ...]
-    steps: tuple[int, ...]  # the worker's own count, from 1 in each round, unless `own_steps`
-    ago: tuple[float, ...]  # for each step, the seconds between it and the record that has this table
+    ranks: tuple[_Whole, ...]
+    steps: tuple[_Whole, ...]  # the worker's own count, from 1 in each round, unless `own_steps`
+    ago: tuple[_Ago, ...]  # for each step, the seconds between it and the record that has this table
     # By name: the first rank's value at each step, then the second rank's, and so on. Where all ranks have
     # the same values, they are there once.
     values: dict[str, tuple[Number, ...]]

@@ -29,6 +29,11 @@ class MeasurementFiles:
         self._streams: dict[str, LineFollower[Record] | None] = {}  # None once it is past the end
         self.sampled = False  # some records have been passed over
 
+    @property
+    def damaged(self) -> int:
+        """The lines that could not be read."""
+        return sum(stream.damaged for stream in self._streams.values() if stream)
+
     def _path(self, writer: str, suffix: str) -> str:
         return os.path.join(self._folder, os.path.basename(writer) + suffix)
 

@@ -11,6 +11,7 @@ from elasticboard import events as ev
 from elasticboard.log import DirectoryLog, Log, Reader
 from elasticboard.state import Job, Round
 from elasticboard.state.curves import CurveFolder, Curves, step_numbering
+from elasticboard.system.stderr import warn
 
 CHART_NODES = 16  # whose ranks make a chart's band; a job with more has them evenly spread
 CHART_BYTES = 4_000_000  # of records that are read for a chart at first: about half a second
@@ -42,6 +43,11 @@ class _Records:
     @property
     def sampled(self) -> bool:
         return bool(self._files and self._files.sampled)
+
+    @property
+    def damaged(self) -> int:
+        """The lines of a folder's measurements that were skipped. Those in etcd count among the job's own."""
+        return self._files.damaged if self._files else 0
 
     def _new(
         self, writers: Sequence[str], most_bytes: float, spikes_of: Sequence[str]
@@ -172,7 +178,8 @@ class CurveReader:
                         for at, step, value in zip(times, steps, values, strict=True):
                             yield Measured(at, record.round, rank, step, name, float(value))
 
-        for record in _Records(self._log, self._job).read(writers):
+        records = _Records(self._log, self._job)
+        for record in records.read(writers):
             for table in record.tables if record.round in numberings else ():
                 for item in each(record, table) if table.holds != "copies" else ():
                     if item.time <= job.heard:
@@ -180,6 +187,8 @@ class CurveReader:
                         if item.round in unfinished:
                             key = item.round, item.rank, item.name
                             logged_to[key] = max(item.step, logged_to.get(key, item.step))
+        if records.damaged:
+            warn(f"{records.damaged:,} damaged lines of measurements were skipped in job {self._job}.")
         for pulse in pulses:
             for table in (table for table in pulse.measured if table.holds == "values"):
                 for item in each(pulse, table):

@@ -5,7 +5,6 @@ import random
 import time
 from pathlib import Path
 
-import msgspec
 import pytest
 
 import elasticboard as eb
@@ -14,7 +13,7 @@ from agent_plugin.monitor.measuring.samples import Name, Sample
 from benchmarks.simulated import Simulation
 from benchmarks.simulated_curves import SimulatedCurves
 from elasticboard import events as ev
-from elasticboard.events.codec import DamagedLine, decode, encode
+from elasticboard.events.codec import decode, encode
 from elasticboard.log import open_log
 from elasticboard.log.export import export
 from elasticboard.reading import curves as reading
@@ -180,11 +179,16 @@ def test_rules_get_fingerprints_exactly_and_at_equal_steps():
     assert [(step, str(value)) for step, value in losses[1]] == [(200, "nan")]
 
 
-def test_a_table_whose_values_do_not_fit_is_a_damaged_line():
-    record = msgspec.to_builtins(ev.Measurements((ev.Table((0, 1), (1,), (0.0,), {"loss": (1, 2)}),)))
-    record["tables"][0]["values"]["loss"] = [1, 2, 3]
-    with pytest.raises(DamagedLine):
-        decode(encode(record))
+@pytest.mark.parametrize("values", ["1,2,3", '1,"high"', f"1,{10**400}", "1,", "1,null"], ids=range(5))
+def test_a_damaged_line_costs_only_its_own_values(values, capfd):
+    story = Story(1)
+    for step in (1, 2):
+        story.add(0, ev.Measurements((ev.Table((0, 1), (step,), (0.0,), {"loss": (step, 7)}),)))
+    job = opened(story.later(1).pulse([0]))
+    [path] = Path("log/job").glob("*.measurements.jsonl")
+    path.write_text(path.read_text().replace("[1,7]", f"[{values}]"))
+    assert list(job.metrics().value) == [2, 7]
+    assert "1 damaged lines" in capfd.readouterr().err
 
 
 def test_an_export_has_the_measurements_and_removing_leaves_none():
