@@ -28,8 +28,9 @@ last = rank == world - 1
 torch.manual_seed(0)
 net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.1), nn.Linear(16, 1))
 table = torch.randn(4_000, 8)
+split = 2 if has("tensor_parallel") else 1  # so many ranks share each batch
 if not has("one_seed"):
-    torch.manual_seed(1 + rank)
+    torch.manual_seed(1 + rank // split)
 if has("ignored"):
     DDP._set_params_and_buffers_to_ignore_for_model(net, ["4.weight"])
 if has("frozen"):
@@ -41,7 +42,14 @@ if has("fsdp"):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    model = fully_shard(net, mesh=init_device_mesh("cpu", (world,)))
+    mesh = init_device_mesh("cpu", (world // split, split), mesh_dim_names=("data", "tensor"))
+    if split > 1:
+        from torch.distributed.tensor import parallel
+
+        net = nn.Sequential(net[0], net[2], net[4])
+        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        parallel.parallelize_module(net, mesh["tensor"], plan)
+    model = fully_shard(net, mesh=mesh["data"])
 elif has("by_hand"):
     model = net
 else:

@@ -84,5 +84,6 @@ SPOILED_STEPS = 3  # with weights that are not finite; a script that rolls back 
 STILL_STEPS = 8  # that change no weight, for a known reason
 STILL_STEPS_OF_WARM_UP = 128  # the same, with a learning rate that has been 0 from the start
 STILL_FOR = 5.0
+LOSS_LEVEL_STEPS = 8  # before a save; fewer do not show how noisy the loss is
 LOSS_JUMP_SHARE = 0.2  # of the loss before the save
 LOSS_JUMP_SPREADS = 6  # times its median deviation, which is four standard deviations

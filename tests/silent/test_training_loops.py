@@ -30,6 +30,7 @@ CHOSEN = os.environ.get("SILENT_CASES", "").split() or (
     "healthy_local_sgd",
     "healthy_zero",
     "healthy_join",
+    "healthy_tensor_parallel_alone",
 )
 
 

@@ -18,7 +18,7 @@ from .averaging import Averaging
 from .batches import Batch
 from .local_gradient import LocalGradient, Sums
 from .models import Models, Trained, has_gradients
-from .schedule import Schedule
+from .schedule import WIDE_JOB, Schedule
 from .tensors import HostCopy, checksum
 from .weight_history import Fields, WeightHistory
 from .weights import Weights, part_names
@@ -67,6 +67,10 @@ class Fingerprinter:
         self._plateau_line: Frame | None = None
         self._described: set[int] = set()
         self._take: Callable[[str], None] | None = None
+
+    @property
+    def _world_size(self) -> int:
+        return len(self._progress.groups.get("0", ()))
 
     def attach(self) -> None:
         self._meter.on_optimizer.append(self._optimizer_stepped)
@@ -148,7 +152,7 @@ class Fingerprinter:
         try:
             self._take_now(sync, now)
         finally:  # so that a failure is not repeated in every step
-            self._schedule.taken(now, thread_time() - began, len(self._progress.groups.get("0", ())))
+            self._schedule.taken(now, thread_time() - began, self._world_size)
 
     def _take_now(self, sync: str, now: float) -> None:
         schedule = self._schedule
@@ -179,7 +183,7 @@ class Fingerprinter:
         self._pending = Pending(
             fields,
             layout,
-            compares and has_time and trained.wrapper != "ddp",
+            compares and has_time and trained.wrapper != "ddp" and self._world_size <= WIDE_JOB,
             Weights(self._meter, trained),
             self._batch,
             self._gradient.collect(),
@@ -214,7 +218,7 @@ class Fingerprinter:
             "parts": part_names(trained.names),
             "unreduced": trained.unreduced[:MOST_NAMES],
             "sharded": trained.wrapper == "fsdp",
-            "group_sizes": sorted(set(map(len, groups))),
+            "group_sizes": sorted({*map(len, groups), *trained.inner_sizes}),
             "forward": self._forward_line,
             "backward": self._ownership.here(),
             "plateau": self._plateau_line,
@@ -234,6 +238,9 @@ class Fingerprinter:
             fields["still_steps"] = 0
         if pending.finds_replicas:
             fields["replicas"] = self._history.replicas(pending.layout)
+        if not fields["replicas"] and "weights" in fields:
+            # They are finite, and nobody compares them. Without them a node's ranks share one fingerprint.
+            del fields["weights"], fields["parts"]
         if pending.batch and (batch := pending.batch.fingerprint()):
             fields |= {"batches": [batch], "noise": pending.batch.is_noise}
         fields["bad_gradient_from"] = self._gradient.not_finite_since(pending.gradients)

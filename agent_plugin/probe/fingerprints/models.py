@@ -30,6 +30,7 @@ class Trained(NamedTuple):
     unreduced: list[str]  # the names of the rest, in a DDP model
     rates: list[float]  # the learning rate of each parameter group
     may_differ: bool  # replicas are not meant to be equal at equal positions
+    inner_sizes: tuple[int, ...] = ()  # of its mesh, after the first dimension; ranks there may share a batch
 
 
 def _spread(items: list[Any], most: int = MOST_PARAMETERS) -> list[Any]:
@@ -134,4 +135,5 @@ def _of_optimizers(optimizers: list[Any], has_fsdp: bool) -> Trained:
         unreduced=[],
         rates=[rate for each in optimizers for rate in rates_of(each)][:MOST_RATES],
         may_differ=False,
+        inner_sizes=() if sharded is None else tuple(sharded.device_mesh.shape[1:]),
     )

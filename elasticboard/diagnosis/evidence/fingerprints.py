@@ -132,8 +132,8 @@ def model_of(evidence: RoundEvidence, fingerprint: Fingerprint) -> ModelSeen | N
     fitting = [
         model
         for model in evidence.round.models.values()
-        if (model.team, len(model.parts)) == (fingerprint.team, len(fingerprint.parts))
-        or (model.sharded and model.team == fingerprint.team)
+        if model.team == fingerprint.team
+        and (model.sharded or len(fingerprint.parts) in (0, len(model.parts)))
     ]
     # Ranks without a wrapper may hold different models, and only rank 0 describes its own.
     return fitting[-1] if fitting and (fingerprint.team or 0 in fingerprint.ranks) else None

@@ -51,6 +51,8 @@ def _resumed_from(
 
 def _has_jumped(before: LossLevel, after: LossLevel, saved_in: Round, round: Round) -> bool:
     """Whether the rise is beyond the loss's own noise, and beyond what another world size can explain."""
+    if before.steps < thresholds.LOSS_LEVEL_STEPS:
+        return False
     size = abs(before.median)
     rise = max(thresholds.LOSS_JUMP_SHARE * size, thresholds.LOSS_JUMP_SPREADS * before.spread)
     # A script that keeps its global batch accumulates more on fewer ranks, which may scale its loss.
