@@ -4,8 +4,10 @@ import contextlib
 import copy
 import ipaddress
 import itertools
+import os
 import socket
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import (
@@ -50,6 +52,13 @@ def store_address(params: RendezvousParameters) -> tuple[str, int] | None:
     if params.backend == "static" or (params.backend == "c10d" and params.get("store_type", "tcp") == "tcp"):
         return parse_rendezvous_endpoint(params.endpoint, DEFAULT_PORT)
     return None
+
+
+def moved_endpoint() -> str:
+    """Returns where the job's supervisor now hosts the store, if it tells that through a file."""
+    with contextlib.suppress(KeyError, OSError):
+        return Path(os.environ["ELASTICBOARD_RENDEZVOUS_FILE"]).read_text().strip()
+    return ""
 
 
 def own_address(params: RendezvousParameters) -> str:

@@ -26,6 +26,7 @@ from agent_plugin.membership.connect import (
     connect,
     host_worker_store,
     is_loopback,
+    moved_endpoint,
     own_address,
     store_address,
 )
@@ -80,9 +81,9 @@ class Membership(RendezvousHandler):
     ) -> None:
         self._params = params
         self._timing = tune(params)
-        self._budget = Budget(
-            max_restarts, 0, params.backend != "static" and params.min_nodes < params.max_nodes
-        )
+        # A node that a scheduler ends is submitted again, so its loss is free also at a fixed size.
+        is_elastic = params.min_nodes < params.max_nodes or bool(self._timing.queue)
+        self._budget = Budget(max_restarts, 0, params.backend != "static" and is_elastic)
         self._recorder = recorder
         self._identity = identity
         self.vitals = vitals
@@ -349,6 +350,7 @@ class Membership(RendezvousHandler):
             self._identity.settle(known.job, final=False)
 
     def _open_link(self) -> Link:
+        self._params.endpoint = moved_endpoint() or self._params.endpoint
         connection = connect(
             self._params, self._may_host and not self._outage.was_frozen, bool(self._history)
         )

@@ -19,6 +19,7 @@ class Policy(Struct, frozen=True):
     min_nodes: int
     excludes: bool = True  # --on-bad-node exclude
     stops_on_repeat: bool = False
+    is_scheduled: bool = False  # a supervisor submits a new node for any that is excluded, also on command
 
 
 class Judgement(Struct, frozen=True, omit_defaults=True):

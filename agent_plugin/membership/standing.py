@@ -185,9 +185,11 @@ class Standing:
     def exclude_self(self, fault: Fault, members: Collection[str]) -> bool:
         """Excludes this node unless that would leave too few, and returns whether it is excluded."""
 
+        is_replaced = fault.grounds != "command" or self.policy.is_scheduled
+
         def change(ledger: Ledger) -> Ledger:
             out = ledger.excluded_ids | {self.agent.id}
-            if self._can_do_without(out, members, launcher=fault.grounds != "command"):
+            if self._can_do_without(out, members, launcher=is_replaced):
                 return ledger.excluding(fault)
             return ledger
 

@@ -228,7 +228,8 @@ class _Launch:
             )
         Commands(self.node)
         self._handle_signals(self.node)
-        policy = Policy(min_nodes, args.on_bad_node == "exclude", args.stop_on_repeat)
+        is_scheduled = "queue_timeout" in params.config
+        policy = Policy(min_nodes, args.on_bad_node == "exclude", args.stop_on_repeat, is_scheduled)
         standing = Standing(this_agent(recorder.node), policy, monitor.faults, recorder)
         vitals = Vitals(lambda: monitor.completed)
         return Membership(

@@ -3,6 +3,7 @@
 from elasticboard.api.cluster import LocalCluster
 from elasticboard.api.job import Job, compare, jobs, open
 from elasticboard.api.kube import KubeCluster
+from elasticboard.api.slurm import SlurmCluster
 from elasticboard.events import Finding
 from elasticboard.launcher import LaunchError
 from elasticboard.log import LogError
@@ -18,6 +19,7 @@ __all__ = [
     "LocalCluster",
     "LogError",
     "ServeError",
+    "SlurmCluster",
     "compare",
     "jobs",
     "open",

@@ -77,7 +77,7 @@ class ScheduledCluster(BaseCluster):
         return cluster
 
     def _is_over(self, moment: Moment) -> bool:
-        return moment.finished or moment.state == "lost"
+        return moment.finished or (moment.state == "lost" and not self._cluster.expects_supervisor())
 
     def close(self) -> None:
         """Stop the job, remove it from the scheduler, and end the dashboard. The log stays."""

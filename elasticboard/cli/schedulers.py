@@ -2,10 +2,11 @@
 
 import argparse
 import contextlib
+import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from elasticboard.cli import on_kubernetes
+from elasticboard.cli import on_kubernetes, on_slurm
 from elasticboard.cli.printing import say
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class SchedulerFlags(Protocol):
         """Returns the handle on a new job, not yet submitted. Raises ValueError or LaunchError."""
 
 
-SCHEDULERS: dict[str, SchedulerFlags] = {"kubernetes": on_kubernetes}
+SCHEDULERS: dict[str, SchedulerFlags] = {"slurm": on_slurm, "kubernetes": on_kubernetes}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +74,10 @@ def submit(args: argparse.Namespace, submission: "Submission", stack: contextlib
         if args.no_detach or not submission.running:
             submission.close()
         else:
-            say(f"The job goes on. To end it: elasticboard stop --job {submission.feed.job_id}")
+            feed = submission.feed
+            source = ["--source", feed.log.source] if args.board_log else []
+            command = shlex.join(["elasticboard", "stop", *source, "--job", feed.job_id])
+            say(f"The job goes on. To end it: {command}")
 
     submission.submit(detach=not args.no_detach)
     stack.callback(leave)

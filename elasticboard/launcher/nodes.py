@@ -1,5 +1,6 @@
 """The supervisor's account of the job's nodes: what it has asked of each, and what the scheduler says."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Collection, Iterable
@@ -23,6 +24,7 @@ class Node:
     since: float  # when it was submitted, on the job's clock
     known_at: float = field(default_factory=time.monotonic)  # a poll that began earlier need not list it
     asked_to_go: bool = False
+    drained_at: float | None = None  # on the monotonic clock; None again once it has been killed
     start_again: bool = False
     replaces: bool = False  # it is starting in place of an excluded node, and no round waits for it
     avoids: frozenset[str] = frozenset()  # the machines that it was told to keep away from
@@ -128,17 +130,30 @@ class Nodes:
         self._to_stop += [node.id for node in nodes if not node.asked_to_go]
         frozen = [node for node in nodes if self.is_frozen(node)]
         for node in nodes:
+            node.drained_at = node.drained_at or time.monotonic()
             node.asked_to_go, node.start_again = True, False
-        self._send_signals()
-        for node in frozen:
+        for node in frozen if self.queues else ():  # a scheduler does not signal a stopped job
+            with contextlib.suppress(Unreachable, Refused):  # then it is killed when it is overdue
+                self.scheduler.thaw(node.id)
+        if nodes:
+            self._send_signals()
+        for node in () if self.queues else frozen:
             self.scheduler.thaw(node.id)
 
     def kill(self, nodes: Collection[Node]) -> None:
         """Ends these nodes at once."""
         self._to_kill += [node.id for node in nodes]
         for node in nodes:
-            node.asked_to_go, node.start_again = True, False
-        self._send_signals()
+            node.asked_to_go, node.start_again, node.drained_at = True, False, None
+        if nodes:
+            self._send_signals()
+
+    def kill_overdue(self, grace: float) -> None:
+        """Kills the nodes that were asked to leave more than `grace` seconds ago."""
+        for node in self.running.values():
+            if node.drained_at and time.monotonic() - node.drained_at > grace:
+                node.drained_at = None
+                self._to_kill.append(node.id)
 
     @property
     def owes_signals(self) -> bool:

@@ -18,6 +18,12 @@ class Poll:
     error: str = ""  # why the scheduler did not answer
 
 
+def next_pause(pause: float, limits: tuple[float, float], eventful: bool) -> float:
+    """Returns the seconds until the next poll, given the last pause and whether anything is happening."""
+    shortest, longest = limits
+    return shortest if eventful else min(longest, SLOWING * pause)
+
+
 class Poller:
     """Polls in a thread, so that a slow scheduler holds nothing up. This machine is polled on the spot."""
 
@@ -52,16 +58,19 @@ class Poller:
             return Poll(began, error=str(error) or "no answer")
 
     def _run(self) -> None:
-        shortest, longest = self._scheduler.poll_every
+        limits = self._scheduler.poll_every
+        shortest = limits[0]
         pause, last = shortest, Poll(0.0)
         while not self._closed:
             hurried = self._hurry.is_set()
             self._hurry.clear()
-            self._results.append(poll := self._poll())
-            if not poll.error and (hurried or poll.nodes != last.nodes):
-                pause = shortest
-            else:
-                pause = min(longest, SLOWING * pause)
+            try:
+                poll = self._poll()
+            except Exception as error:  # it is logged; without this thread no node would ever be requeued
+                poll = Poll(time.monotonic(), error=f"{type(error).__name__}: {error}")
+            self._results.append(poll)
+            eventful = not poll.error and (hurried or poll.nodes != last.nodes)
+            pause = next_pause(pause, limits, eventful)
             last = poll
             time.sleep(shortest)
             self._hurry.wait(pause - shortest)

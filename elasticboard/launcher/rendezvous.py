@@ -60,6 +60,9 @@ class Rendezvous:
         """Returns the grounds on which each excluded node is out, by name."""
         return {name: event.grounds for name, event in excluded_nodes(job).items()}
 
+    def readmit(self, job: Job, node: str) -> None:
+        """Drops a node's exclusion while no agent runs. etcd has then forgotten it anyway."""
+
 
 class HostedRendezvous(Rendezvous):
     """A c10d store in the supervisor's process. No node hosts it, so any of them may die."""
@@ -105,3 +108,10 @@ class HostedRendezvous(Rendezvous):
 
     def exclusions(self, job: Job) -> dict[str, Grounds]:
         return read_exclusions(self._store, job.id)
+
+    def readmit(self, job: Job, node: str) -> None:
+        if self._store.check([key := _ledger_key(job.id)]):
+            ledger = msgspec.json.decode(self._store.get(key))
+            ledger["excluded"] = [item for item in ledger["excluded"] if item["agent"]["node"] != node]
+            ledger["version"] = ledger.get("version", 0) + 1
+            self._store.set(key, msgspec.json.encode(ledger).decode())

@@ -73,6 +73,10 @@ class Submission(ABC):
     def discard(self) -> None:  # noqa: B027
         """Removes whatever else `start_supervisor` has made, after a refusal."""
 
+    def expects_supervisor(self) -> bool:
+        """Whether a supervisor is queued, so that a job with a silent log may yet go on."""
+        return False
+
     def link_alerts_to(self, board_url: str) -> None:  # noqa: B027
         """Makes later alerts give this address of the board, where the supervisor can be told."""
 
@@ -165,17 +169,17 @@ class Submission(ABC):
             self.remove()
         except (Refused, Unreachable) as error:
             raise LaunchError(f"Job {self.config.job} may still be with its scheduler. {error}") from None
-        self._log_end()
+        self.log_end("its owner closed it")
         if guard := self._guard:
             self._guard = None
             guard.kill()
             guard.communicate()
 
-    def _log_end(self) -> None:
-        """Logs the job's end, if its supervisor was not there to do so."""
+    def log_end(self, cause: str) -> None:
+        """Logs that the job has stopped, if its supervisor was not there to do so."""
         with contextlib.suppress(LogError):
             if (job := self.feed.refresh().job).writers and not job.end:
                 recorder = Recorder(self.feed.log, node="")
                 recorder.attach(job.id)
-                recorder.emit(ev.JobEnded("stopped", "its owner closed it"))
+                recorder.emit(ev.JobEnded("stopped", cause))
                 recorder.close()

@@ -8,6 +8,7 @@ import contextlib
 import os
 import signal
 import socket
+import threading
 import time
 
 from elasticboard import events as ev
@@ -73,6 +74,7 @@ class Supervisor:
         self._stop = ""  # why the job is to be stopped
         self._failure = ""  # why it cannot go on
         self._interrupted = False  # this process is to end, and the job is not
+        self._handing_over = False  # and the nodes are to save and leave first
         self._codes: list[int] = []  # of the nodes that ended by themselves
         self._over_since: float | None = None
         self._enough_nodes_at = time.monotonic()
@@ -89,10 +91,13 @@ class Supervisor:
             signal.signal(number, self._on_signal)
         if self._config.receivers:
             self._alerts.start()
+        threading.Thread(target=self._beat, name="elasticboard-pulse", daemon=True).start()
         try:
             self._begin()
             self._supervise()
             if self._interrupted and not self._is_ending:
+                if self._handing_over:
+                    self._drain_all(requeue=True)
                 self._recorder.close()
                 return INTERRUPTED_EXIT_CODE
             self._drain_all()
@@ -104,6 +109,23 @@ class Supervisor:
         if ev.REPEAT_EXIT_CODE in self._codes or (self._job.end and self._job.end.repeated):
             return ev.REPEAT_EXIT_CODE
         return 0 if outcome == "succeeded" else 1
+
+    def stop(self, why: str) -> None:
+        """Has the job stopped. A signal handler may call this."""
+        self._stop = why
+
+    def hand_over(self) -> None:
+        """Has the nodes save and leave, and this process end. The next supervisor submits them again.
+
+        A signal handler may call this.
+        """
+        self._interrupted = self._handing_over = True
+
+    def _beat(self) -> None:
+        """Shows that this process is alive, also while it waits for a slow scheduler."""
+        while True:
+            time.sleep(1)
+            self._recorder.pulse(ev.Pulse())
 
     def _on_signal(self, *_: object) -> None:
         if self._nodes.queues:
@@ -136,6 +158,9 @@ class Supervisor:
         if job.end:
             self._stop = "the job has ended"
             return
+        if any(result.done and result.command.verb == "stop" for result in job.all(ev.CommandResult)):
+            self._stop = "a stop was asked for"
+            return
         host, scheduler = socket.gethostname(), nodes.scheduler.name
         self._recorder.emit(
             ev.LauncherStarted(
@@ -149,7 +174,6 @@ class Supervisor:
             while missing > 0:
                 nodes.start()
                 missing -= 1
-                self._recorder.pulse(ev.Pulse())
         except Refused as reason:
             self._failure = str(reason)
             return
@@ -172,7 +196,6 @@ class Supervisor:
                 self._nodes.scheduler.close()
                 break
             except (Unreachable, Refused):
-                self._recorder.pulse(ev.Pulse())
                 time.sleep(RETRY_AFTER)
         outcome = self._log_end()
         if self._config.receivers:
@@ -209,7 +232,7 @@ class Supervisor:
         return node.status.phase == "running"
 
     def _supervise(self) -> None:
-        nodes, pulsed = self._nodes, 0.0
+        nodes, followed = self._nodes, 0.0
         while not self._is_ending and not self._interrupted:
             time.sleep(POLL)
             now = time.monotonic()
@@ -218,9 +241,8 @@ class Supervisor:
             self._collect()
             if self._codes and not nodes.running and self._over_since:
                 return
-            if now - pulsed >= 1:
-                pulsed = now
-                self._recorder.pulse(ev.Pulse())
+            if now - followed >= 1:
+                followed = now
                 self._follow(now)
             if not self._over_since:
                 self._replacements.replace_excluded(self._rendezvous.exclusions(self._job))
@@ -250,6 +272,7 @@ class Supervisor:
             self._changes_seen = changes
             nodes.poller.hurry()
         self._replacements.keep_away(job)
+        nodes.kill_overdue(self._config.plan.stop_grace + self._config.plan.save_grace)
         if len(nodes.staying) + len(nodes.to_start) >= self._range[0]:
             self._enough_nodes_at = now
         elif now - self._enough_nodes_at > IDLE_LIMIT:
@@ -327,6 +350,10 @@ class Supervisor:
                 raise Refused(reason)
             elif command.verb == "stop":
                 self._stop, detail = "a stop was asked for", "Stopping every node."
+            elif command.verb == "readmit" and self._nodes.queues:  # no agent is running that could do it
+                self._rendezvous.readmit(moment.job, command.node)
+                self._recorder.emit(ev.NodeReadmitted(command.node))
+                detail = "Nothing is held against it any more."
             else:
                 detail = self._control.carry_out(command, moment.job)
                 self._collect()
@@ -337,8 +364,10 @@ class Supervisor:
             self._recorder.emit(ev.CommandResult(command, False, f"The scheduler did not answer: {error}"))
         return True
 
-    def _drain_all(self) -> None:
+    def _drain_all(self, requeue: bool = False) -> None:
+        """Has every node leave, and waits for that. With `requeue`, they are left to the next supervisor."""
         nodes, plan = self._nodes, self._config.plan
+        wanted = {node.name for node in nodes.staying} if requeue else set()
         nodes.to_start.clear()
         nodes.drain(list(nodes.running.values()))
         deadline = time.monotonic() + plan.stop_grace
@@ -347,8 +376,12 @@ class Supervisor:
         while nodes.running and time.monotonic() < deadline:
             time.sleep(POLL)
             nodes.catch_up()
-            nodes.collect()
-            if nodes.queues and self._have_agents_left():  # which the scheduler takes longer to tell
+            for node in nodes.collect():
+                if requeue:
+                    self._log_node_end(node, requeued=node.name in wanted)
+            if (
+                nodes.queues and not requeue and self._have_agents_left()
+            ):  # the scheduler takes longer to tell
                 return
 
     def _have_agents_left(self) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -98,6 +99,10 @@ class DirectoryLog:
         folder = self._folder(job) / TRACES
         found = () if folder.is_symlink() else folder.glob(f"*{TRACE_SUFFIX}")
         return sorted(path for path in found if path.is_file() and not path.is_symlink())
+
+    def slurm_folder(self, job: str) -> Path:
+        """Returns where a SlurmCluster keeps its scripts, settings and output. It goes with the job."""
+        return self._folder(job) / "slurm"
 
     def jobs(self) -> list[JobEntry]:
         if own := _header(self._root):
@@ -198,6 +203,7 @@ class DirectoryLog:
         folder = self._folder(job)
         try:
             self.output(job).remove()
+            shutil.rmtree(self.slurm_folder(job), ignore_errors=True)
             streams = [path for path in folder.iterdir() if path.name.endswith(STREAMS)]
             for path in (
                 *streams,

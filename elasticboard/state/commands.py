@@ -10,6 +10,7 @@ from elasticboard.state.job import Job
 from elasticboard.state.nodes import RUNNING, NodeState
 from elasticboard.state.profiles import profile_refusal
 from elasticboard.state.saving import save_registration
+from elasticboard.state.scheduling import is_scheduled
 
 NEEDS_NODE = ("kill", "drain", "freeze", "thaw", "exclude", "readmit")
 NEEDS_LAUNCHER = ("freeze", "thaw")  # only it can signal a node from outside
@@ -61,7 +62,7 @@ def exclusion_refusal(job: Job, verb: Verb, node: str, now: float) -> str | None
     states, (least, most) = job.node_states(now), node_range(job)
     others = sum(state in AVAILABLE for name, state in states.items() if name != node)
     is_member = bool(job.round and not job.round.ending and node in job.round.members)
-    if others >= least or not (is_member or states.get(node) in AVAILABLE):
+    if is_scheduled(job) or others >= least or not (is_member or states.get(node) in AVAILABLE):
         return None
     if job.config and job.config.backend == "static":
         return f"A static rendezvous needs all of its {plural(least, 'node')}, and has no spares."

@@ -101,6 +101,12 @@ class Notebook:
         self.page.locator("[data-command='editmenu:clear-all']").click()
         expect(self.page.locator(".board")).to_have_count(0)
 
+    def restart_kernel(self):
+        self.page.locator("[data-command='notebook:restart-kernel']").click()
+        with self.page.expect_response(re.compile("/restart")):
+            self.page.locator(".jp-Dialog .jp-mod-accept").click()
+        self._wait_for_kernel()
+
     def save_and_reload(self):
         before = self.path.stat().st_mtime_ns
         self.page.keyboard.press("Control+s")

@@ -1,5 +1,7 @@
 """Hosts as namespaces, joined by a switch that is one too. Each lives as long as a process of the test's."""
 
+import contextlib
+import ctypes
 import os
 import shutil
 import subprocess
@@ -26,6 +28,23 @@ class Host:
 
     def run(self, script):
         subprocess.run([*self.within, "sh", "-c", script], check=True)
+
+    @contextlib.contextmanager
+    def entered(self):
+        """Moves the calling thread to this host, and so every process that it starts meanwhile."""
+
+        def enter(namespaces):
+            for namespace in namespaces:
+                assert not ctypes.CDLL(None).setns(namespace.fileno(), 0)
+
+        with contextlib.ExitStack() as stack:
+            home, here = (
+                [stack.enter_context(open(f"/proc/{process}/ns/{kind}", "rb")) for kind in ("net", "uts")]
+                for process in ("thread-self", self.pid)
+            )
+            stack.callback(enter, home)
+            enter(here)
+            yield
 
     def close(self):
         self._holder.communicate()

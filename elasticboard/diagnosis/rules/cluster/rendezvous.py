@@ -9,7 +9,7 @@ from elasticboard.diagnosis.evidence.model import JobEvidence
 from elasticboard.diagnosis.wording import node_names, sentence
 from elasticboard.events import Finding, Kind, NodeExited, RendezvousWaiting, RoundStarted, Severity
 from elasticboard.events.text import format_duration, format_ranks, plural
-from elasticboard.state import Job, queued_nodes
+from elasticboard.state import Job, is_scheduled, queued_nodes
 
 
 def _advice_on_waiting(job: Job, waiting: RendezvousWaiting) -> str:
@@ -18,6 +18,10 @@ def _advice_on_waiting(job: Job, waiting: RendezvousWaiting) -> str:
     Under the embedded launcher, the user has neither torchrun's flags nor agents to start.
     """
     if waiting.awaiting == "store":
+        if is_scheduled(job):
+            return (
+                "The job's supervisor hosts the rendezvous. It must run where the nodes can reach its port."
+            )
         if job.launcher:
             return "The launcher hosts the rendezvous. If it does not come up, see the launcher's output."
         return "Start the node that hosts the rendezvous, or correct --rdzv-endpoint or --master-addr."
