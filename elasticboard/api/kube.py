@@ -54,7 +54,7 @@ class KubeCluster(ScheduledCluster):
     @classmethod
     def from_job(
         cls,
-        job_id: str,
+        job_id: str | None = None,
         *,
         namespace: str | None = None,
         log: Source | None = None,
@@ -63,7 +63,8 @@ class KubeCluster(ScheduledCluster):
     ) -> "KubeCluster":
         """Reattach to a job, by its id or by the name that `kubectl get jobs` shows.
 
-        `log` is needed only where this machine does not reach the log as the one that submitted the job did.
+        The default is the newest job in the log. With an id, `log` is needed only where this machine does
+        not reach the log as the one that submitted the job did.
         """
         from elasticboard.launcher.kube.submission import KubeSubmission
 

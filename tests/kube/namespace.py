@@ -74,6 +74,10 @@ class Namespace:
 
         return wait_for(running, f"a running pod for {host}")
 
+    def limit_gpus(self, count):
+        self.create("v1", "ResourceQuota", "gpus", spec={"hard": {"requests.nvidia.com/gpu": str(count)}})
+        wait_for(lambda: self.list("v1", "ResourceQuota")[0]["status"], "the quota to apply")
+
     def places(self):
         """Returns what each WORKER that has run in the shared folder has noted."""
         path = self.shared / "places"

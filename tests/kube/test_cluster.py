@@ -54,8 +54,7 @@ def test_a_refused_submission_gives_the_servers_message_and_leaves_nothing(names
 def test_the_supervisor_refuses_what_only_shows_in_a_pod(namespace, usual):
     assert_refused(namespace, "There is no script typo.py, neither", "typo.py", **usual)
     assert_refused(namespace, "The log is not shared", **usual, log_in_pods=f"{namespace.shared}/other")
-    namespace.create("v1", "ResourceQuota", "gpus", spec={"hard": {"requests.nvidia.com/gpu": "8"}})
-    wait_for(lambda: namespace.list("v1", "ResourceQuota")[0]["status"], "the quota to apply")
+    namespace.limit_gpus(8)
     namespace.kubelet.holds = lambda pod: "node" in pod["metadata"]["name"]
     assert_refused(namespace, "exceeded quota: gpus", **usual, nodes=2, gpus_per_node=8)  # the first one fits
 

@@ -49,7 +49,7 @@ def test_a_script_travels_with_its_files_unless_the_pods_have_it(tmp_path):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(name)
     assert sent_files(objects(files=["my lib"])) == {"train.py": b"train.py", "my lib/a.py": b"my lib/a.py"}
-    on_volume = objects(volumes={str(tmp_path): "claim"})
+    on_volume = objects(volumes={tmp_path: "claim"})
     [agent] = on_volume["Pod"]["spec"]["containers"]
     assert (agent["command"][-1], agent["workingDir"]) == (f"{tmp_path}/train.py", str(tmp_path))
     in_image = objects("app/main.py")

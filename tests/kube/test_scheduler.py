@@ -6,6 +6,7 @@ from elasticboard.launcher.kube import pods, scheduler
 from elasticboard.launcher.kube.client import Api, owner_reference
 from elasticboard.launcher.kube.options import KubeOptions
 from elasticboard.launcher.plan import Plan
+from elasticboard.state import Job
 from tests.kube.kubelet import IMAGE, MACHINES
 from tests.waiting import wait_for
 
@@ -100,3 +101,14 @@ def test_a_pod_that_does_not_kill_itself_is_deleted_by_force(nodes, monkeypatch)
     nodes.scheduler.kill([nodes.id])
     nodes.status("ended")
     nodes.wait_until_gone()
+
+
+def test_a_replacement_waits_until_the_quota_has_room(nodes, namespace):
+    namespace.limit_gpus(8)
+    nodes.start()
+    nodes.running_pod()
+    nodes.scheduler.observe(Job("train"))
+    first, nodes.id = nodes.id, nodes.scheduler.start("node-1", {})
+    assert nodes.status("queued").reason.startswith("exceeded quota: gpus")
+    nodes.scheduler.stop([first])
+    nodes.status("running")

@@ -60,7 +60,10 @@ def _load_settings(kubeconfig: str | None, context: str | None, own_account: boo
     """Returns the client's configuration and the default namespace, found in the order that kubectl uses."""
     from kubernetes import client, config
 
-    settings, path = client.Configuration(), kubeconfig or os.environ.get("KUBECONFIG")
+    settings, path = (
+        client.Configuration(),
+        os.path.expanduser(kubeconfig or "") or os.environ.get("KUBECONFIG"),
+    )
     in_home = os.path.expanduser("~/.kube/config")
     if not path and not own_account and (os.path.exists(in_home) or not runs_in_pod()):
         path = in_home
@@ -131,7 +134,8 @@ class Api:
         except ApiException as error:
             if error.status == 404:
                 raise NotFound(_message(error)) from None
-            if error.status in (0, 408, 429) or error.status >= 500:
+            is_race = error.status == 409 and "try again" in _message(error)  # as of two pods for one quota
+            if is_race or error.status in (0, 408, 429) or error.status >= 500:
                 raise Unreachable(f"{self._server}: {_message(error)}") from None
             raise Refused(_message(error)) from None
         except (HTTPError, OSError) as error:

@@ -36,6 +36,9 @@ class KubeOptions:
     context: str | None = None
 
     def __post_init__(self) -> None:
+        for name in ("log_in_pods", "kubeconfig"):
+            if isinstance(value := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(value))
         if not self.start_timeout > 0:
             raise ValueError(
                 f"start_timeout must be a positive number of seconds, not {self.start_timeout!r}."

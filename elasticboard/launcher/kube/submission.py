@@ -25,6 +25,7 @@ from elasticboard.launcher.plan import Plan
 from elasticboard.launcher.scheduler import Refused, Unreachable
 from elasticboard.launcher.submission import Submission
 from elasticboard.log import Source, open_log
+from elasticboard.reading.feed import Feed
 from elasticboard.system.stderr import warn
 
 POLL = 0.5  # seconds between two questions about pods
@@ -41,8 +42,10 @@ class KubeSubmission(Submission):
         self._name = object_name(config.job)
 
     @classmethod
-    def find(cls, job_id: str, options: KubeOptions, log: Source | None) -> "KubeSubmission":
+    def find(cls, job_id: str | None, options: KubeOptions, log: Source | None) -> "KubeSubmission":
         """Returns the handle on a job by its id or its Job's name. One that has ended needs only its log."""
+        if job_id is None:
+            job_id = Feed.open(log).job_id
         try:
             api = Api(options.namespace, options.kubeconfig, options.context)
             found = api.get("ConfigMap", object_name(job_id))
