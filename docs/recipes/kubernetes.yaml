@@ -67,7 +67,7 @@ data:
           - run
           - --nnodes=1:8
           - --rdzv-backend=c10d
-          - --rdzv-endpoint=supervisor.train-1:29400
+          - --rdzv-endpoint=train-1:29400
           - --rdzv-id=train-1
           - --rdzv-conf=is_host=0,live_nodes_key=elasticboard.live_nodes,reserve_key=elasticboard.reserve,last_call_timeout=20,queue_timeout=2592000
           - --board-job=train-1
@@ -145,8 +145,6 @@ spec:
         cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
     spec:
       serviceAccountName: elasticboard
-      hostname: supervisor
-      subdomain: train-1
       restartPolicy: Never
       terminationGracePeriodSeconds: 165
       containers:

@@ -197,14 +197,21 @@ class Kubelet:
         assert answer.ok or answer.status_code in (404, 409) or run.removed, answer.text
 
     def _write_hosts(self):
-        """Stands in for the cluster's DNS, which knows HOST.SUBDOMAIN if a Service has that name."""
+        """Stands in for the cluster's DNS, as far as headless Services need it."""
         lines = ["127.0.0.1 localhost"]
+        services = self._plane.call("GET", "/api/v1/services")["items"]
         for run in (run for run in self._runs.values() if run.is_running):
-            spec, services = run.pod["spec"], run.path.rpartition("/pods/")[0] + "/services"
-            host = spec.get("hostname") or run.name
-            if "subdomain" in spec and self._plane.request("GET", f"{services}/{spec['subdomain']}").ok:
-                host = f"{host}.{spec['subdomain']} {host}"
-            lines.append(f"{run.address} {host}")
+            metadata, spec = run.pod["metadata"], run.pod["spec"]
+            names = [spec.get("hostname") or run.name]
+            for service in services:
+                name, selector = service["metadata"]["name"], service["spec"].get("selector", {})
+                if service["metadata"]["namespace"] != metadata["namespace"]:
+                    continue
+                if name == spec.get("subdomain"):
+                    names.insert(0, f"{names[0]}.{name}")
+                elif selector and selector.items() <= metadata.get("labels", {}).items():
+                    names.append(name)
+            lines.append(" ".join([run.address, *names]))
         text = "\n".join(lines).ljust(4096) + "\n"  # written in place and whole, since pods have it mounted
         self._hosts_file.touch()
         with self._hosts_file.open("r+") as file:

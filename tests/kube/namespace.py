@@ -74,6 +74,10 @@ class Namespace:
 
         return wait_for(running, f"a running pod for {host}")
 
+    def supervisor(self):
+        [pod] = (pod for pod in self.list("v1", "Pod") if "supervisor" in pod["metadata"]["labels"].values())
+        return pod
+
     def limit_gpus(self, count):
         self.create("v1", "ResourceQuota", "gpus", spec={"hard": {"requests.nvidia.com/gpu": str(count)}})
         wait_for(lambda: self.list("v1", "ResourceQuota")[0]["status"], "the quota to apply")

@@ -124,7 +124,7 @@ def test_a_job_outlives_an_eviction_an_exclusion_and_its_supervisor(namespace, u
         True,
     )
 
-    namespace.evict(namespace.pod("supervisor"))
+    namespace.evict(namespace.supervisor())
     third = trains(feed, 1, after=second.number, steps=0)
     assert len(feed.refresh().job.all(ev.NodeAllocated)) == 2  # the node has kept its pod
 

@@ -51,7 +51,7 @@ def nodes(namespace, submitter):
 
 def test_a_queued_pod_gives_the_schedulers_reason_and_is_cancelled_at_once(nodes):
     nodes.start(gpus_per_node=9)
-    assert "4 Insufficient nvidia.com/gpu" in nodes.status("queued", with_reason=True).reason
+    assert nodes.status("queued", with_reason=True).reason.endswith("4 Insufficient nvidia.com/gpu.")
     nodes.scheduler.stop([nodes.id])
     nodes.wait_until_gone()
 
@@ -84,7 +84,7 @@ def test_a_pod_that_runs_out_of_memory_or_time_or_fails_says_so(nodes, namespace
     assert nodes.status("ended").cause == "time_limit"
     nodes.start(["sh", "-c", "echo No module named torch; exit 1"])
     ended = nodes.status("ended")
-    assert (ended.cause, ended.exit_code, ended.output) == ("exited", 1, "No module named torch\n")
+    assert (ended.cause, ended.exit_code, ended.output) == ("exited", 1, "No module named torch")
 
 
 def test_a_pod_whose_image_is_not_found_has_ended_and_gives_its_gpus_back(nodes):

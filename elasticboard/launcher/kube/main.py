@@ -113,6 +113,8 @@ def _supervise(path: Path) -> int:
         _check_script(file)
         if submitter.exists():
             _check_log(log, file.job, submitter.read_text(encoding="utf-8"))
+        else:  # kubectl has applied the manifest, so nobody has begun the job's log
+            log.writer(file.job, "owner").append([])
     rendezvous = HostedRendezvous(os.environ[pods.POD_IP_VARIABLE], RENDEZVOUS_PORT)
     code = Supervisor(config, scheduler, rendezvous).run()
     if code == INTERRUPTED_EXIT_CODE:

@@ -148,7 +148,7 @@ def build_manifest(config: SupervisorConfig, options: KubeOptions, files: Mappin
     shared = shared_volumes(pods.merged(template, options.pod))
     script = _place_script(config.plan, options, shared, payload)
     config = msgspec.structs.replace(config, plan=msgspec.structs.replace(config.plan, script=script))
-    endpoint = f"{pods.SUPERVISOR_HOST}.{name}:{RENDEZVOUS_PORT}"
+    endpoint = f"{name}:{RENDEZVOUS_PORT}"  # the Service
     words = agent_command(config, endpoint, flags={"drain-exit-code": DRAINED_EXIT_CODE})
     template = pods.with_command(template, words, os.getcwd() if mount_holding(os.getcwd(), shared) else None)
     if payload.paths:

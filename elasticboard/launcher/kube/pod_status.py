@@ -10,6 +10,10 @@ from elasticboard.launcher.scheduler import NodeStatus
 
 NODE_LABEL = "elasticboard/node"
 DRAINED_EXIT_CODE = 75  # EX_TEMPFAIL in sysexits.h
+LAST_LINES = 5  # of an agent that has exited, which are enough for an error's message
+_ASIDES = re.compile(
+    r" (no new claims to deallocate|preemption:).*"
+)  # with which the scheduler ends its reason
 # A registry that is only slow or busy says none of these, and the kubelet then tries again.
 _NO_SUCH_IMAGE = re.compile(r"not found|manifest unknown|denied|unauthorized|forbidden|does not exist", re.I)
 
@@ -92,13 +96,13 @@ def status_of(pod: Resource, is_gone: bool = False) -> NodeStatus:
     if is_gone or machine_failed or "terminated" in state or phase in ("Succeeded", "Failed"):
         ended = state.get("terminated", {})
         cause, reason = _ending(pod, ended)
-        output = ended.get("message", "") if cause in ("exited", "killed", "out_of_memory") else ""
+        lines = ended.get("message", "").splitlines() if cause == "exited" else []
+        output = "\n".join(lines[-LAST_LINES:])
         code = ended.get("exitCode")
         return replace(status, phase="ended", cause=cause, reason=reason, exit_code=code, output=output)
     if "running" in state:
         return status
     if _is_hopeless(waiting := state.get("waiting", {})):
         return replace(status, phase="ended", cause="cannot_start", reason=_explained(waiting))
-    return replace(
-        status, phase="queued", reason=_explained(waiting or _condition(pod, "PodScheduled", "False"))
-    )
+    reason = _explained(waiting or _condition(pod, "PodScheduled", "False"))
+    return replace(status, phase="queued", reason=_ASIDES.sub("", reason))

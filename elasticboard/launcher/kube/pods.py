@@ -16,7 +16,6 @@ ROLE_LABEL = "elasticboard/role"
 CONFIG_FOLDER = "/run/elasticboard/config"
 CONFIG_FILE = "job.yaml"
 SUBMITTER_FILE = "submitters-log"  # beside it: the log as the process that has submitted the job reaches it
-SUPERVISOR_HOST = "supervisor"
 POD_IP_VARIABLE = "PET_LOCAL_ADDR"  # torchrun's, for --local-addr
 DEFAULT_SERVICE_ACCOUNT = "elasticboard"
 GPU_RESOURCE = "nvidia.com/gpu"
@@ -165,8 +164,6 @@ def supervisor_template(
     container["env"] = [*(item for item in agent["env"] if item["name"] != "PET_BOARD_NODE"), *variables]
     spec = {
         "serviceAccountName": options.service_account or DEFAULT_SERVICE_ACCOUNT,
-        "hostname": SUPERVISOR_HOST,
-        "subdomain": job_name,
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": nodes["spec"].get("terminationGracePeriodSeconds"),
         "containers": [container],

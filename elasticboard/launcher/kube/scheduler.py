@@ -22,7 +22,7 @@ class KubeScheduler(Scheduler):
     """The nodes are bare pods, since a Job's controller would replace one that was killed on purpose."""
 
     name = "kubernetes"
-    poll_every = (0.5, 5.0)
+    poll_every = (0.5, 3.0)
 
     def __init__(self, api: Api, job_name: str, template: Resource, owner: Resource) -> None:
         """`job_name` is the supervisor's Job. Kubernetes deletes the pods when it deletes their `owner`."""
