@@ -47,12 +47,12 @@ data:
             valueFrom:
               fieldRef:
                 fieldPath: status.podIP
+          - name: PET_BOARD_LOG
+            value: /shared/elasticboard-logs
           - name: PET_BOARD_NODE
             valueFrom:
               fieldRef:
                 fieldPath: metadata.labels['elasticboard/node']
-          - name: PET_BOARD_LOG
-            value: /shared/elasticboard-logs
           resources:
             limits:
               nvidia.com/gpu: '8'

@@ -71,6 +71,10 @@ class KubeCluster(ScheduledCluster):
         options = KubeOptions(namespace=namespace, kubeconfig=kubeconfig, context=context)
         return cls._attached(KubeSubmission.find(job_id, options, log))
 
-    def manifest(self, *, show_secrets: bool = False) -> str:
-        """Return the YAML of what is submitted. The Secret's values are hidden unless they are asked for."""
-        return self._cluster.preview(show_secrets)
+    def manifest(self, *, show_secrets: bool = False, standalone: bool = False) -> str:
+        """Return the YAML of what is submitted. The Secret's values are hidden unless they are asked for.
+
+        With `standalone`, return instead a plain Indexed Job, which needs no supervisor and is yours to
+        apply. The board cannot add nodes to such a job.
+        """
+        return self._cluster.preview(show_secrets, standalone)

@@ -9,9 +9,9 @@ import yaml
 
 import elasticboard as eb
 from elasticboard.cli import main
-from elasticboard.launcher.kube.manifest import object_name
 from elasticboard.launcher.kube.pod_status import status_of
 from elasticboard.launcher.kube.pods import node_pod
+from elasticboard.launcher.kube.workload import object_name
 from tests.kube.namespace import RECIPES
 
 
@@ -27,7 +27,7 @@ def sent_files(found):
     return {item["path"]: base64.b64decode(found["Secret"]["data"][item["key"]]) for item in volume["items"]}
 
 
-def test_the_recipe_is_the_manifest(monkeypatch, capsys):
+def test_the_recipes_are_the_manifests(monkeypatch, capsys):
     monkeypatch.setattr("elasticboard.launcher.submission.new_job_id", lambda name: f"{name}-1")
     header, _, text = (RECIPES / "kubernetes.yaml").read_text().partition("---\n")
     [command] = (line.split()[2:] for line in header.replace("\\\n#", "").splitlines() if "--dry-run" in line)
@@ -41,6 +41,8 @@ def test_the_recipe_is_the_manifest(monkeypatch, capsys):
         start=False,
     )
     assert cluster.manifest() == text
+    indexed = (RECIPES / "kubernetes-indexed-job.yaml").read_text().partition("---\n")[2]
+    assert cluster.manifest(standalone=True) == indexed
     assert (main(command), capsys.readouterr().out) == (0, text)
 
 
@@ -74,6 +76,15 @@ def test_credentials_are_only_in_the_secret_and_hidden_there():
     ]
     assert "ELASTICBOARD_ALERT" not in str(found["Pod"])
     assert set(objects(show_secrets=False, **options)["Secret"]["data"].values()) == {"(hidden)"}
+
+
+def test_a_standalone_job_meets_in_its_logs_etcd():
+    cluster = eb.KubeCluster(
+        "a.py", image="image", log="etcd://me:hunter2@127.0.0.1:1,127.0.0.1:2/jobs", start=False
+    )
+    text = cluster.manifest(standalone=True)
+    assert "--rdzv-backend=etcd3\n" in text and "--rdzv-endpoint=127.0.0.1:1,127.0.0.1:2\n" in text
+    assert "hunter2" not in text
 
 
 def test_overrides_merge_by_name_and_the_supervisor_gets_no_gpu():

@@ -18,11 +18,11 @@ from elasticboard.launcher.kube.manifest import (
     FINAL_EXIT_CODE,
     RENDEZVOUS_PORT,
     JobFile,
-    object_name,
     python_version,
 )
 from elasticboard.launcher.kube.scheduler import KubeScheduler
 from elasticboard.launcher.kube.submission import RBAC_ADVICE
+from elasticboard.launcher.kube.workload import object_name
 from elasticboard.launcher.rendezvous import HostedRendezvous
 from elasticboard.launcher.scheduler import Refused, Unreachable
 from elasticboard.launcher.supervisor import INTERRUPTED_EXIT_CODE, Supervisor

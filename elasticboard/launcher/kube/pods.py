@@ -84,6 +84,9 @@ def _from_field(name: str, path: str) -> Resource:
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
+NODE_NAME = _from_field("PET_BOARD_NODE", f"metadata.labels['{NODE_LABEL}']")
+
+
 def with_volume(template: Resource, name: str, path: str, source: Mapping[str, Any]) -> Resource:
     """Returns the template with a volume mounted in its first container. `source` may have a "subPath"."""
     mount = {"name": name, "mountPath": path, "subPath": source.get("subPath")}
@@ -101,11 +104,7 @@ def node_template(job_name: str, plan: Plan, options: KubeOptions, variables: Se
     container = {
         "name": "agent",
         "image": options.image,
-        "env": [
-            _from_field(POD_IP_VARIABLE, "status.podIP"),
-            _from_field("PET_BOARD_NODE", f"metadata.labels['{NODE_LABEL}']"),
-            *variables,
-        ],
+        "env": [_from_field(POD_IP_VARIABLE, "status.podIP"), *variables],
         "resources": {"limits": limits} if limits else None,  # which are then its requests too
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
@@ -135,12 +134,6 @@ def node_template(job_name: str, plan: Plan, options: KubeOptions, variables: Se
     return dict(template)
 
 
-def with_command(template: Resource, words: Sequence[str], folder: str | None) -> Resource:
-    """Returns the nodes' template with `elasticboard` and these words as its command, in this folder."""
-    container = {"name": "agent", "command": ["elasticboard", *map(as_text, words)], "workingDir": folder}
-    return dict(merged(template, {"spec": {"containers": [container]}}))
-
-
 def with_overrides(template: Resource, overrides: Mapping[str, Any]) -> Resource:
     """Returns the template with the user's changes. The labels by which its pods are found stay."""
     labels = {name: template["metadata"]["labels"][name] for name in (JOB_LABEL, ROLE_LABEL)}
@@ -161,7 +154,7 @@ def supervisor_template(
         **{key: agent.get(key) for key in _INHERITED_BY_CONTAINER},
         "resources": SUPERVISOR_RESOURCES,
     }
-    container["env"] = [*(item for item in agent["env"] if item["name"] != "PET_BOARD_NODE"), *variables]
+    container["env"] = [*(item for item in agent["env"] if item != NODE_NAME), *variables]
     spec = {
         "serviceAccountName": options.service_account or DEFAULT_SERVICE_ACCOUNT,
         "restartPolicy": "Never",

@@ -15,12 +15,13 @@ from elasticboard.launcher.kube.manifest import (
     JobFile,
     Manifest,
     build_manifest,
-    object_name,
 )
 from elasticboard.launcher.kube.mounts import mount_holding, shared_volumes, with_own_pods_settings
 from elasticboard.launcher.kube.options import KubeOptions
 from elasticboard.launcher.kube.payload import FILES_FOLDER
 from elasticboard.launcher.kube.pod_status import status_of
+from elasticboard.launcher.kube.standalone import build_standalone
+from elasticboard.launcher.kube.workload import Workload, object_name
 from elasticboard.launcher.plan import Plan
 from elasticboard.launcher.scheduler import Refused, Unreachable
 from elasticboard.launcher.submission import Submission
@@ -85,38 +86,40 @@ class KubeSubmission(Submission):
         return None if location.startswith("etcd://") else location
 
     @cached_property
-    def _manifest(self) -> Manifest:
+    def _workload(self) -> Workload:
         options = self._options
         if runs_in_pod():
             options = with_own_pods_settings(self._api, options, self._log_folder)
-        return build_manifest(self.config, options, self.files)
+        return Workload(self.config, options, self.files)
 
-    def preview(self, show_secrets: bool = False) -> str:
+    def preview(self, show_secrets: bool = False, standalone: bool = False) -> str:
         try:
-            return self._manifest.as_yaml(show_secrets)
+            return (build_standalone if standalone else build_manifest)(self._workload).as_yaml(show_secrets)
         except (Refused, Unreachable) as error:
             raise LaunchError(str(error)) from None
 
     def start_supervisor(self) -> None:
-        manifest = self._manifest
+        manifest = build_manifest(self._workload)
         # The supervisor then knows that the job must be in the log already, if it sees the same one.
         config_map = pods.merged(manifest.config_map, {"data": {pods.SUBMITTER_FILE: self.feed.log.source}})
         owned = [item for item in (manifest.secret, config_map, manifest.service) if item]
-        self._try_out([manifest.job, *owned])
+        self._try_out(manifest, owned)
         owner = owner_reference(self._api.create(manifest.job))
         for item in owned:
             self._api.create(pods.merged(item, {"metadata": {"ownerReferences": [owner]}}))
         self._wait_for_supervisor()
 
-    def _try_out(self, resources: list[Resource]) -> None:
+    def _try_out(self, manifest: Manifest, owned: list[Resource]) -> None:
         """Has the API server judge everything before anything is made.
 
         That includes the pods, since a quota or a policy that refuses a Job's pod says so only in an event.
         """
-        supervisor = pods.node_pod(self._manifest.job["spec"]["template"], f"{self._name}-trial", "")
-        node = pods.node_pod(self._manifest.node_template, f"{self._name}-node-0", "node-0")
+        supervisor = pods.node_pod(manifest.job["spec"]["template"], f"{self._name}-trial", "")
+        node = pods.node_pod(manifest.node_template, f"{self._name}-node-0", "node-0")
         try:
-            admitted = [self._api.create(item, dry_run=True) for item in (*resources, supervisor, node)]
+            admitted = [
+                self._api.create(item, dry_run=True) for item in (manifest.job, *owned, supervisor, node)
+            ]
         except Refused as reason:
             lacks_rights = "cannot create resource" in str(reason) or "service account" in str(reason)
             raise Refused(f"{reason}. {RBAC_ADVICE}" if lacks_rights else reason) from None
