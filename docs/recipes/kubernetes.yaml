@@ -1,10 +1,11 @@
 # What eb.KubeCluster submits for 4 nodes of 8 GPUs: a supervisor, which makes the nodes' pods from `node_pod`.
-# It needs kubernetes-rbac.yaml. This prints the same for your own job, ready for `kubectl apply -f -`:
+# It needs kubernetes-rbac.yaml. This prints the same for your own job:
 #
 #   elasticboard launch --dry-run --on kubernetes --nodes 4 --gpus-per-node 8 --image my-training-image \
 #       --volume /shared=shared --board-log /shared/elasticboard-logs /shared/train.py
 #
-# Each run needs a new id in place of train-1, which that command makes up.
+# Each run needs a new id in place of train-1, which that command makes up. A job that has a Secret can only be
+# applied from cluster.manifest(show_secrets=True).
 ---
 apiVersion: v1
 kind: ConfigMap
