@@ -110,6 +110,8 @@ ANSWERS = {
     "resumes_differently": Answer("silent", "checkpoint_disagreement", (2,), "torch.load(", "step-100.pt"),
     "never_resumes": Answer("silent", "checkpoint_ignored", (), "torch.save("),
     "straggler": Answer("silent", "straggler", (2,), "time.sleep(0.5)"),
+    "slow_in_turns": Answer("silent", "slowdown", (), "time.sleep(0.15)", "take turns"),
+    "slower_and_slower": Answer("silent", "slowdown", (), "statistics.median(history)", "slower and slower"),
     "ddp_bypassed": Answer("silent", "no_gradient_sync", (), "loss.backward()", "have drifted apart"),
     "nan_trains_on": Answer("silent", "not_finite", (2,), "loss.backward()", "step-40.pt (step 40)"),
     "unfrozen_after_wrap": Answer("silent", "replicas_drift", says=": backbone.weight, backbone.bias."),

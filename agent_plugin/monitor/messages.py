@@ -1,13 +1,14 @@
 """What a probe sends. `probe/messages.py` has the sender's side, and a test compares the two."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from agent_plugin.monitor.gpu_share import Timed
 from agent_plugin.monitor.tick import Tick
-from agent_plugin.probe.messages import ProfileStage, SaveStage, Withheld
+from agent_plugin.probe.frames import Place
+from agent_plugin.probe.messages import Clock, Phase, ProfileStage, SaveStage, Withheld
 from elasticboard import events as ev
 
 ProbeEvent = (
@@ -208,6 +209,37 @@ class GpuTimes(_Tagged, tag="gpu_times"):
     overflowed: bool  # the recorder has dropped some of those that were asked for
 
 
+class Untimed(NamedTuple):
+    """The steps between two that were timed."""
+
+    steps: int
+    seconds: float
+    training: float  # these two as in `TimeSpent`
+    saves: float
+
+
+class TimedStep(Struct):
+    """Where one step's time went."""
+
+    step: int
+    ended: float  # by the host's monotonic clock
+    seconds: list[float]  # in the order of PHASES
+    backward_passes: int
+    input_size: int  # elements in the tensors that the model was called with
+    has_loader: bool  # its data came from a DataLoader, so that phase is no estimate
+    without_gradients: bool  # a forward pass began under `no_grad`
+    disturbed: bool  # torch.compile made a graph during it, or it was profiled
+    untimed: Untimed  # since the last one
+
+
+class Phases(_Tagged):
+    """The steps that the probe has timed lately."""
+
+    clock: Clock
+    steps: list[TimedStep]
+    lines: list[tuple[Phase, Place | None, int]]  # how many samples fell on each line of the user's
+
+
 class Ending(_Tagged):
     """The script ends, at these frames."""
 
@@ -283,6 +315,7 @@ Message = (
     | Tick
     | Evidence
     | GpuTimes
+    | Phases
     | Report
     | Ending
 )

@@ -11,6 +11,7 @@ from agent_plugin.monitor.drought import DroughtDetector
 from agent_plugin.monitor.gpu_share import GpuShare
 from agent_plugin.monitor.threads import ThreadState
 from agent_plugin.monitor.tick import Tick
+from agent_plugin.monitor.timing.watch import StepWatch
 from agent_plugin.monitor.traffic import Traffic
 from agent_plugin.monitor.waiting_share import Share, WaitSamples, host_work
 
@@ -40,6 +41,7 @@ class Pace:
         self.set_up = now  # when it was last seen in an import or in init_process_group
         self.drought = DroughtDetector()
         self.gpu_share = GpuShare()
+        self.timing = StepWatch()
         self._waits = WaitSamples()
         self._traffic = Traffic()
         self._running_since = 0.0

@@ -174,6 +174,9 @@ class ProbeServer:
                 self._ask_for_gpu_times(worker, now)
             case messages.GpuTimes():
                 worker.pace.gpu_share.add_answer(message.collectives, message.overflowed, now)
+            case messages.Phases():
+                if request := worker.add_phases(message, now):
+                    self.send(worker, request)
             case messages.Joining():
                 worker.joining = message
             case messages.Group():

@@ -12,11 +12,13 @@ from agent_plugin.monitor.measuring.collector import Collector
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.monitor.silent.fingerprints import for_pulse
 from agent_plugin.monitor.sources import annotate, source_line
+from agent_plugin.monitor.timing.summary import timings_for_pulse
 from agent_plugin.monitor.waiting_share import Share
 from agent_plugin.monitor.worker import Worker
 from agent_plugin.probe.frames import Place
 from elasticboard.events import Frame, NodeHealth, Pulse, RankPulse, Table, TimeSpent
 from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY, StepDrought
+from elasticboard.events.timing import StepTiming
 from elasticboard.log import Recorder
 
 # Only a rank that may be a straggler has its place logged. These are looser than the straggler rule's limits.
@@ -46,7 +48,12 @@ def _drought(worker: Worker, now: float) -> StepDrought | None:
     )
 
 
-def rank_pulse(worker: Worker, now: float) -> RankPulse:
+def _timings(workers: list[Worker]) -> dict[int, StepTiming]:
+    summaries = {worker.rank: summary for worker in workers if (summary := worker.pace.timing.summary)}
+    return timings_for_pulse(summaries, lambda place: annotate(workers[0].ownership.frame(place)))
+
+
+def rank_pulse(worker: Worker, now: float, timing: StepTiming | None = None) -> RankPulse:
     pace, tick = worker.pace, worker.pace.tick
     share = pace.share_waiting(now) or Share(None, 0, tick.where)
     may_be_slow = share.waiting is None or share.waiting <= HARDLY_WAITS or share.host_busy >= BUSY_ON_HOST
@@ -79,6 +86,7 @@ def rank_pulse(worker: Worker, now: float) -> RankPulse:
         host_busy=round(share.host_busy, 2),
         io_rate=io_rate,
         drought=_drought(worker, now),
+        timing=timing,
     )
 
 
@@ -122,9 +130,12 @@ class PulseWriter:
             if all(worker.recorded for worker in workers):
                 workers = []
             ranks = []
+            timings: dict[int, StepTiming] = {}
+            with harmless(self._recorder, "sum up the timed steps"):
+                timings = _timings(workers)
             for worker in workers:
                 with harmless(self._recorder, "take the pulse"):  # the pulse also carries the count of losses
-                    ranks.append(rank_pulse(worker, now))
+                    ranks.append(rank_pulse(worker, now, timings.get(worker.rank)))
             failures = [time.monotonic() - worker.failed_at for worker in workers if worker.failed_at]
             measured: tuple[Table, ...] = ()
             with harmless(self._recorder, "read the measurements"):

@@ -14,7 +14,17 @@ import psutil
 from agent_plugin.monitor import outside
 from agent_plugin.monitor.drought import Drought
 from agent_plugin.monitor.io_rate import IoMeter, read_counts
-from agent_plugin.monitor.messages import Allocator, Ending, Gpus, Hello, Holder, Joining, Message, Saving
+from agent_plugin.monitor.messages import (
+    Allocator,
+    Ending,
+    Gpus,
+    Hello,
+    Holder,
+    Joining,
+    Message,
+    Phases,
+    Saving,
+)
 from agent_plugin.monitor.pace import STALL_AFTER, Pace
 from agent_plugin.monitor.polls import Polling
 from agent_plugin.monitor.saves import SaveThrottle
@@ -27,6 +37,7 @@ from agent_plugin.monitor.waiting_share import needs_thread_state
 from agent_plugin.output.client import OutputRelay
 from agent_plugin.probe.frames import Ownership
 from agent_plugin.probe.messages import SaveStage
+from agent_plugin.probe.requests import Request
 from elasticboard.events import CheckpointBegan, Error, FileWait, Snapshot
 
 CONFIRM_AFTER = 0.6  # seconds between the two snapshots that a proof needs
@@ -148,6 +159,12 @@ class Worker:
         polling = self.polling
         if polling and (self.pace.moved > polling.since or not polling.goes_on(tick.user_frames)):
             self.polling = None
+
+    def add_phases(self, message: Phases, now: float) -> Request | None:
+        """Takes newly timed steps, and returns what to ask of the probe, if anything."""
+        tick, timing = self.pace.tick, self.pace.timing
+        cpu = timing.cpu.read(self.rank_pid, tick.thread_id or self.rank_pid, now)
+        return timing.add(message, cpu, tick.calls, now)
 
     def _thread_state(self, tick: Tick) -> ThreadState:
         return thread_state(self.rank_pid, tick.thread_id or self.rank_pid)

@@ -3,7 +3,7 @@
 The worker's Python may be older than the agent's, so optional keys use `total=False`, not `NotRequired`.
 """
 
-from typing import Literal, TypedDict
+from typing import Literal, TypedDict, get_args
 
 
 class Frame(TypedDict):
@@ -204,6 +204,32 @@ class GpuTimes(TypedDict):
     type: Literal["gpu_times"]
     collectives: list[tuple[float, float, float]]  # issued, finished, duration
     overflowed: bool
+
+
+Phase = Literal["data", "forward", "backward", "waiting", "optimizer", "gc", "save", "other"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+# "host": all work is done on the CPU. "gpu": CUDA events. "launch": the host's times, though it only queues
+# the work of an accelerator.
+Clock = Literal["host", "gpu", "launch"]
+
+
+class TimedStep(TypedDict):
+    step: int
+    ended: float
+    seconds: list[float]
+    backward_passes: int
+    input_size: int
+    has_loader: bool
+    without_gradients: bool
+    disturbed: bool
+    untimed: tuple[int, float, float, float]
+
+
+class Phases(TypedDict):
+    type: Literal["phases"]
+    clock: Clock
+    steps: list[TimedStep]
+    lines: list[tuple[Phase, tuple[str, int, str] | None, int]]
 
 
 class Ending(TypedDict):

@@ -178,6 +178,21 @@ PATCHES = (
         measures=True,
     ),
     Patch(
+        "phases",
+        "What [Timed steps](#timed-steps) lists",
+        "Where a step's time goes, and the line of a slow-down",
+        {
+            "start": lambda probe, _: probe.phases.attach(),
+            "torch.utils.data.dataloader": lambda probe, module: probe.timer.watch_loaders(module),
+            C10D: lambda probe, module: probe.timer.watch_waits(module),
+            "torch.nn.parallel.distributed": lambda probe, module: probe.timer.watch_buffer_broadcasts(
+                module
+            ),
+            "torch.optim.optimizer": lambda probe, module: probe.timer.watch_optimizers(module),
+        },
+        measures=True,
+    ),
+    Patch(
         "evaluation",
         "Wraps `nn.Module.eval`",
         "The time spent on evaluation",

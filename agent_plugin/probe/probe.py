@@ -36,6 +36,8 @@ from .shared_counts import Counts, shared_counts
 from .signals import StackRequests
 from .thread import HiddenThread, filter_fork_warning
 from .ticks import TICK, take_tick, until_next_tick
+from .timing.reporting import PhaseReporter
+from .timing.timer import PhaseTimer
 from .wrapping import observe
 
 MEND_EVERY = 1.0  # seconds between checks that the probe's files are still there
@@ -80,6 +82,10 @@ class Probe:
         self.script_values: ScriptValues = ScriptValues(self.meter, self.curves, self.channel)
         self.fingerprinter: Fingerprinter = Fingerprinter(
             self.channel, self._ownership, self.progress, self.meter
+        )
+        self.timer: PhaseTimer = PhaseTimer(self.channel, self.progress, self.checkpoints)
+        self.phases: PhaseReporter = PhaseReporter(
+            self.channel, self._ownership, self.progress.steps, self.meter, self.timer
         )
         self.stack_requests: StackRequests = StackRequests()
         self.crash_report: CrashReport = CrashReport(self.channel)
@@ -265,6 +271,7 @@ class Probe:
             self.endings.reset()
             self.profiler.after_fork()
             self.meter.after_fork()
+            self.phases.after_fork()
             if self._saver:
                 self._saver.after_fork()
             self.crash_report.disarm()
@@ -275,7 +282,7 @@ class Probe:
         self._tell_gpus(gpus)
         while self.channel.open:
             with self.channel.harmless("this rank's progress"):
-                for request in self.channel.requests(rest + until_next_tick(monotonic() + rest)):
+                for request in self.phases.wait_for_requests(rest + until_next_tick(monotonic() + rest)):
                     self._answer(request)
                 if self.channel.open:
                     rest = TICK if self._send_tick()["importing"] else 0.0  # such a stack is deep
@@ -298,6 +305,7 @@ class Probe:
                 continue
             sleep(TICK)
         with self.channel.harmless("the exit"):
+            self.phases.end_close_look()
             self.crash_report.disarm()  # no monitor reads its file any more
 
     def _answer(self, request: Request) -> None:
@@ -310,6 +318,9 @@ class Probe:
             return
         if request["type"] == "profile":
             self.profiler.obey(request)
+            return
+        if request["type"] == "close_look":
+            self.phases.look_closely(request["seconds"], request["samples"])
             return
         if request["type"] == "save":
             if self._saver:
@@ -408,6 +419,8 @@ class Probe:
         self.channel.wake()
         if self.thread:
             self.thread.join(2)
+        with self.channel.harmless("the phases of a step"):
+            self.phases.before_exit()
         with self.channel.harmless("the exit"):
             self.channel.close()
             self.crash_report.disarm()

@@ -27,6 +27,14 @@ class GpuTimesRequest(TypedDict):
     since: float  # by the host's monotonic clock
 
 
+class CloseLookRequest(TypedDict):
+    """Asks the probe to time more steps than usual for a while, and to sample the training thread's lines."""
+
+    type: Literal["close_look"]
+    seconds: float
+    samples: int
+
+
 class LastSave(TypedDict):
     """The latest save that an earlier round of the job has made just in time."""
 
@@ -64,4 +72,4 @@ class ProfileOrder(TypedDict):
     room: int  # bytes by which the process may grow while it records
 
 
-Request = HoldersRequest | ProfileOrder | SnapshotRequest | GpuTimesRequest | SaveOrder
+Request = HoldersRequest | ProfileOrder | SnapshotRequest | GpuTimesRequest | CloseLookRequest | SaveOrder

@@ -29,6 +29,7 @@ class StepTimes:
         self._evaluated = False  # since the last step
         self._with_eval: deque[bool] = deque(maxlen=WINDOW)  # the same for the recent gaps
         self.background_save_ended = 0.0
+        self.had_evaluation = False  # the latest gap
 
     @property
     def training(self) -> float:
@@ -54,7 +55,7 @@ class StepTimes:
     def add(self, now: float) -> None:
         """Takes the time at which a step has ended."""
         gap = max(0.0, now - self.last_step - (self.saves - self._saves_at_last_step))
-        evaluating = self.evaluating
+        evaluating = self.had_evaluation = self.evaluating
         if not self.last_step:
             self.first_step = now
         elif evaluating or gap > self._longest:

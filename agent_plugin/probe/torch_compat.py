@@ -12,7 +12,7 @@ from os import listdir
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from .frames import walk
+from .frames import is_ours, walk
 
 C10D = "torch.distributed.distributed_c10d"
 DYNAMO = "torch._dynamo"
@@ -253,6 +253,8 @@ def has_autograd_thread() -> bool:
 
 def root_of(frame: FrameType | None) -> int | None:
     """Returns the `src` or `dst` of the collective that this frame is in. The recorder leaves it out."""
+    while frame and is_ours(frame.f_code.co_filename):  # the wrapper of `Work.wait`
+        frame = frame.f_back
     if frame and frame.f_globals.get("__name__") == C10D and frame.f_code.co_name in ROOTED:
         root: int | None = getattr(frame.f_locals.get("opts"), "rootRank", None)
         return root

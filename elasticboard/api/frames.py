@@ -12,6 +12,7 @@ from elasticboard.listing import Summary
 from elasticboard.log.output import Line
 from elasticboard.reading.curves import Measured
 from elasticboard.reading.feed import Moment
+from elasticboard.reading.phases import PHASES, StepPhases
 from elasticboard.views.health_values import health_values
 from elasticboard.views.rank_status import rank_statuses
 from elasticboard.views.rendezvous import cause
@@ -164,6 +165,15 @@ def logs(lines: Iterable[Line]) -> pd.DataFrame:
     """Returns a row for each line of output."""
     rows = ((line.time or None, line.round, line.rank, line.stream, line.text) for line in lines)
     return _frame(rows, time=TIME, round=COUNT, rank=COUNT, stream=TEXT, text=TEXT)
+
+
+def phases(rows: Iterable[StepPhases]) -> pd.DataFrame:
+    """Returns a row for each rank and step, with a column for each phase."""
+    return _frame(
+        ((*row[:-1], *row.seconds, sum(row.seconds)) for row in rows),
+        time=TIME, round=COUNT, rank=COUNT, step=COUNT, steps=COUNT,
+        **dict.fromkeys((*PHASES, "step_time"), "float64"),
+    )  # fmt: skip
 
 
 def health(job: state.Job) -> pd.DataFrame:

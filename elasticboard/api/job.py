@@ -187,6 +187,19 @@ class Job(Handle):
         lines = cursor.read(moment.job)
         return frames.logs(line for line in lines if self._past is None or line.time <= self._past)
 
+    def phases(self, rank: int | None = None) -> "DataFrame":
+        """Returns where the ranks' steps have spent their time, in seconds, with a column for each phase.
+
+        The phases of a row add up to its `step_time`. For quick steps and long jobs, a row is the mean over
+        several steps: `steps` says how many, and `step` is the last of them.
+        """
+        from elasticboard.api import frames
+        from elasticboard.reading.phases import PREFIX, step_phases
+
+        if rank is not None and not hasattr(rank, "__index__"):
+            raise TypeError(f"rank is a rank's number, not {rank!r}.")
+        return frames.phases(step_phases(self._moment().measured(None if rank is None else [rank], PREFIX)))
+
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write one self-contained HTML file."""
         from elasticboard.views.report import report

@@ -84,6 +84,7 @@ class Kind(_NamedByValue):
     STORAGE_SILENT = auto()
 
     STRAGGLER = auto()
+    SLOWDOWN = auto()
     STEPS_SKIPPED = auto()
     NO_GRADIENT_SYNC = auto()
     NOT_FINITE = auto()
@@ -258,6 +259,13 @@ TRAITS: dict[Kind, Traits] = {
         fault_of="storage",
     ),
     Kind.STRAGGLER: Traits("A slow rank holds the others back", "rank", "investigate", may_pass=True),
+    Kind.SLOWDOWN: Traits(
+        "Steps lose time on every rank, or on one after another",
+        "job",
+        "investigate",
+        may_pass=True,
+        minor=True,
+    ),
     Kind.STEPS_SKIPPED: Traits("GradScaler skips every step", "job", "fix the script"),
     Kind.NO_GRADIENT_SYNC: Traits(
         "Steps are made without a gradient sync", "rank", "fix the script", may_be_routine=True, may_pass=True

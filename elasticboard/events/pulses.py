@@ -9,6 +9,7 @@ from elasticboard.events.fingerprints import Fingerprint
 from elasticboard.events.health import NodeHealth
 from elasticboard.events.measurements import Table
 from elasticboard.events.stacks import Frame
+from elasticboard.events.timing import StepTiming
 
 KEPT_AT_LEAST_EVERY = 30.0  # seconds between the pulses of a node's history
 
@@ -60,6 +61,7 @@ class RankPulse(Value, frozen=True):
     host_busy: float = 0.0
     io_rate: int = 0  # bytes a second through files, pipes and sockets; measured only while it stands still
     drought: StepDrought | None = None
+    timing: StepTiming | None = None  # left out of the history
 
     @property
     def under_way(self) -> bool:
@@ -94,7 +96,10 @@ class Pulse(Record, frozen=True):
         places = [rank.busy_at for rank in self.ranks]
         ranks = (
             replace(
-                rank, output="", busy_at=None if calm and rank.busy_at in places[:index] else rank.busy_at
+                rank,
+                output="",
+                timing=None,
+                busy_at=None if calm and rank.busy_at in places[:index] else rank.busy_at,
             )
             for index, rank in enumerate(self.ranks)
         )

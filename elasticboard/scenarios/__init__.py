@@ -76,6 +76,8 @@ _ONE_SCRIPT_EACH = (
     Scenario("never_resumes", "A restart ignores the checkpoints", nodes=2, max_restarts=1),
     # Silent trouble
     Scenario("straggler", "One rank's input is slow"),
+    Scenario("slow_in_turns", "The slow rank changes from step to step"),
+    Scenario("slower_and_slower", "A list that grows makes each step slower", nodes=2),
     Scenario("ddp_bypassed", "Calling model.module stops the gradient sync", nodes=2),
     Scenario("nan_trains_on", "One rank's NaN spreads, and training goes on"),
     Scenario("unfrozen_after_wrap", "Layers are unfrozen after the DDP wrap, and drift apart", nodes=2),

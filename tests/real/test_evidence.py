@@ -1,5 +1,6 @@
 """Each way of taking evidence from a real worker. A recording cannot show that these still work."""
 
+import elasticboard as eb
 from elasticboard import events as ev
 from elasticboard.events.text import pack_ranks
 from tests.real.conftest import finds
@@ -98,3 +99,5 @@ def test_samples_find_a_slow_line_and_an_early_exit_keeps_its_line(site):
     assert site.exit_codes() == [1]
     left = site.moment.findings[0]
     assert (left.kind, left.culprits, left.locations[0].source) == ("rank_exited", [0], "sys.exit(0)")
+    phases = eb.open().phases().groupby("rank")[["waiting", "other"]].median()
+    assert list(phases.idxmax(axis="columns")) == ["waiting", "other"]

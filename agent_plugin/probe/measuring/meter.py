@@ -59,8 +59,10 @@ class Meter:
         """Whether a CUDA graph is being captured, during which nothing may be launched on a GPU."""
         return self._graphs.capturing.latest
 
-    def record(self, name: str, value: Any, step: int | None = None, kind: Kind = "curve") -> None:
-        """Records a number or a tensor of one element, by default at the step that is under way.
+    def record(
+        self, name: str, value: Any, step: int | None = None, kind: Kind = "curve", time: float = 0.0
+    ) -> None:
+        """Records a number or a tensor of one element, by default at the present step and monotonic time.
 
         A curve is thinned for the log, and should have at most one value a step. Where its name begins with
         `phase/`, thinning takes means; otherwise it keeps single values and spikes.
@@ -71,7 +73,7 @@ class Meter:
         """
         if (values := self._values) is None:
             return
-        at, now = self._steps.count + 1 if step is None else step, monotonic()
+        at, now = self._steps.count + 1 if step is None else step, time or monotonic()
         if isinstance(value, (float, int)):
             values.write(name, kind, at, now, value)
         else:

@@ -92,6 +92,18 @@ for call in (
         call()
     except Exception:
         traceback.print_exc()
+for call in (
+    lambda: model(torch.ones(3)),
+    lambda: next(iter(torch.utils.data.DataLoader([None]))),
+    lambda: print(torch.jit.script(model)(torch.ones(2)), torch.fx.symbolic_trace(model).code),
+):
+    for _ in range(2):  # steps so slow that the next one is timed
+        time.sleep(0.3)
+        optimizer.step()
+    try:
+        call()
+    except Exception:
+        traceback.print_exc()
 
 
 def train(wrap, steps=2, local=False):

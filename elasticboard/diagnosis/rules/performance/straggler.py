@@ -3,6 +3,9 @@
 On a GPU the host's waiting says nothing: a host that runs ahead waits whether or not any GPU does. There a
 rank is named by how long the collectives ran on each GPU, which needs `--gpu-timing`, or else only if its
 host is busy with other work while it has nothing in flight.
+
+Those shares come from a few samples a second, and show only large losses. `slowdown.py` finds smaller ones
+from timed steps. Where both find something, one of the two findings is kept.
 """
 
 from collections.abc import Iterator
@@ -10,6 +13,7 @@ from statistics import median
 
 from elasticboard.diagnosis import thresholds
 from elasticboard.diagnosis.evidence.model import RoundEvidence
+from elasticboard.diagnosis.rules.performance import slowdown
 from elasticboard.diagnosis.wording import at, locations, sentence, subject
 from elasticboard.events import Finding, Kind, RankPulse
 from elasticboard.events.text import format_duration
@@ -46,21 +50,33 @@ def _by_gpu_times(shares: Shares) -> tuple[list[int], list[int]]:
 
 
 def check(evidence: RoundEvidence) -> Iterator[Finding]:
+    if not evidence.is_current or evidence.round.exits:
+        return
+    by_waits, by_phases = _by_waits(evidence), slowdown.find(evidence)
+    if by_waits and by_phases:
+        agree = by_phases.culprits == by_waits.culprits and (by_phases.locations or not by_waits.locations)
+        yield by_phases if agree else by_waits
+    elif finding := by_waits or by_phases:
+        yield finding
+
+
+def _by_waits(evidence: RoundEvidence) -> Finding | None:
     pulses = evidence.pulses
     shares = {rank: pulse.waiting for rank, pulse in sorted(pulses.items()) if pulse.waiting is not None}
-    if not shares or not evidence.is_current or evidence.round.exits:
-        return
+    if not shares:
+        return None
     timed = {pulses[rank].waiting_by == "gpu" for rank in shares}
     if len(timed) > 1:
-        return  # the two kinds of share do not compare
+        return None  # the two kinds of share do not compare
     slow, waiting = _by_gpu_times(shares) if True in timed else _by_samples(pulses, shares)
     covered = len(slow) + len(waiting) >= thresholds.STRAGGLER_COVERAGE * evidence.world_size
     if not slow or len(slow) > len(waiting) or not covered:
-        return
+        return None
     share = median(shares[rank] for rank in waiting) - max(shares[rank] for rank in slow)
     step_time = median(pulses[rank].step_time for rank in waiting)
-    if share * step_time >= thresholds.NOTICEABLE:
-        yield _finding(evidence, slow, waiting, share, step_time)
+    if share * step_time < thresholds.NOTICEABLE:
+        return None
+    return _finding(evidence, slow, waiting, share, step_time)
 
 
 def _finding(

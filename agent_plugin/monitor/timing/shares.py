@@ -1,0 +1,61 @@
+"""Sums up a rank's latest steps, so that the diagnosis can compare it with other ranks."""
+
+from agent_plugin.monitor.timing.slowdown import DRIFT_CROWDED, SCALES
+from agent_plugin.monitor.timing.stretch import Column, Stretch
+from elasticboard.events.timing import PARTS, StepTiming
+
+LUCK_ERRORS = 6.0  # standard errors; many, since there are many ranks and their peers have luck too
+CORES_DIFFER = 0.25  # by which the same work may take longer on another core of an idle machine
+EVEN_INPUTS = (
+    0.03  # the most by which the size of batches varies, relative to its mean, if they count as equal
+)
+
+
+def _explained(stretch: Stretch, seconds: float, on_gpu: bool) -> float:
+    """Returns how many of these seconds a busy machine or a slow core can have added."""
+    drift = DRIFT_CROWDED if stretch.is_crowded else 0.0 if on_gpu else CORES_DIFFER
+    running = max(stretch.running, stretch.cpu.helper_running * stretch.mean("step"))
+    return stretch.delay + min(seconds, running) * drift / (1 + drift)
+
+
+def _batches_vary(stretch: Stretch) -> bool:
+    return bool(stretch.variance("size") ** 0.5 > EVEN_INPUTS * stretch.mean("size"))
+
+
+def _at_least(blocks: list[Stretch], whole: Stretch, column: Column, on_gpu: bool) -> float:
+    seconds = min(block.mean(column) for block in blocks)
+    if column in ("forward", "backward") or (column != "gc" and _batches_vary(whole)):
+        # These follow the batch, so a rank can have bad luck for a while. Few steps understate the spread.
+        errors = LUCK_ERRORS * (1 + LUCK_ERRORS / whole.count)
+        seconds = min(seconds, whole.mean(column) - errors * whole.error(column))
+    return max(0.0, seconds - _explained(whole, seconds, on_gpu))
+
+
+def _uneven(blocks: list[Stretch], whole: Stretch, on_gpu: bool) -> float:
+    """Returns the seconds that a step spends between passes beyond the least, if that comes in lumps."""
+    if _batches_vary(whole) or whole.variance("compute") > whole.variance("between") / 4:
+        return 0.0
+    least = whole.shortest("between")
+    seconds = sorted(block.mean("between") - least for block in blocks)[1]  # it may miss its turn in one
+    lump = seconds + whole.variance("between") / seconds if seconds > 0 else 0.0
+    if lump < max(SCALES[0].growth * whole.mean("step"), 1.5 * seconds):
+        return 0.0
+    return max(0.0, seconds - _explained(whole, seconds, on_gpu))
+
+
+def summary(blocks: list[Stretch], on_gpu: bool) -> StepTiming:
+    whole = Stretch.joined(blocks)
+
+    def share(seconds: float) -> float:
+        return round(seconds / whole.mean("step"), 3)
+
+    return StepTiming(
+        seconds=round(whole.mean("step"), 5),
+        shares=tuple(share(whole.mean(part)) for part in PARTS),
+        at_least=tuple(share(_at_least(blocks, whole, part, on_gpu)) for part in PARTS),
+        loader=share(_at_least(blocks, whole, "loader", on_gpu)),
+        uneven=share(_uneven(blocks, whole, on_gpu)),
+        loader_mean=share(whole.mean("loader")),
+        idle=share(whole.mean("waiting") - whole.shortest("waiting")),
+        input_size=round(whole.mean("size")),
+    )

@@ -1,0 +1,181 @@
+"""Compares a rank's latest steps with its own past.
+
+It says only what one rank has measured. Whether that is a finding, and whose, is for the diagnosis, which
+sees all ranks.
+"""
+
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Literal, NamedTuple
+
+from agent_plugin.monitor.timing.history import StepHistory
+from agent_plugin.monitor.timing.stretch import Column, Stretch
+from elasticboard.events.timing import OWN_WORK, Part, Slowdown
+
+
+class Scale(NamedTuple):
+    block_seconds: float
+    growth: float  # of the step time, at least
+
+
+# A large slow-down is told sooner. The longest blocks are for work that comes only every few seconds.
+SCALES = (Scale(2.5, 0.07), Scale(1.0, 0.4), Scale(6.0, 0.07))
+IN_EACH_BLOCK = 0.6  # of a scale's growth
+LEAST_GROWTH = 0.0006  # seconds a step; less is lost among the scheduler's doings
+CHANCE_ERRORS = 4.0  # standard errors by which the mean must have grown
+# The same if the past is given the present's spread. Work that comes every n-th step is then new only if the
+# past was long enough to have had it four times.
+RARE_WORK_ERRORS = 2.0
+
+# By how much the same work on a CPU may get slower: on an idle machine; if all passes do so together, as when
+# the clock falls or a neighbour takes the memory's bandwidth; and on a busy one, whose cores are shared.
+DRIFT_IDLE, DRIFT_TOGETHER, DRIFT_CROWDED = 0.1, 0.5, 1.0
+BUSY_HELPER = 0.5  # cores; a DataLoader's worker that uses so many may be what the step waits for
+TOGETHER = 0.4  # of one pass's relative growth that the other must have, for them to have grown together
+LARGER_BATCHES = 0.3  # of the step's relative growth that the inputs must have, to be its reason
+MAINLY = 0.7  # of a step's growth
+RISING = 0.12  # of the whole growth, by which each third of a slow-down is slower than the one before
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Steps that are slower than those of the past."""
+
+    stretches: list[Stretch]  # the whole history
+    past_run: slice
+    recent_run: slice
+    past: Stretch
+    recent: Stretch
+    blocks: list[Stretch]  # of `recent`
+    on_gpu: bool
+
+    def growth(self, column: Column) -> float:
+        return self.recent.mean(column) - self.past.mean(column)
+
+    def _relative_growth(self, column: Column) -> float:
+        before = self.past.mean(column)
+        return self.growth(column) / before if before else 0.0
+
+    @property
+    def part(self) -> Part | Literal["compute", "batches"]:
+        """What has grown most, as in `Slowdown`."""
+        if self._relative_growth("size") >= LARGER_BATCHES * self._relative_growth("step"):
+            return "batches"
+        part = max(OWN_WORK, key=self.growth)
+        passes = sorted((self._relative_growth("forward"), self._relative_growth("backward")))
+        if part in ("forward", "backward") and passes[0] >= TOGETHER * passes[1] > 0:
+            return "compute"
+        least = self.growth("step") * (1 - MAINLY) / 3
+        has_spikes = self.growth(part) > 0 and self._when_slow(part) >= self.growth("step") / 2
+        return part if self.growth(part) >= least or has_spikes else "waiting"
+
+    def _when_slow(self, column: Column) -> float:
+        """Returns the growth in the steps that have any, which follows from that of the variance."""
+        growth, spread = self.growth(column), self.recent.variance(column) - self.past.variance(column)
+        return growth + max(0.0, spread) / growth if growth > 0 else 0.0
+
+    def _proven(self, column: Column, block: Stretch) -> float:
+        """Returns a column's growth in one block, less all that a busy machine can have added."""
+        past = self.past
+        growth = block.mean(column) - past.mean(column)
+        crowded = block.is_crowded or self.recent.is_crowded
+        if column == "waiting":  # that is passed on from threads and ranks whose delays are not known here
+            return (
+                0.0 if crowded else growth - block.delay - past.running * DRIFT_TOGETHER * (not self.on_gpu)
+            )
+        drift = DRIFT_CROWDED if crowded else DRIFT_TOGETHER if column == "compute" else DRIFT_IDLE
+        if self.on_gpu and not crowded:
+            drift = 0.0
+        elif column != "compute":  # the passes show how the machine's speed has changed
+            drift = max(drift, min(DRIFT_CROWDED, 1.5 * self._relative_growth("backward")))
+        more_running = max(0.0, block.running - past.running)
+        slower_cpu = min(more_running, drift * min(past.mean(column), past.running))
+        if column == "between" and block.cpu.helper_running >= BUSY_HELPER:
+            slower_cpu = max(slower_cpu, max(drift, DRIFT_IDLE) * past.mean("step"))
+        proven = growth - block.delay - slower_cpu
+        # More time on a CPU is proof however long it has waited for one, unless it spins for others.
+        own_growth = sum(map(self.growth, OWN_WORK))
+        if column in ("between", "gc") and not self.on_gpu and self.growth(column) >= MAINLY * own_growth:
+            proven = max(proven, min(growth, more_running - 2 * drift * past.running))
+        return proven
+
+    def _onset(self) -> int:
+        """Returns the index of the stretch from which on the steps have been slower."""
+        margin = min(self.growth("step") / 2, SCALES[0].growth * self.past.mean("step"))
+        limit = self.past.mean("step") + margin
+        excess, most, onset = 0.0, float("-inf"), self.recent_run.start
+        for at in reversed(range(self.past_run.stop, len(self.stretches))):
+            excess += self.stretches[at].total("step") - limit * self.stretches[at].count
+            if excess > most:
+                most, onset = excess, at
+        return int(onset)
+
+    def _is_rising(self, column: Column, onset: int) -> bool:
+        slow = self.stretches[onset:]
+        third = len(slow) // 3
+        if not third:
+            return False
+        thirds = [Stretch.joined(run) for run in (slow[:third], slow[third:-third], slow[-third:])]
+        first, second, last = (stretch.mean(column) for stretch in thirds)
+        least = max(RISING * (last - self.past.mean(column)), 2 * thirds[-1].error(column))
+        return second - first > least and last - second > least
+
+    def with_lines(self) -> tuple[Stretch, Stretch]:
+        """Returns the past and the recent steps with their samples. The past has all before the onset."""
+        earlier = Stretch.joined(self.stretches[: self._onset()], with_lines=True)
+        recent = Stretch.joined(self.stretches[self.recent_run], with_lines=True)
+        return replace(self.past, lines=earlier.lines), recent
+
+    def describe(self) -> Slowdown:
+        """Returns the facts for a pulse, but for the line."""
+        part, onset = self.part, self._onset()
+        column: Column = "step" if part == "batches" else part
+        rising = self._is_rising(column, onset)
+        latest = Stretch.joined(
+            self.blocks[-1:] if rising else self.blocks[1:]
+        )  # the first may hold the onset
+        phase: str = part
+        if part == "between":
+            phase = "data" if self.growth("data") >= self.growth("between") / 2 else "other"
+        return Slowdown(
+            since_step=self.stretches[onset].first_step,
+            lasted=round(self.recent.ended - self.stretches[onset].began, 1),
+            before=round(self.past.mean("step"), 5),
+            now=round(latest.mean("step"), 5),
+            part=part,
+            phase=phase,
+            growth=round(latest.mean(column) - self.past.mean(column), 5),
+            proven=tuple(round(max(0.0, self._proven(column, block)), 5) for block in self.blocks),
+            when_slow=round(self._when_slow(column), 5),
+            waiting=round(latest.mean("waiting") - self.past.mean("waiting"), 5),
+            rising=rising,
+        )
+
+
+def step_spread(blocks: list[Stretch]) -> float:
+    """Returns the standard deviation of a step's time, without the change from one block to the next."""
+    return float(median(block.variance("step") for block in blocks) ** 0.5)
+
+
+def compare(history: StepHistory, on_gpu: bool) -> Comparison | None:
+    """Returns the comparison with the past, if the steps have been slower in each of the latest blocks."""
+    quickest_ever = min(stretch.mean("step") for stretch in history.stretches)
+    for scale in SCALES:
+        blocks, start = history.blocks(scale.block_seconds)
+        least = min((block.mean("step") for block in blocks), default=0.0)
+        if least < quickest_ever * (1 + IN_EACH_BLOCK * scale.growth):
+            continue
+        spread = step_spread(blocks)
+        if not (run := history.quickest(start, spread)):
+            continue
+        past, recent = Stretch.joined(history.stretches[run]), Stretch.joined(blocks)
+        before = past.mean("step")
+        needed = max(
+            LEAST_GROWTH,
+            scale.growth * before,
+            CHANCE_ERRORS * (past.error("step") ** 2 + spread**2 / recent.count) ** 0.5,
+            RARE_WORK_ERRORS * spread / past.count**0.5,
+        )
+        if recent.mean("step") - before >= needed and least - before >= IN_EACH_BLOCK * scale.growth * before:
+            return Comparison(history.stretches, run, slice(start, None), past, recent, blocks, on_gpu)
+    return None

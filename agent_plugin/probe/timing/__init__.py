@@ -1,0 +1,1 @@
+"""Times the phases of a step, and samples the script's lines within them."""

@@ -1,0 +1,206 @@
+"""Losses of a tenth of the step time are named with their phase and line, and their look-alikes are not."""
+
+import re
+
+import pytest
+
+from elasticboard import events as ev
+from tests.diagnosis.timed_job import TimedJob
+
+ONSET, WITHIN = 8.0, 30.0  # seconds
+
+
+def slow(phase, on=lambda work: True, share=0.1, since=ONSET, line=99):
+    def change(work):
+        if work.time >= since and on(work):
+            work.add(phase, share, line)
+
+    return change
+
+
+def rank_1(work):
+    return work.rank == 1
+
+
+def in_turn(work):
+    return work.step % 3 == work.rank
+
+
+def gain(finding):
+    return int(re.search(r"about (\d+)% of the job's time", finding.evidence[0])[1])
+
+
+def lines(finding):
+    return [place.line for place in finding.locations]
+
+
+@pytest.mark.parametrize(
+    ("phase", "words", "options"),
+    [
+        ("data", "loading data", {}),
+        ("forward", "the forward pass", {"clock": "gpu", "running": 1.0}),
+        ("gc", "garbage collection", {"running": 1.0}),
+        ("other", "work outside the passes", {"step": 0.02}),
+        ("optimizer", "the optimizer", {"step": 1.0}),
+    ],
+)
+@pytest.mark.parametrize(
+    ("on", "kind", "culprits", "says"),
+    [
+        (rank_1, "straggler", [1], "Rank 1 is slow in"),
+        (lambda work: True, "slowdown", [], "Steps have got slower in"),
+        (in_turn, "slowdown", [], "The ranks take turns at being slow in"),
+    ],
+)
+def test_a_tenth_is_named_with_its_phase_line_and_cost(phase, words, options, on, kind, culprits, says):
+    job = TimedJob(slow(phase, on), **options)
+    finding = job.run(ONSET + WITHIN)
+    assert (finding.kind, finding.culprits, lines(finding)) == (kind, culprits, [99])
+    assert finding.summary.startswith(f"{says} {words} (train.py:99)")
+    assert job.time > ONSET and 7 <= gain(finding) <= 11
+
+
+def test_of_two_lines_the_one_that_has_grown_is_named_and_not_the_longer():
+    def change(work):
+        work.add("other", 1.0, line=51)
+        slow("other", share=0.25, line=50)(work)
+
+    assert lines(TimedJob(change).run(ONSET + WITHIN)) == [50]
+
+
+def test_steps_that_get_slower_and_slower_are_told_as_such():
+    job = TimedJob(lambda work: work.add("other", max(0, work.step - 45) * 0.04), step=0.05, running=1.0)
+    finding = job.run(15)
+    assert finding.summary.startswith("Steps get slower and slower in work outside the passes (train.py:99)")
+    assert 44 <= int(re.search(r"near step (\d+)", str(finding))[1]) <= 56
+    assert "grows with every step" in finding.advice
+
+
+def test_a_creep_over_minutes_is_found_in_bounded_memory():
+    job = TimedJob(lambda work: work.add("other", work.time / 2000), ranks=1, step=1.0)
+    assert lines(job.run(300)) == [99]
+    assert job.time > 130 and job.looks <= 4
+    assert len(job._watches[0]._history.stretches) <= 96
+
+
+@pytest.mark.parametrize(
+    ("change", "culprits", "says"),
+    [
+        (slow("data", rank_1, since=0), [1], "Rank 1 is slow in loading data (train.py:99)"),
+        (slow("gc", in_turn, since=0), [], "take turns at being slow in garbage collection (train.py:99)"),
+        (slow("gc", since=0), [], "Every rank loses time in garbage collection (train.py:99)"),
+        (slow("data", in_turn, since=0), [], "take turns at being slow in"),
+        (slow("data", share=0.6, since=0), [], "Every rank loses time in loading data (train.py:99)"),
+    ],
+)
+def test_a_loss_from_the_very_start_is_found_without_a_past(change, culprits, says):
+    finding = TimedJob(change).run(WITHIN)
+    assert finding.culprits == culprits and says in finding.summary
+
+
+def test_rare_collections_add_up_in_a_large_job():
+    job = TimedJob(
+        slow("gc", lambda work: work.chance.random() < 0.02, share=0.5, since=0), ranks=32, step=0.2
+    )
+    assert "take turns at being slow in garbage collection" in job.run(WITHIN).summary
+
+
+def test_a_slow_gpu_is_named_without_a_line():
+    finding = TimedJob(lambda work: work.scale(1.15 if work.rank == 2 else 1), clock="gpu").run(WITHIN)
+    assert (finding.culprits, finding.locations) == ([2], [])
+    assert "the forward and backward passes" in finding.summary
+
+
+def test_a_slower_network_is_blamed_on_no_rank():
+    def change(work):
+        work.network += 0.15 * (work.time > ONSET)
+
+    finding = TimedJob(change, clock="gpu").run(ONSET + WITHIN)
+    assert (finding.culprits, finding.summary[:38]) == ([], "Steps have got slower in communication")
+
+
+def test_larger_batches_are_only_info():
+    def change(work):
+        if work.time > ONSET:
+            work.size *= 2
+            work.scale(2)
+
+    job = TimedJob(change, clock="gpu")
+    assert job.run(ONSET + 15) is None
+    assert "with larger batches" in job.findings[0].summary
+
+
+def lengths_vary(work):
+    length = work.chance.uniform(0.2, 1.8)
+    work.size = round(work.size * length)
+    work.scale(length, ("data", "forward", "backward"))
+
+
+def machine_gets_busy(work):
+    if work.time > ONSET:
+        work.delay = work.chance.uniform(0, 2) * (work.rank + 1) / 2
+        work.scale(1.4, ("data", "forward", "backward", "optimizer", "other"))
+        work.add(work.chance.choice(["other", "other", "forward"]), work.delay, 50)
+
+
+def loaders_get_no_cpu(work):
+    if work.time > ONSET:
+        work.helper_delay = 1.0
+        work.add("data", 0.9, 10)
+
+
+def cpus_get_slower(work):
+    work.scale(1.3 if work.time > ONSET else 1, ("data", "forward", "backward", "optimizer", "other"))
+
+
+def compiles_again_and_again(work):
+    if work.time > ONSET and work.step % 3 == 0:
+        work.disturbed = True
+        work.add("forward", 5)
+
+
+def accumulates_more(work):
+    if work.time > ONSET:
+        work.passes = 2
+        work.scale(2, ("data", "forward", "backward"))
+
+
+HEALTHY = {
+    "steady": (lambda work: None, {}),
+    "warm-up": (lambda work: work.add("forward", 3 / work.step), {}),
+    "lengths vary": (lengths_vary, {}),
+    "lengths vary in slow steps": (lengths_vary, {"step": 1.0, "clock": "gpu", "ranks": 8}),
+    "busy machine": (machine_gets_busy, {"running": 1.0}),
+    "starved loaders": (loaders_get_no_cpu, {}),
+    "slower CPUs": (cpus_get_slower, {"running": 1.0}),
+    "compilations": (compiles_again_and_again, {}),
+    "more accumulation": (accumulates_more, {}),
+    "rank 0 saves": (slow("save", lambda work: work.rank == 0 and work.step % 10 == 0, share=5), {}),
+    "logging every 20 steps": (slow("other", lambda work: work.step % 20 == 0, share=4, since=0), {}),
+    "a short spell": (slow("data", lambda work: work.time < ONSET + 2.5, share=2), {}),
+    "rare long steps": (slow("data", lambda work: work.step % 15 == 5 * work.rank, share=40), {}),
+    "a pipeline's first stage": (slow("data", rank_1, share=0.15, since=0), {"pipeline": True}),
+    "a progress bar": (slow("other", rank_1, share=0.15, since=0), {"step": 0.02}),
+    "host times of an accelerator": (slow("other", rank_1, share=3), {"clock": "launch"}),
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_what_only_resembles_a_slow_down_gets_no_warning(name):
+    change, options = HEALTHY[name]
+    assert TimedJob(change, **options).run(45) is None
+
+
+def test_the_warning_ends_with_the_trouble():
+    job = TimedJob(slow("data", lambda work: work.time < 25))
+    assert job.run(25)
+    while job.run(job.time + 1):
+        assert job.time < 32
+
+
+def test_a_straggler_that_both_rules_see_is_one_finding_with_the_line_that_has_grown():
+    job = TimedJob(slow("data", rank_1, share=3))
+    job.run(ONSET + WITHIN)
+    busy_at = ev.Frame("/project/train.py", 30, "main", user=True)
+    story = job.story(waiting=[0.75, 0.0, 0.75], step_time=[0.4] * 3, busy_at=[None, busy_at, None])
+    assert (story.verdict.culprits, lines(story.verdict)) == ([1], [99])
