@@ -12,6 +12,7 @@ from elasticboard.state.curves import Point
 from elasticboard.state.round_time import round_time
 
 PHASE = "phase/"
+_IN_ORDER = ("data", "forward", "backward", "waiting", "optimizer", "gc", "save", "other")
 STRETCHES = 10  # of about equally many steps, into which a job is cut to see how much its steps vary
 FEWEST_STRETCHES = 3  # that show anything of that
 WARM_UP_SHARE, WARM_UP_MOST = 0.1, 100  # of a round's steps, and steps, that are left out at its start
@@ -141,16 +142,14 @@ def _pauses(job: Job, other_seconds: float) -> float:
 def figures(job: Job, findings: Sequence[ev.Finding], curves: Curves) -> Figures:
     rounds, split = usual_rounds(job), time_split(job)
     step_time = _step_time(job, curves, rounds)
-    phases = {
-        name: _curve_estimate(curves, name, rounds) for name in curves.by_name if name.startswith(PHASE)
-    }
+    phases = {name: _curve_estimate(curves, PHASE + name, rounds) for name in _IN_ORDER}
     return Figures(
         job=job.id,
         world_size=rounds[-1].world_size if rounds else 0,
         nodes=len(rounds[-1].members) if rounds else 0,
         steps=sum(round.steps for round in job.rounds),
         step_time=step_time,
-        phases={name.removeprefix(PHASE): found for name, found in phases.items() if found},
+        phases={name: found for name, found in phases.items() if found},
         slow_ranks=_slow_ranks(findings, curves, rounds, step_time),
         seconds={name: round(seconds, 2) for name, seconds in split.by_name().items()},
         pauses=round(_pauses(job, split.other), 2),

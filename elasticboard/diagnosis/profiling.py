@@ -11,7 +11,7 @@ from elasticboard.events import Finding, FindingCleared, FindingRaised, Kind, Pr
 from elasticboard.events.kinds import traits_of
 from elasticboard.events.profiling import LONGEST_PAUSE
 
-_OF_SPEED = (Kind.STRAGGLER,)
+_OF_SPEED = (Kind.STRAGGLER, Kind.SLOWDOWN)
 
 
 def _stages(evidence: RoundEvidence) -> list[ProfileProgress]:

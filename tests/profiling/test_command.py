@@ -11,6 +11,7 @@ from elasticboard.state import profile_progress, refusal
 from elasticboard.views.catalog import Catalog
 from elasticboard.views.scene import Focus
 from elasticboard.views.viewer import Viewer
+from tests.diagnosis.timed_job import TimedJob
 from tests.stories import Story, line, write
 
 
@@ -88,6 +89,14 @@ def test_a_recorded_rank_is_no_straggler_until_the_profile_is_long_past():
     story = reaches(Story(3).trains(), "starting", "recording", "writing", "saved")
     assert has_straggler(story.later(5)).is_quiet
     assert has_straggler(story.later(60)).verdict.kind == "straggler"
+
+
+def test_recorded_steps_are_no_slowdown():
+    job = TimedJob(lambda work: work.add("data", 0.3) if work.time >= 8 else None)
+    job.run(30)
+    story = job.story()
+    assert story.verdict.kind == "slowdown"
+    assert reaches(story, "starting", "recording").is_quiet
 
 
 def test_the_straggler_that_is_being_profiled_stays_one():
