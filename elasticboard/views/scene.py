@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -93,11 +93,6 @@ class Scene:
     # Only the Training view gets these two.
     jobs: tuple[str, ...] = ()  # the ids of the log's jobs, newest first
     versus: Moment | None = None  # the job that the focus compares this one with
-
-    @cached_property
-    def memo(self) -> dict[str, Any]:
-        """A cache for what both a view's HTML and its charts need."""
-        return {}
 
     @property
     def job(self) -> Job:

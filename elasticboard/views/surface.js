@@ -216,7 +216,7 @@ export function render({ model, el }) {
 
   // Bokeh has zoomed already. Python hears of it in order to send finer data, and the address is left alone.
   root.addEventListener("curveszoomed", ({ detail }) => {
-    postponed = { ...postponed, span: detail, dragged: detail !== null }
+    postponed = { ...postponed, span: detail, dragged: true }
     continuous = "span"
     clearTimeout(typing)
     typing = setTimeout(flush, TYPING_PAUSE)

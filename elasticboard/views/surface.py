@@ -66,6 +66,14 @@ class Surface(JSComponent):
             properties["stylesheets"] = [item for item in sheets if not isinstance(item, ImportedStyleSheet)]
         return properties
 
+    def _on_msg(self, *arguments: Any) -> None:
+        """Keeps a notebook's message waiting while another thread updates the view.
+
+        Panel ends each message by dropping the document's unsent changes, and a curve would miss those rows.
+        """
+        with self._lock:
+            super()._on_msg(*arguments)
+
     def _show(self, picture: Picture, number: object = None, download: Download | None = None) -> None:
         self.settled = picture.settled
         handled = number if isinstance(number, int) else self.handled

@@ -163,19 +163,24 @@ def test_an_inline_view_goes_live_in_a_slow_browser_after_a_reload_and_after_out
 
 def test_inline_charts_follow_the_job_also_after_a_reload(lab, visit):
     log = lab.folder / "healthy"
-    story = Story.recent(0).meet(2).read_health(6, gpus=0).read_health(3600, gpus=0).write(log)
-    notebook = Notebook(
-        lab, visit, "charts", {"view": f"import elasticboard as eb\neb.open({str(log)!r}).views.nodes()"}
-    )
+    story = Story.recent(0).meet(2).read_health(6, gpus=0).measure(6, [1, 2], loss=min)
+    story.read_health(3600, gpus=0).write(log)
+    views = f"import elasticboard as eb\nviews = eb.open({str(log)!r}).views\n"
+    notebook = Notebook(lab, visit, "charts", {"view": views + "display(views.nodes(), views.training())"})
 
     def follows_the_job(readings):
         expect(notebook.output("view").locator(".history .bk-Figure").first).to_be_visible()
-        story.read_health(3600 + readings, gpus=0).write(log)
+        story.measure(3600 + readings, [readings], loss=min).read_health(3600 + readings, gpus=0).write(log)
         wait_for_chart(notebook.page, "Host memory (GiB)", f"data.time.length === {readings}")
+        wait_for_chart(
+            notebook.page, "Loss", f"data.x.length === {readings} && plot.x_range.end > {readings}"
+        )
 
     notebook.run("view")
     follows_the_job(3)
+    story.measure(3603, [3], lr=min)  # a figure joins the others
     follows_the_job(4)
+    wait_for_chart(notebook.page, "Learning rate", "data.x.length === 1")
     notebook.save_and_reload()
     follows_the_job(5)
     expect(notebook.output("view").locator(".history .bk-Figure")).to_have_count(3)

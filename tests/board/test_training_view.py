@@ -15,6 +15,7 @@ from elasticboard.reading.curves import CurveReader
 from elasticboard.views.catalog import Catalog
 from elasticboard.views.picture_cache import PictureCache
 from elasticboard.views.scene import Focus
+from elasticboard.views.training.charts import spike
 from elasticboard.views.training.figures import CurveFigures
 from elasticboard.views.training.phase_bars import phase_bars
 from elasticboard.views.training.table import Table
@@ -85,6 +86,7 @@ def test_a_long_curve_keeps_its_spike_and_its_nan_and_a_zoom_shows_every_step(lo
     [loss] = viewer.draw().charts.curves
     assert len(loss.kept) <= 1000
     assert [(point.high, point.high_rank) for point in loss.kept if point.high > 1] == [(50, 1)]
+    assert {spike(loss.kept, index) for index in range(len(loss.kept))} == {None, 50}
     assert len(loss.not_finite_spans()) == 1
 
     viewer.handle({"type": "look", "changes": {"span": [4300, 4400], "dragged": True}})
@@ -135,6 +137,9 @@ def test_another_job_is_laid_over_the_curves_and_begins_at_the_same_time(look, t
     assert {point.mean for point in loss.other} == {7}
     assert steps_of(loss.other) == pytest.approx(steps_of(loss.kept), abs=0.001)
 
+    said = words(look(story, versus="yesterday").draw().html)
+    assert f"A: yesterday B: this job {eb.compare('yesterday', 'job-1', tmp_path).summary}" in said
+
     picture = look(story, versus="../gone").draw()
     assert "The other job cannot be shown" in words(picture.html)
     assert picture.charts.curves[0].kept
@@ -148,7 +153,7 @@ def test_another_job_is_laid_over_the_curves_and_begins_at_the_same_time(look, t
     ("story", "reason"),
     [
         (recovered(), "--no-metrics"),
-        (Story.recent(3).meet(2), "Curves begin with the first optimizer step"),
+        (Story.recent(-3600).meet(2), "Curves begin with the first optimizer step"),
         (Story().meet(2).add(9, "", ev.JobEnded("failed")), "made no optimizer step"),
     ],
 )
@@ -212,8 +217,8 @@ def test_a_new_step_sends_a_few_rows_and_no_figure(look, tmp_path):
 
     story.measure(156, range(1501, 1511), loss=lambda step, rank: step).pulse(156, 1510).write(tmp_path)
     figures.update(viewer.draw().charts)
-    extent, patched, streamed = changes
-    assert extent.model.data["end"][0] > 1510
+    extent, patched, streamed, other_extent = changes
+    assert extent.model.data["end"] == other_extent.model.data["end"] > [1510]
     assert (type(patched), type(streamed)) == (ColumnsPatchedEvent, ColumnsStreamedEvent)
     assert streamed.data["x"] == [1502, 1504, 1506, 1508, 1510]
 

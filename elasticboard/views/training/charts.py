@@ -1,12 +1,14 @@
 """The Training view's charts as plain data, which `figures.py` draws with Bokeh and `still.py` as SVG."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 MarkKind = Literal["restart", "save", "error", "warning"]
 Span = tuple[float, float]
+
+SPIKE_WIDTHS = 3.0  # of the neighbours' band, by which a spike stands out from it
 
 # A canvas cannot follow the page's theme, so these colours suit both.
 MEAN_COLOUR = "#3b82d9"
@@ -108,6 +110,21 @@ def runs(points: tuple[Point, ...]) -> Iterator[tuple[Point, ...]]:
         if index == len(points) or points[index].round != points[first].round:
             yield points[first:index]
             first = index
+
+
+def spike(part: Sequence[Point], index: int) -> float | None:
+    """Returns the edge of the band at a point, if that stands far out from the points beside it.
+
+    A band that is one pixel wide is too pale to notice, so such a value gets a line of its own.
+    """
+    point, beside = part[index], [*part[max(0, index - 1) : index], *part[index + 1 : index + 2]]
+    if not beside or point.low == point.high:
+        return None
+    low, high = min(item.low for item in beside), max(item.high for item in beside)
+    margin = SPIKE_WIDTHS * (high - low)
+    if point.high > high + margin:
+        return point.high
+    return point.low if point.low < low - margin else None
 
 
 def is_drawn(value: float, log_scale: bool) -> bool:

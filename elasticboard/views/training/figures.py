@@ -30,6 +30,7 @@ from elasticboard.views.training.charts import (
     Span,
     is_drawn,
     runs,
+    spike,
 )
 from elasticboard.views.training.table import Row, Table
 
@@ -38,19 +39,20 @@ HEIGHT = 170
 LEFT_BORDER = 56  # pixels; room for most labels, so that the axes of one column line up
 LABEL_LENGTH = 40  # characters of another job's name in a tooltip
 DOTTED = 30  # points; a line with so few shows where they are
-TOP = 0.955  # of a figure's height: where marks have their heads. fit.js keeps the curves below it
+TOP = 0.955  # of a figure's height: restarts and NaNs are marked there, and findings a little lower
 
 # Shape, size in pixels, height as a share of the figure, and opacity of the line. Saves are many, and quiet.
 _MARKS: dict[MarkKind, tuple[str, int, float, float]] = {
     "restart": ("inverted_triangle", 10, TOP, 0.9),
     "save": ("triangle", 7, 0.02, 0.0),
-    "error": ("circle", 10, TOP, 0.7),
-    "warning": ("square", 8, TOP, 0.7),
+    "error": ("circle", 10, TOP - 0.08, 0.7),
+    "warning": ("square", 8, TOP - 0.08, 0.7),
 }
 _POINT_COLUMNS = (
-    *("x", "y", "low", "high", "dot", "not_finite"),  # for the glyphs
+    *("x", "y", "low", "high", "dot", "spike", "not_finite"),  # for the glyphs
     *("step", "time", "round", "mean", "min", "max", "min_rank", "max_rank"),  # for the tooltip
 )
+_STATE_COLUMNS = ("start", "end", "zoom_start", "zoom_end", "request", "rank", "other")
 _TOOLTIP = '<div style="white-space: pre-line; max-width: min(380px, 70vw)">$x{custom}</div>'
 
 
@@ -76,13 +78,14 @@ class _Axes:
     def x(self, place: float) -> float:
         return local_ms(place, self.shift) if self.by_time else place
 
-    def _row(self, point: Point, dotted: bool) -> Row:
+    def _row(self, point: Point, dotted: bool, peak: float | None) -> Row:
         """Returns a point's row. The band of a log scale ends at the mean if its lower edge has no place."""
         cross = TOP if point.not_finite else None
-        drawn: Row = None, None, None, None
+        drawn: Row = (None,) * 5
         if is_drawn(point.mean, self.log_scale):
             low = point.low if is_drawn(point.low, self.log_scale) else point.mean
-            drawn = point.mean, low, point.high, point.mean if dotted else None
+            peak = peak if peak is not None and is_drawn(peak, self.log_scale) else None
+            drawn = point.mean, low, point.high, point.mean if dotted else None, peak
         values = (None,) * 3 if math.isnan(point.mean) else (point.mean, point.low, point.high)
         place = point.step, local_ms(point.time, self.shift), point.round
         return self.x(point.x), *drawn, cross, *place, *values, point.low_rank, point.high_rank
@@ -99,7 +102,8 @@ class _Axes:
                 part = list(group)
                 if shown and last:
                     yield from (self._gap(last), self._gap(part[0]))
-                yield from (self._row(point, len(part) == 1 or len(points) <= DOTTED) for point in part)
+                dotted = len(part) == 1 or len(points) <= DOTTED
+                yield from (self._row(point, dotted, spike(part, index)) for index, point in enumerate(part))
                 last = part[-1] if shown else last
 
     def mark(self, mark: Mark) -> Row:
@@ -115,8 +119,7 @@ class _Shared:
         start, end = map(self.axes.x, curves.zoom or _whole(curves))
         self.x_range = models.Range1d(start=start, end=end, min_interval=100 if curves.by_time else 2)
         self.marks = Table("x", "colour", "marker", "size", "y", "alpha", "text", "label")
-        # One row. The scripts follow it, and it is also what the pointer hovers over.
-        self.state = Table("start", "end", "zoom_start", "zoom_end", "request", "rank", "other")
+        self.state: Row = ()  # with the _STATE_COLUMNS
         self.crosshair = geometry.Span(dimension="height", line_color=INK, line_alpha=0.6)
         self.zoom = models.BoxZoomTool(dimensions="width", description="Drag to zoom")
         self.pan = models.PanTool(dimensions="width", description="Drag to pan")
@@ -132,7 +135,7 @@ class _Shared:
             self._zoom = tuple(map(self.axes.x, curves.zoom)) if curves.zoom else (None, None)
         self._asked = asked
         labels = curves.rank_label, plain(short(curves.other_label, LABEL_LENGTH))
-        self.state.show([(*map(self.axes.x, _whole(curves)), *self._zoom, self._request, *labels)])
+        self.state = *map(self.axes.x, _whole(curves)), *self._zoom, self._request, *labels
         self.marks.show([self.axes.mark(mark) for mark in curves.marks])
 
 
@@ -144,6 +147,9 @@ class _Figure:
         self._shown: tuple[CurveChart, tuple[Span, ...]] | None = None
         self._lines = {name: Table(*_POINT_COLUMNS) for name in ("discarded", "other", "kept", "rank")}
         self._strips = Table("start", "end", "colour")
+        # One row, which the scripts follow and the pointer hovers over. It is not shared, since it holds
+        # this figure's scripts, which must leave the document with the figure.
+        self._state = Table(*_STATE_COLUMNS)
         self.plot = _empty_figure(curve, shared, is_first)
         self._add_lines()
         self._add_marks(shared, is_first)
@@ -160,6 +166,8 @@ class _Figure:
         for name in ("discarded", "kept"):
             band = models.VArea(x="x", y1="low", y2="high", fill_color=colours[name], fill_alpha=0.22)
             add(self._lines[name].source, band)
+            peaks = models.Segment(x0="x", x1="x", y0="y", y1="spike", line_color=colours[name])
+            add(self._lines[name].source, peaks)
         for name, colour in colours.items():
             width = 1.5 if name == "kept" else 1.1
             line = models.Line(x="x", y="y", line_color=colour, line_width=width, line_join="round")
@@ -187,7 +195,7 @@ class _Figure:
     def _add_scripts(self, curve: CurveChart, shared: _Shared) -> None:
         plot, axes = self.plot, shared.axes
         lines = {name: table.source for name, table in self._lines.items()}
-        args: dict[str, Any] = {"x_range": shared.x_range, "state": shared.state.source, "lines": lines}
+        args: dict[str, Any] = {"x_range": shared.x_range, "state": self._state.source, "lines": lines}
 
         fit_args = args | {
             "y_range": plot.y_range,
@@ -196,7 +204,7 @@ class _Figure:
         }
         fit = models.CustomJS(args=fit_args, code=_script("fit.js"), module=False)
         plot.js_on_change("inner_width", fit)  # which is first set when the figure is drawn
-        for source in (shared.state.source, *lines.values()):
+        for source in (self._state.source, *lines.values()):
             for change in ("data", "streaming", "patching"):
                 source.js_on_change(change, fit)
 
@@ -208,7 +216,7 @@ class _Figure:
         text_args = args | {"marks": shared.marks.source, "unit": curve.unit}
         anywhere = models.VStrip(x0="start", x1="end", fill_color=None, line_color=None)
         hover = models.HoverTool(
-            renderers=[plot.add_glyph(shared.state.source, anywhere)],
+            renderers=[plot.add_glyph(self._state.source, anywhere)],
             tooltips=_TOOLTIP,
             formatters={"$x": models.CustomJSHover(args=text_args, code=_script("tooltip.js"))},
             point_policy="follow_mouse",
@@ -217,7 +225,8 @@ class _Figure:
         )
         plot.add_tools(hover, models.CrosshairTool(overlay=shared.crosshair, visible=False))
 
-    def show(self, curve: CurveChart, redone: tuple[Span, ...]) -> None:
+    def show(self, curve: CurveChart, redone: tuple[Span, ...], state: Row) -> None:
+        self._state.show([state])
         if (curve, redone) == self._shown:
             return
         self._shown, axes = (curve, redone), self._axes
@@ -263,6 +272,7 @@ class CurveFigures:
 
     def __init__(self, layout: models.Column) -> None:
         self.layout = layout
+        self._nothing = models.Spacer()  # Bokeh warns of a layout without children
         self._subject: Hashable = None
         self._figures: dict[tuple[str, str], _Figure] = {}
 
@@ -270,12 +280,12 @@ class CurveFigures:
         """Shows `curves`. Only what has changed is sent, and the browser keeps its zoom."""
         names = [(curve.name, curve.heading) for curve in curves.curves]
         subject = curves.subject, curves.by_time, curves.log_scale, tuple(names[:1])
-        # The shared models hold each figure's scripts, so a figure cannot leave without the others.
-        if subject != self._subject or not self._figures.keys() <= set(names):
+        if subject != self._subject:
             self._subject, self._shared, self._figures = subject, _Shared(curves), {}
         self._shared.show(curves)
         for name, curve in zip(names, curves.curves, strict=True):
             if name not in self._figures:
                 self._figures[name] = _Figure(curve, self._shared, is_first=name == names[0])
-            self._figures[name].show(curve, curves.redone)
-        self.layout.children = [self._figures[name].plot for name in names] or [models.Spacer()]
+            self._figures[name].show(curve, curves.redone, self._shared.state)
+        self._figures = {name: self._figures[name] for name in names}
+        self.layout.children = [item.plot for item in self._figures.values()] or [self._nothing]

@@ -4,7 +4,8 @@
 const [start, end, zoom_start, zoom_end, request] = ["start", "end", "zoom_start", "zoom_end", "request"].map(
   (name) => state.data[name][0],
 )
-if (x_range.request !== request) {
+;(x_range.states ??= new Set()).add(state) // for zoomed.js
+if (request > (x_range.request ?? 0)) {
   x_range.request = request
   x_range.zoomed = !Number.isNaN(zoom_start)
   if (x_range.zoomed) x_range.setv({ start: zoom_start, end: zoom_end })
@@ -31,6 +32,6 @@ const least = log_scale ? Math.log10(1 + least_span) : least_span * Math.max(-lo
 const room = Math.max(0, least - (high - low)) / 2
 // Saves are marked below the curves, and everything else above them.
 const span = high - low + 2 * room
-const bounds = [low - room - 0.08 * span, high + room + 0.15 * span]
+const bounds = [low - room - 0.08 * span, high + room + 0.2 * span]
 const [bottom, top] = log_scale ? bounds.map((value) => 10 ** value) : bounds
 y_range.setv({ start: bottom, end: top })

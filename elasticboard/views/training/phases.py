@@ -12,6 +12,7 @@ from elasticboard.views.scene import Scene
 from elasticboard.views.training.charts import Span
 from elasticboard.views.training.lines import Lines
 from elasticboard.views.training.phase_bars import PHASES, Split, phase_bars
+from elasticboard.views.training.reuse import reused
 
 LATEST_POINTS = 16  # of a phase's curve, which count as the latest steps where no pulse has those
 
@@ -45,6 +46,7 @@ def _from_log(scene: Scene, times: Span) -> dict[int, Split]:
     return splits
 
 
+@reused
 def phases(scene: Scene) -> Html:
     """Returns the card, or nothing for a job whose phases were not measured."""
     lines = Lines(scene.moment, scene.focus.axis == "time")

@@ -10,6 +10,7 @@ from elasticboard.views.training.charts import CurveChart, CurveCharts
 from elasticboard.views.training.lines import Lines, thinned
 from elasticboard.views.training.marks import marks, redone
 from elasticboard.views.training.phase_bars import PHASES
+from elasticboard.views.training.reuse import reused
 
 PAGE = 10  # curves; each figure takes the browser about a tenth of a second to set up
 REPORTED = 31  # in a report, which cannot page
@@ -70,15 +71,9 @@ def page_of(scene: Scene, count: int) -> tuple[int, int]:
     return page_start(scene.focus.offset, size, count), size
 
 
+@reused
 def training_charts(scene: Scene) -> CurveCharts:
     """Returns the charts of the Training view."""
-    if "curves" not in scene.memo:
-        scene.memo["curves"] = _charts(scene)
-    charts: CurveCharts = scene.memo["curves"]
-    return charts
-
-
-def _charts(scene: Scene) -> CurveCharts:
     focus, by_time = scene.focus, scene.focus.axis == "time"
     zoom = focus.span if focus.span and focus.span[0] < focus.span[1] else None
     lines = Lines(scene.moment, by_time)

@@ -23,10 +23,11 @@ from elasticboard.views.training.charts import (
     format_value,
     is_drawn,
     runs,
+    spike,
 )
 
 WIDTH, HEIGHT = 2000, 500  # of the picture's own grid, which is stretched to fit
-SAVE_HEIGHT = 20  # of a save's tick, in that grid
+SAVE_HEIGHT = 20  # of a save's tick below the picture, in that grid
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,13 @@ def _line(frame: _Frame, points: tuple[Point, ...], colour: str, banded: bool = 
             edge = [frame.place(point, point.high) for point in part]
             edge += [frame.place(point, point.low) for point in reversed(part)]
             yield tag("polygon", points=" ".join(edge), fill=colour)
+            peaks = [(point, spike(part, index)) for index, point in enumerate(part)]
+            lines = (
+                f"M{frame.place(point, point.mean)}L{frame.place(point, peak)}"
+                for point, peak in peaks
+                if peak is not None
+            )
+            yield tag("path.spikes", d="".join(lines), stroke=colour)
         outline = " ".join(frame.place(point, point.mean) for point in part)
         yield tag("path", d=f"M{outline}h0", stroke=colour)
 
@@ -85,7 +93,7 @@ def _strips(frame: _Frame, spans: list[Span], colour: str, tip: str) -> Iterator
 
 def _mark(frame: _Frame, mark: Mark) -> Html:
     is_save = mark.kind == "save"
-    outline = f"M{frame.x(mark.x)},{HEIGHT - SAVE_HEIGHT if is_save else 0}V{HEIGHT}"
+    outline = f"M{frame.x(mark.x)},{HEIGHT + SAVE_HEIGHT if is_save else 0}V{HEIGHT}"
     spec = "path" if is_save else "path.moment"
     return tag(spec, tag("title", mark.text), d=outline, stroke=MARK_COLOURS[mark.kind])
 

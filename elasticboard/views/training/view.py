@@ -10,6 +10,7 @@ from elasticboard.views.parts import card, choice, empty, facts, link, pager
 from elasticboard.views.scene import Scene
 from elasticboard.views.training import charts
 from elasticboard.views.training.charts import CurveChart, CurveCharts, format_value
+from elasticboard.views.training.comparison import comparison
 from elasticboard.views.training.phases import phases
 from elasticboard.views.training.restart_table import restart_table
 from elasticboard.views.training.selection import matching_names, page_of, training_charts
@@ -71,7 +72,7 @@ def _legend(scene: Scene, shown: CurveCharts) -> Iterator[Html]:
     kinds = {mark.kind for mark in shown.marks}
     for kind, (symbol, label) in _MARKS.items():
         if kind in kinds:
-            yield key("symbol", charts.MARK_COLOURS[kind], label, symbol)
+            yield key("symbol", charts.MARK_COLOURS[kind], label, symbol if scene.interactive else "|")
 
 
 def _latest(curve: CurveChart) -> Content:
@@ -136,4 +137,8 @@ def _curves(scene: Scene) -> Html:
 
 def training(scene: Scene) -> Html:
     """Returns the curves, and below them the restarts and where a step's time goes."""
-    return join(_curves(scene), tag("div.beside", restart_table(scene), phases(scene), data_key="beside"))
+    return join(
+        comparison(scene),
+        _curves(scene),
+        tag("div.beside", restart_table(scene), phases(scene), data_key="beside"),
+    )
