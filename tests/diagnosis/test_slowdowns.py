@@ -39,6 +39,7 @@ def lines(finding):
     [
         ("data", "loading data", {}),
         ("forward", "the forward pass", {"clock": "gpu", "running": 1.0}),
+        ("backward", "the backward pass", {"running": 0.5}),
         ("gc", "garbage collection", {"running": 1.0}),
         ("other", "work outside the passes", {"step": 0.02}),
         ("optimizer", "the optimizer", {"step": 1.0}),

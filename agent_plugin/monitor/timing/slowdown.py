@@ -30,6 +30,7 @@ RARE_WORK_ERRORS = 2.0
 # By how much the same work on a CPU may get slower: on an idle machine; if all passes do so together, as when
 # the clock falls or a neighbour takes the memory's bandwidth; and on a busy one, whose cores are shared.
 DRIFT_IDLE, DRIFT_TOGETHER, DRIFT_CROWDED = 0.1, 0.5, 1.0
+DRIFT_OF_PASSES = 1.5  # times the change in a pass, by which other work on the same CPU may have changed
 BUSY_HELPER = 0.5  # cores; a DataLoader's worker that uses so many may be what the step waits for
 TOGETHER = 0.4  # of one pass's relative growth that the other must have, for them to have grown together
 LARGER_BATCHES = 0.3  # of the step's relative growth that the inputs must have, to be its reason
@@ -87,7 +88,8 @@ class Comparison:
         if self.on_gpu and not crowded:
             drift = 0.0
         elif column != "compute":  # the passes show how the machine's speed has changed
-            drift = max(drift, min(DRIFT_CROWDED, 1.5 * self._relative_growth("backward")))
+            other_pass = self._relative_growth("forward" if column == "backward" else "backward")
+            drift = max(drift, min(DRIFT_CROWDED, DRIFT_OF_PASSES * other_pass))
         more_running = max(0.0, block.running - past.running)
         slower_cpu = min(more_running, drift * min(past.mean(column), past.running))
         if column == "between" and block.cpu.helper_running >= BUSY_HELPER:

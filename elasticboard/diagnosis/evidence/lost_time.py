@@ -146,6 +146,9 @@ def _slow_ranks(timings: Timings) -> LostTime | None:
     """Finds ranks that have always been slower than their peers."""
     if len(timings) < 2 or any(timing.in_pipeline for timing in timings.values()):
         return None
+    waits = [_share(timing, "waiting") for timing in timings.values()]
+    if max(waits) - min(waits) < thresholds.LOST_SHARE:  # the usual case, which a large job needs to be quick
+        return None
     step_time = _step_time(timings)
     # The lower median, so that of two ranks the quicker one is the measure.
     usual = {
@@ -212,6 +215,8 @@ def _longest_lines(timings: Timings, phases: tuple[str, ...]) -> dict[int, LineT
 
 def _cost_in_turns(timings: Timings, shares: dict[int, float]) -> float:
     """Returns the share of a step that is lost where ranks spend these shares, perhaps at different steps."""
+    if sum(shares.values()) < thresholds.LOST_SHARE:
+        return 0.0
     with_waits = median(shares[rank] + timing.idle for rank, timing in timings.items())
     return min(sum(shares.values()), with_waits)
 
