@@ -77,6 +77,15 @@ def test_steps_that_get_slower_and_slower_are_told_as_such():
     assert "grows with every step" in finding.advice
 
 
+def test_a_steady_loss_on_a_machine_that_gets_busier_is_not_said_to_grow():
+    def change(work):
+        if work.time > ONSET:
+            work.delay = (work.time - ONSET) / 2
+            work.add("other", 3 + work.delay)
+
+    assert TimedJob(change, running=1.0).run(ONSET + WITHIN).summary.startswith("Steps have got slower")
+
+
 def test_a_creep_over_minutes_is_found_in_bounded_memory():
     job = TimedJob(lambda work: work.add("other", work.time / 2000), ranks=1, step=1.0)
     assert lines(job.run(300)) == [99]

@@ -118,7 +118,8 @@ class Comparison:
         if not third:
             return False
         thirds = [Stretch.joined(run) for run in (slow[:third], slow[third:-third], slow[-third:])]
-        first, second, last = (stretch.mean(column) for stretch in thirds)
+        # A machine that gets busier and busier is no sign that the script's work grows.
+        first, second, last = (item.mean(column) - item.cpu.delayed * item.mean("step") for item in thirds)
         least = max(RISING * (last - self.past.mean(column)), 2 * thirds[-1].error(column))
         return second - first > least and last - second > least
 

@@ -24,8 +24,8 @@ from .collector import CollectorClock
 from .forward_start import ForwardStart
 from .gpu_clock import GpuClock
 
-TIME_SHARE = 0.0006  # of the training thread's time that may go into marks
-CLOSE_LOOK_FACTOR = 8  # times that share, during the few seconds of a close look
+TIME_SHARE = 0.0004  # of the training thread's time that may go into marks
+CLOSE_LOOK_FACTOR = 12  # times that share, during the few seconds of a close look
 HOST_MARK_SECONDS = 20e-6  # that a mark costs with all that leads to it, on cold caches
 GPU_MARK_SECONDS = 30e-6  # the same with a CUDA event; an estimate
 MOST_MARKS = 2_000  # in one step; one with more is not timed

@@ -97,7 +97,7 @@ for call in (
     lambda: next(iter(torch.utils.data.DataLoader([None]))),
     lambda: print(torch.jit.script(model)(torch.ones(2)), torch.fx.symbolic_trace(model).code),
 ):
-    for _ in range(2):  # steps so slow that the next one is timed
+    for _ in range(2):  # steps with few phases, and so slow that the next one is timed
         time.sleep(0.3)
         optimizer.step()
     try:
