@@ -31,14 +31,14 @@ def _one_latency(scenario: str, folder: Path) -> dict[str, float]:
     """Returns the seconds from the logged verdict to its alert's arrival, from the job and from outside."""
     log = str(folder / "log")
     with contextlib.closing(Inbox()) as inside, contextlib.closing(Inbox()) as outside:
-        lookout = Node([*COMMAND, "alerts", log, "--alert", outside.url], folder / "lookout.out")
+        alerter = Node([*COMMAND, "alerts", log, "--alert", outside.url], folder / "alerter.out")
         flags = "--standalone", "--nproc-per-node=3", f"--board-log={log}", f"--alert={inside.url}"
         job = Node([*ELASTICBOARD, *flags, SCENARIOS[scenario].path], folder / "job.out", cwd=folder)
         try:
             inside.wait("incident")
             outside.wait("incident")
         finally:
-            for node in (job, lookout):
+            for node in (job, alerter):
                 node.agent.send_signal(signal.SIGTERM)
                 node.agent.wait()
         raised = Feed.open(log).refresh().job.all(ev.FindingRaised)

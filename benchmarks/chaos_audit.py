@@ -39,10 +39,12 @@ def _unlogged_faults(job: Job, deeds: Deeds) -> Iterator[str]:
 def _unexplained_rounds(job: Job) -> Iterator[str]:
     lost = {(loss.target, loss.pid) for loss in job.all(ev.NodeLost)}
     for round in job.rounds:
-        seats = round.placements.values()
-        if len({seat.world_size for seat in seats}) > 1 or len({seat.ranks for seat in seats}) < len(seats):
+        placements = round.placements.values()
+        if len({placement.world_size for placement in placements}) > 1 or len(
+            {placement.ranks for placement in placements}
+        ) < len(placements):
             yield f"the nodes of version {round.number} disagree"
-        lives = [job.writers[seat.writer] for seat in seats]
+        lives = [job.writers[placement.writer] for placement in placements]
         if not round.ending and not all(
             life.exited or (life.node, life.started.pid) in lost for life in lives
         ):

@@ -184,12 +184,12 @@ class Simulation:
         members = tuple(f"node-{node}" for node in range(self.nodes))
         for node in range(self.nodes):
             ranks, listed = tuple(self.ranks(node)), () if node else members
-            seat = ev.RoundStarted(
+            placement = ev.RoundStarted(
                 node, self.nodes, RANKS * self.nodes, ranks, 2.0, self.restarts, members=listed
             )
             self.add(
                 node,
-                seat,
+                placement,
                 *(ev.WorkerStarted(rank, rank % RANKS, 200 + rank, f"host-{node}") for rank in ranks),
             )
         self.now += 20

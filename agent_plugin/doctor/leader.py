@@ -8,6 +8,7 @@ import msgspec
 
 from agent_plugin.doctor import checks
 from agent_plugin.doctor.attendance import Attendance
+from agent_plugin.doctor.meeting_store import MeetingStore
 from agent_plugin.doctor.options import Options
 from agent_plugin.doctor.pairing import next_groups
 from agent_plugin.doctor.protocol import (
@@ -24,7 +25,6 @@ from agent_plugin.doctor.protocol import (
 )
 from agent_plugin.doctor.reports import Backend, Reports, Survey, Timing
 from agent_plugin.doctor.result import Problem
-from agent_plugin.doctor.venue import Venue
 from agent_plugin.membership.records import Records
 from elasticboard.log import new_job_id
 from elasticboard.system.stopwatch import Stopwatch
@@ -37,23 +37,32 @@ ANSWER_WITHIN = 240.0  # seconds; every task has a shorter limit of its own, whi
 class Leader:
     """The work of the node that came first, beside its own as a member."""
 
-    def __init__(self, options: Options, venue: Venue, records: Records, known: Problem | None) -> None:
-        self._options, self._venue, self._records, self._known = options, venue, records, known
+    def __init__(
+        self, options: Options, meeting_store: MeetingStore, records: Records, known: Problem | None
+    ) -> None:
+        self._options, self._meeting_store, self._records, self._known = (
+            options,
+            meeting_store,
+            records,
+            known,
+        )
         self._attendance = Attendance(records)
-        self._names: dict[int, str] = {}  # by seat, of the nodes that still take part
+        self._names: dict[int, str] = {}  # by slot, of the nodes that still take part
         self._asked = 0
-        self._reports = Reports(options.flags, options.endpoint, venue.is_loopback)
+        self._reports = Reports(options.flags, options.endpoint, meeting_store.is_loopback)
 
     def lead(self, close_doors: Callable[[], object]) -> None:
         """`close_doors` sends those who come from then on to the next check."""
         reports = self._reports
         self._names = self._attendance.gather(self._options)
         close_doors()
-        seats = list(self._names)
+        slots = list(self._names)
         reports.came, reports.waited = sorted(self._names.values()), self._attendance.stopwatch.elapsed
-        reports.foreign_store = self._venue.expects_doctor and not self._venue.ends_with_check()
+        reports.foreign_store = (
+            self._meeting_store.expects_doctor and not self._meeting_store.ends_with_check()
+        )
 
-        machines = {self._attendance.seats[seat].hello.machine for seat in seats}
+        machines = {self._attendance.participants[slot].hello.machine for slot in slots}
         self._ask(Begin(dict(self._names), new_job_id("doctor"), len(machines) > 1))
         reports.surveys = self._answers(Survey)
         self._ask(Connect({node: survey.network for node, survey in reports.surveys.items()}))
@@ -62,8 +71,8 @@ class Leader:
         self._ask(Prepare({}))
         if not self._known:
             self._time_all_reduces()
-        reports.clocks = {node: self._attendance.clock_offset(seat) for seat, node in self._names.items()}
-        self._records.put("finish", Finish(checks.judge(reports, self._known), seats, len(self._names)))
+        reports.clocks = {node: self._attendance.clock_offset(slot) for slot, node in self._names.items()}
+        self._records.put("finish", Finish(checks.judge(reports, self._known), slots, len(self._names)))
 
     def _time_all_reduces(self) -> None:
         reports = self._reports
@@ -91,28 +100,28 @@ class Leader:
         while pending:
             time.sleep(poll_interval(len(self._names)))
             self._attendance.listen(list(self._names))
-            for seat in sorted(pending):
-                beat = self._attendance.seats[seat].beat
+            for slot in sorted(pending):
+                beat = self._attendance.participants[slot].beat
                 if beat.answered >= self._asked:
-                    pending.remove(seat)
+                    pending.remove(slot)
                 elif beat.error:
-                    self._drop(seat, f"could not go on ({beat.error})")
-                elif self._attendance.is_silent(seat):
-                    self._drop(seat, f"fell silent for {SILENCE:g} s during the check")
+                    self._drop(slot, f"could not go on ({beat.error})")
+                elif self._attendance.is_silent(slot):
+                    self._drop(slot, f"fell silent for {SILENCE:g} s during the check")
                 elif waited.elapsed > ANSWER_WITHIN:
-                    self._drop(seat, f"did not finish a step of the check in {ANSWER_WITHIN:g} s")
+                    self._drop(slot, f"did not finish a step of the check in {ANSWER_WITHIN:g} s")
             pending &= self._names.keys()
 
     def _answers(self, kind: type[T]) -> dict[str, T]:
         """Returns the answers to the latest request, in the order of the nodes' names."""
         answers = {}
-        for seat, node in sorted(self._names.items(), key=lambda item: item[1]):
+        for slot, node in sorted(self._names.items(), key=lambda item: item[1]):
             try:
-                data = self._records.store.get(f"answer/{self._asked - 1}/{seat}")
+                data = self._records.store.get(f"answer/{self._asked - 1}/{slot}")
                 answers[node] = msgspec.json.decode(data, type=kind)
             except msgspec.DecodeError:
-                self._drop(seat, "gave an answer that cannot be read, as another elasticboard might")
+                self._drop(slot, "gave an answer that cannot be read, as another elasticboard might")
         return answers
 
-    def _drop(self, seat: int, reason: str) -> None:
-        self._reports.dropped[self._names.pop(seat)] = reason
+    def _drop(self, slot: int, reason: str) -> None:
+        self._reports.dropped[self._names.pop(slot)] = reason

@@ -6,23 +6,27 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from agent_plugin.doctor.background import in_background
+from agent_plugin.doctor.meeting_store import CutOff, MeetingStore, open_store, private_store
 from agent_plugin.doctor.member import Member
 from agent_plugin.doctor.options import Options
 from agent_plugin.doctor.reports import Survey
 from agent_plugin.doctor.result import Problem, Result
 from agent_plugin.doctor.survey import take_survey
 from agent_plugin.doctor.tasks import Tasks
-from agent_plugin.doctor.venue import CutOff, Venue, open_venue, private_venue
 from agent_plugin.doctor.workers import Workers
 from elasticboard.events.text import format_duration, plural
 from elasticboard.system.stderr import warn
 
 
 def _attend(
-    options: Options, venue: Venue, survey: Future[Survey], workers: Workers, known: Problem | None = None
+    options: Options,
+    meeting_store: MeetingStore,
+    survey: Future[Survey],
+    workers: Workers,
+    known: Problem | None = None,
 ) -> tuple[Member, Result]:
-    tasks = Tasks(options, venue, survey, workers)
-    member = Member(options, venue, tasks, known)
+    tasks = Tasks(options, meeting_store, survey, workers)
+    member = Member(options, meeting_store, tasks, known)
     try:
         return member, member.attend()
     finally:
@@ -35,11 +39,11 @@ def _meet(options: Options, survey: Future[Survey], workers: Workers) -> tuple[M
         nodes, wait = plural(options.flags.max_nodes, "node"), format_duration(options.wait)
         warn(f"Checking {nodes}. Waiting up to {wait} for them at {options.endpoint}.")
         try:
-            venue = open_venue(params, options.flags.node_rank, options.wait)
-            return _attend(options, venue, survey, workers)
+            meeting_store = open_store(params, options.flags.node_rank, options.wait)
+            return _attend(options, meeting_store, survey, workers)
         except CutOff as cut_off:  # what this node can find out alone may tell why
             known = cut_off.problem(options.node)
-    return _attend(replace(options, rendezvous=None), private_venue(), survey, workers, known)
+    return _attend(replace(options, rendezvous=None), private_store(), survey, workers, known)
 
 
 @contextlib.contextmanager

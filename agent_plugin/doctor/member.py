@@ -10,6 +10,7 @@ import msgspec
 
 from agent_plugin.doctor.background import in_background
 from agent_plugin.doctor.leader import Leader
+from agent_plugin.doctor.meeting_store import CutOff, MeetingStore
 from agent_plugin.doctor.network import machine_id
 from agent_plugin.doctor.options import Options
 from agent_plugin.doctor.protocol import (
@@ -27,7 +28,6 @@ from agent_plugin.doctor.protocol import (
 )
 from agent_plugin.doctor.result import Problem, Result
 from agent_plugin.doctor.tasks import Tasks
-from agent_plugin.doctor.venue import CutOff, Venue
 from agent_plugin.membership.interruptible import call_interruptibly
 from agent_plugin.membership.records import STORE_ERRORS, Records
 from elasticboard.system.stopwatch import Stopwatch
@@ -46,13 +46,15 @@ def _late() -> CutOff:
 
 
 class Member:
-    """This node at a venue. `known` is a problem for the result that was met on the way there."""
+    """This node's part in a check. `known` is a problem that it met in connecting, for the result."""
 
-    def __init__(self, options: Options, venue: Venue, tasks: Tasks, known: Problem | None = None) -> None:
-        self._options, self._venue, self._tasks, self._known = options, venue, tasks, known
+    def __init__(
+        self, options: Options, meeting_store: MeetingStore, tasks: Tasks, known: Problem | None = None
+    ) -> None:
+        self._options, self._meeting_store, self._tasks, self._known = options, meeting_store, tasks, known
         self._poll = poll_interval(options.flags.max_nodes)
         self._store_silence = Stopwatch()
-        self._records = venue.records
+        self._records = meeting_store.records
         self._readers = 0
         self._store_will_close = False
 
@@ -85,38 +87,38 @@ class Member:
 
         def part() -> None:
             self._records.add("done", 1)
-            if self._venue.is_host:
+            if self._meeting_store.is_host:
                 wait_until(lambda: self._records.add("done", 0) >= self._readers, PARTING)
             elif self._store_will_close:  # the call fails once it has
-                wait_until(lambda: not self._venue.ends_with_check(), 2 * PARTING)
+                wait_until(lambda: not self._meeting_store.ends_with_check(), 2 * PARTING)
 
         with contextlib.suppress(TimeoutError, *STORE_ERRORS):
             in_background(part).result(2 * PARTING)
 
     def _attend(self) -> Result:
-        everyone = self._venue.records
+        everyone = self._meeting_store.records
         while True:
             session = everyone.propose("session", 0)
             self._records = everyone.under(str(session))
             close_doors = partial(everyone.store.compare_set, "session", str(session), str(session + 1))
-            seat = self._records.add("seats", 1) - 1
-            self._records.put(f"hello/{seat}", Hello(self._options.node, machine_id()))
+            slot = self._records.add("seats", 1) - 1
+            self._records.put(f"hello/{slot}", Hello(self._options.node, machine_id()))
             leading = None
-            if seat == LEADER:
-                leader = Leader(self._options, self._venue, self._records, self._known)
+            if slot == LEADER:
+                leader = Leader(self._options, self._meeting_store, self._records, self._known)
                 leading = in_background(partial(leader.lead, close_doors))
             try:
-                return self._follow(self._records, seat, leading)
+                return self._follow(self._records, slot, leading)
             except _Abandoned:
                 close_doors()
 
-    def _follow(self, records: Records, seat: int, leading: Future[None] | None) -> Result:
+    def _follow(self, records: Records, slot: int, leading: Future[None] | None) -> Result:
         answered, error = 0, ""
         work: Future[object] | None = None
         lead: float | None = None
         leader_beat, leader_silence = None, Stopwatch()
         while True:
-            records.put(f"beat/{seat}", Beat(time.time(), answered, lead, error))
+            records.put(f"beat/{slot}", Beat(time.time(), answered, lead, error))
             self._store_silence = Stopwatch()
             if (beat := records.get(f"beat/{LEADER}", Beat)) and beat != leader_beat:
                 ahead = time.time() - beat.time
@@ -125,19 +127,19 @@ class Member:
             if leading and leading.done():
                 leading.result()  # raises what has gone wrong there
             if finish := records.get("finish", Finish):
-                if seat not in finish.seats:
+                if slot not in finish.slots:
                     raise _late()
-                self._readers, self._store_will_close = finish.readers, self._venue.ends_with_check()
+                self._readers, self._store_will_close = finish.readers, self._meeting_store.ends_with_check()
                 return finish.result
             if work and work.done() and not error:
                 if failure := work.exception():
                     error = f"{type(failure).__name__}: {failure}"
                 else:
-                    records.put(f"answer/{answered}/{seat}", work.result())
+                    records.put(f"answer/{answered}/{slot}", work.result())
                     answered, work = answered + 1, None
                 continue
             if not work and (posted := records.get(f"request/{answered}", Posted)):
-                work = in_background(self._task(posted, answered, seat))
+                work = in_background(self._task(posted, answered, slot))
             if leader_silence.elapsed > SILENCE:
                 if not answered and not work:
                     raise _Abandoned
@@ -145,12 +147,12 @@ class Member:
                 raise CutOff(f"{leader and leader.name}, which led the check, fell silent.", RUN_AGAIN)
             time.sleep(self._poll)
 
-    def _task(self, posted: Posted, number: int, seat: int) -> Callable[[], object]:
+    def _task(self, posted: Posted, number: int, slot: int) -> Callable[[], object]:
         match request := posted.request:
-            case Begin() if seat not in request.names:
+            case Begin() if slot not in request.names:
                 raise _late()
             case Begin():
-                return partial(self._tasks.begin, request, seat)
+                return partial(self._tasks.begin, request, slot)
             case Connect():
                 return partial(self._tasks.connect, request)
             case Prepare():

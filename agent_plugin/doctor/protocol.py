@@ -3,24 +3,24 @@
 The first to come leads. It posts numbered requests, and every node, itself included, answers each.
 
     session               the number of the check that newcomers join; a store can outlive a check
-    N/seats               how many have come; each takes the next number
-    N/hello/SEAT          the node's `Hello`
-    N/beat/SEAT           its latest `Beat`
+    N/seats               how many have come; each takes the next number as its slot
+    N/hello/SLOT          the node's `Hello`
+    N/beat/SLOT           its latest `Beat`
     N/request/K           the leader's requests
-    N/answer/K/SEAT
+    N/answer/K/SLOT
     N/failed/TRIAL        the first error of an all_reduce
     N/finish              the result
     N/done                how many have read the result
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from agent_plugin.doctor.reports import Backend, LogTrial, Network, Reach
 from agent_plugin.doctor.result import Result
 
 SILENCE = 20.0  # seconds without a beat before a node is given up; it must outlast a machine's load
 POLLS_PER_SECOND = 1_000  # at the store, by all nodes together
-LEADER = 0  # its seat
+LEADER = 0  # its slot
 
 
 def poll_interval(nodes: int) -> float:
@@ -49,7 +49,7 @@ class _Request(Struct, frozen=True, tag=True):
 class Begin(_Request, frozen=True):
     """Asks for a `Survey`, and for a mark in the log."""
 
-    names: dict[int, str]  # by seat, of the nodes that take part; no two are the same
+    names: dict[int, str]  # by slot, of the nodes that take part; no two are the same
     mark: str
     spans_machines: bool
 
@@ -87,5 +87,6 @@ class Posted(Struct, frozen=True):
 
 class Finish(Struct, frozen=True):
     result: Result
-    seats: list[int]  # of the nodes that it is about
+    # The nodes that the result is about. The stored name is fixed, since doctors of different versions meet.
+    slots: list[int] = field(name="seats")
     readers: int  # how many of those are still there

@@ -9,10 +9,10 @@ from torch.distributed import TCPStore
 from agent_plugin.doctor import network
 from agent_plugin.doctor.background import in_background
 from agent_plugin.doctor.log_trial import LogMark
+from agent_plugin.doctor.meeting_store import MeetingStore
 from agent_plugin.doctor.options import Options
 from agent_plugin.doctor.protocol import Begin, Connect, Contacts, Prepare, Time
 from agent_plugin.doctor.reports import Backend, Network, Reach, Survey, Timing
-from agent_plugin.doctor.venue import Venue
 from agent_plugin.doctor.workers import Trial, Workers
 from agent_plugin.membership.connect import host_worker_store
 from agent_plugin.membership.records import Records
@@ -25,23 +25,25 @@ SIZES: dict[Backend, int] = {"nccl": 256 * 2**20, "gloo": 4 * 2**20}
 class Tasks:
     """One node's work in one check."""
 
-    def __init__(self, options: Options, venue: Venue, survey: Future[Survey], workers: Workers) -> None:
-        self._venue, self._survey, self._workers = venue, survey, workers
+    def __init__(
+        self, options: Options, meeting_store: MeetingStore, survey: Future[Survey], workers: Workers
+    ) -> None:
+        self._meeting_store, self._survey, self._workers = meeting_store, survey, workers
         self._mark = LogMark(options.log)
         self._name = options.node
         self._networks: dict[str, Network] = {}
         self._counts: dict[str, int] = {}  # of each node's workers
         self._store: TCPStore | None = None  # for the groups in which this node is the first
 
-    def begin(self, request: Begin, seat: int) -> Survey:
+    def begin(self, request: Begin, slot: int) -> Survey:
         if request.spans_machines:  # torch listens on all interfaces
             self._store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         else:
             self._store = host_worker_store("127.0.0.1")
-        self._name = request.names[seat]
+        self._name = request.names[slot]
         self._mark.write(request.mark, self._name)
         survey = self._survey.result()
-        own = replace(survey.network, port=self._store.port, hosts_rendezvous=self._venue.is_host)
+        own = replace(survey.network, port=self._store.port, hosts_rendezvous=self._meeting_store.is_host)
         return replace(survey, network=own)
 
     def connect(self, request: Connect) -> Contacts:
@@ -84,4 +86,4 @@ class Tasks:
         self._mark.remove()
 
     def _reach(self, peer: str) -> Reach:
-        return network.reach(peer, self._networks[peer], self._networks[self._name], self._venue.host)
+        return network.reach(peer, self._networks[peer], self._networks[self._name], self._meeting_store.host)

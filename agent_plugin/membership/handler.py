@@ -1,12 +1,11 @@
 """The rendezvous handler that torch's agent sees."""
 
 import os
-import socket
 import time
 from collections.abc import Callable, Collection
 from typing import cast
 
-from torch.distributed import Store, TCPStore
+from torch.distributed import Store
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
     RendezvousGracefulExitError,
@@ -16,25 +15,20 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
     RendezvousTimeoutError,
 )
-from torch.distributed.elastic.utils.distributed import get_free_port
 
 from agent_plugin.fallback.relay import Relay
-from agent_plugin.membership import roster
+from agent_plugin.membership import leaving, roster
 from agent_plugin.membership.backends import Assignment
 from agent_plugin.membership.connect import (
     StoreUnreachable,
-    connect,
-    host_worker_store,
-    is_loopback,
-    moved_endpoint,
-    own_address,
     store_address,
 )
 from agent_plugin.membership.decision import Budget, Cause, decide
 from agent_plugin.membership.interruptible import STEP, call_interruptibly, try_within
+from agent_plugin.membership.leaving import LINGER
 from agent_plugin.membership.ledger import Fault
 from agent_plugin.membership.link import Link
-from agent_plugin.membership.liveness import LivenessPort
+from agent_plugin.membership.link_opener import LinkOpener
 from agent_plugin.membership.outage import Outage
 from agent_plugin.membership.records import STORE_ERRORS
 from agent_plugin.membership.session import RoundOver, RoundStore, Session
@@ -43,16 +37,13 @@ from agent_plugin.membership.standing import Standing
 from agent_plugin.membership.timing import Timing, tune
 from agent_plugin.membership.vitals import Vitals
 from agent_plugin.membership.wait_reporter import PRINT_AFTER, WaitReporter
+from agent_plugin.membership.worker_master import WorkerMaster
 from agent_plugin.startup.identity import JobIdentity
 from agent_plugin.startup.ports import Ports
 from elasticboard.events import JobEnded, RendezvousWaiting
 from elasticboard.events.text import format_duration
 from elasticboard.log import Recorder
 from elasticboard.system.stopwatch import Stopwatch
-
-LINGER = 4.0  # seconds that the store's host stays, at most, for the others to learn how the job ended
-_CLOSING = "closing"
-_PARKING = "parking"
 
 
 class JobOver(Exception):
@@ -90,21 +81,22 @@ class Membership(RendezvousHandler):
         self._relay = Relay(recorder)
         self.standing = standing
         self._standby: Standby | None = None
-        self._store_address = store_address(params)
-        self._ports = Ports(port_range, reserved=self._store_address[1] if self._store_address else None)
-        self._port: LivenessPort | None = None
+        address = store_address(params)
+        ports = Ports(port_range, reserved=address[1] if address else None)
+        self._opener = LinkOpener(params, self._timing, ports, vitals, self._relay, standing, recorder)
+        self._master = WorkerMaster(params, address, ports)
         self._link: Link | None = None
         self._history: roster.History | None = None
-        self._saw_job_run = False  # from outside its rounds
+        self._saw_job_run = False  # it has seen a round of the job without being in one
+        # The nodes that the next round waits for: their ids, or only their number once the store was lost.
         self._expected: Collection[str] | int = ()
-        self._worker_store: TCPStore | None = None
         self._wait = WaitReporter(recorder)
         self._outage = Outage(self._timing, vitals, recorder)
         self._may_host = True
         self._cancelled = False
         self.session: Session | None = None
         self.parked = False  # it is to stay out of every round; any thread may set this
-        self.unparked = 0.0  # when it last came back
+        self.unparked = 0.0  # when it last stopped being parked or excluded, on the monotonic clock
 
     # The agent's own thread.
 
@@ -168,16 +160,7 @@ class Membership(RendezvousHandler):
         """Returns the speaker's account of why the job ended if it comes in time, so that all nodes log the
         same.
         """
-        if not (link := self._link):
-            return end
-
-        def agree() -> JobEnded:
-            deadline = time.monotonic() + (0 if speaker else LINGER - 1)
-            while time.monotonic() < deadline and not link.records.get("end", JobEnded):
-                time.sleep(self._timing.poll)
-            return link.records.propose("end", end)
-
-        return try_within(agree, LINGER) or end
+        return leaving.agree_on_end(link, end, speaker, self._timing) if (link := self._link) else end
 
     @property
     def timing(self) -> Timing:
@@ -239,7 +222,7 @@ class Membership(RendezvousHandler):
         A round formed on that store would be left without one.
         """
         if (link := self._link) and link.is_host:
-            try_within(lambda: link.records.put(_CLOSING, True), 1.0)
+            leaving.announce_closing(link)
 
     def depart(self, close: bool) -> None:
         """Leaves the rendezvous for good.
@@ -247,30 +230,8 @@ class Membership(RendezvousHandler):
         `close` closes it for all nodes, which only the end of the job does.
         """
         self._cancelled = True
-        if not (link := self._link) or link.broken:
-            return
-        session = self.session
-
-        def leave_store() -> None:
-            while session and not session.decision:  # the others may still be reporting
-                time.sleep(self._timing.poll)
-            members = set(session.assignment.ids) if session and close and link.is_host else None
-            waiting = members and (link.backend.everyone() - members or link.records.get(_PARKING, bool))
-            if close:
-                link.backend.close()
-            else:
-                link.backend.leave()
-            if session and (decision := session.decision):
-                session.records.add("departed", 1)
-                staying = len(session.assignment.ids) - len(decision.gone)
-                counter, needed = ("departed", staying) if close else ("informed", staying + 1)
-                while link.is_host and session.records.add(counter, 0) < needed:  # the store ends with us
-                    time.sleep(self._timing.poll)
-            if waiting:
-                time.sleep(0.5 + 3 * self._timing.idle_poll)
-
-        try_within(leave_store, LINGER)
-        link.close()
+        if (link := self._link) and not link.broken:
+            leaving.leave(link, self.session, close, self._timing)
 
     # The thread that `join` starts.
 
@@ -281,7 +242,7 @@ class Membership(RendezvousHandler):
         if previous:
             gone = previous.decision.gone if previous.decision else ()
             link.backend.retire(previous.assignment, [previous.assignment.ids[rank] for rank in gone])
-        self.session = session = link.open_session(self._deal(link, self._wait_for_assignment(link)))
+        self.session = session = link.open_session(self._swap_suspect(link, self._wait_for_assignment(link)))
         if exclusion := self.standing.exclusion:  # it has learned that only while the round formed
             session.end(Cause("node_excluded", f"{session.node} was excluded: {exclusion.detail}"))
             raise RoundOver
@@ -291,7 +252,7 @@ class Membership(RendezvousHandler):
             self._recorder.node, os.getpid(), link.is_host, history, self.vitals.address, self._relay.contact
         )
         agreed = session.roster = roster.exchange(
-            session, store, link.records, me, self._budget, self._open_master
+            session, store, link.records, me, self._budget, self._master.open
         )
         if link is not self._link:
             raise RoundOver
@@ -301,7 +262,7 @@ class Membership(RendezvousHandler):
         master = RendezvousStoreInfo(agreed.master_addr, agreed.master_port)
         return RendezvousInfo(cast(Store, store), session.rank, len(agreed.nodes), master)
 
-    def _deal(self, link: Link, assignment: Assignment) -> Assignment:
+    def _swap_suspect(self, link: Link, assignment: Assignment) -> Assignment:
         """Returns the assignment with any suspect moved to another group rank. The first to ask decides."""
         swap = self.standing.swap_for(assignment.ids)
         first, second = link.records.propose(f"epoch/{assignment.epoch}/swap", list(swap or (0, 0)))
@@ -315,7 +276,7 @@ class Membership(RendezvousHandler):
             self._wait.report(RendezvousWaiting("store", self._params.endpoint, detail="it was lost"))
         while True:
             try:
-                link = self._open_link()
+                link = self._opener.open(self._may_host and not self._outage.was_frozen, bool(self._history))
                 break
             except StoreUnreachable as reason:
                 if self._cancelled or stopwatch.elapsed > timeout:
@@ -349,50 +310,23 @@ class Membership(RendezvousHandler):
             self._history, self._saw_job_run = roster.History(known.job), bool(known.round)
             self._identity.settle(known.job, final=False)
 
-    def _open_link(self) -> Link:
-        self._params.endpoint = moved_endpoint() or self._params.endpoint
-        connection = connect(
-            self._params, self._may_host and not self._outage.was_frozen, bool(self._history)
-        )
-        one_host = is_loopback(self._params.local_addr)
-        if not self._port:
-            address = self._params.local_addr or own_address(self._params)
-            self._port = LivenessPort(address, self._ports)
-            if self._params.max_nodes > 1:
-                self.vitals.start_responder(address, self._ports)
-                self._relay.listen(address, self._ports)
-        link = Link(
-            connection,
-            self._params.run_id,
-            self._timing,
-            self._port,
-            self.vitals,
-            self.standing,
-            one_host,
-            self._recorder,
-        )
-        if link.records.get(_CLOSING, bool):
-            link.close()
-            raise StoreUnreachable("its node is shutting down")
-        return link
-
     def _wait_for_assignment(self, link: Link) -> Assignment:
         """Steps the rendezvous until it completes a round with this node in it."""
         waited, standing, standby = Stopwatch(), self.standing, self._standby
         assert standby
         reviewed, was_spare = float("-inf"), False
         while not self._cancelled and link is self._link:
-            if link.records.get(_CLOSING, bool):
+            if leaving.is_closing(link):
                 raise _StoreLost
             if time.monotonic() - reviewed > self._timing.review:
                 self._review_standing()
                 self._adopt_job_id(roster.history_in(link.records))
                 reviewed = time.monotonic()
             if self.parked or standing.exclusion:
-                self._stay_out(link)
+                self._wait_outside_rounds(link)
                 waited = Stopwatch()
                 continue
-            self._evict_the_dead(link)
+            self._evict_dead_nodes(link)
             deadline = time.monotonic() + self._timing.for_round - waited.elapsed
             try:
                 step = link.backend.advance(deadline, self._expected, standby.holds_back)
@@ -429,20 +363,20 @@ class Membership(RendezvousHandler):
         if not isinstance(self._expected, int):
             self._expected = set(self._expected) - self.standing.ledger.excluded_ids
 
-    def _evict_the_dead(self, link: Link) -> None:
+    def _evict_dead_nodes(self, link: Link) -> None:
         if dead := set(link.dead):
             link.backend.evict(dead)
             link.dead -= dead
             if not isinstance(self._expected, int):
                 self._expected = set(self._expected) - dead
 
-    def _stay_out(self, link: Link) -> None:
+    def _wait_outside_rounds(self, link: Link) -> None:
         """Stays out of every round while this node is parked or excluded.
 
         One that hosts the store goes on doing so.
         """
         link.backend.leave()
-        link.records.put(_PARKING, True)
+        leaving.announce_parking(link)
         self._may_host, alone = False, Stopwatch()
         while not self._cancelled and link is self._link:
             self.standing.refresh()
@@ -458,7 +392,7 @@ class Membership(RendezvousHandler):
                 if link.is_host:
                     time.sleep(LINGER)
                 raise JobOver(end)
-            self._evict_the_dead(link)
+            self._evict_dead_nodes(link)
             link.others = link.backend.everyone()
             if link.others:
                 alone = Stopwatch()
@@ -470,26 +404,11 @@ class Membership(RendezvousHandler):
             time.sleep(3 * self._timing.idle_poll)
         self._wait, self._expected, self.unparked = WaitReporter(self._recorder), (), time.monotonic()
 
-    def _open_master(self, round: int) -> tuple[str, int]:
-        """Returns the workers' MASTER_ADDR and MASTER_PORT for a round, and starts their store if the agent
-        hosts it.
-        """
-        address = self._params.local_addr or socket.getfqdn()
-        self._worker_store = None
-        if self._params.backend == "static" and self._store_address:
-            if round == 1:  # scripts may rely on --master-port, and nothing stale is there yet
-                return self._store_address
-            address = self._store_address[0]
-        if not self.use_agent_store:
-            return address, self._ports.free_port() if self._ports.is_limited else get_free_port()
-        self._worker_store = host_worker_store(address, self._ports)
-        return address, self._worker_store.port
-
     # The rest of torch's interface.
 
     @property
     def use_agent_store(self) -> bool:
-        return self._params.backend == "static" or os.getenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1"
+        return self._master.is_hosted_by_agent
 
     def get_backend(self) -> str:
         return self._params.backend

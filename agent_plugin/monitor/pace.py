@@ -7,8 +7,8 @@ from collections import deque
 from itertools import combinations, pairwise
 from typing import NamedTuple
 
-from agent_plugin.monitor.drought import DroughtDetector
 from agent_plugin.monitor.gpu_share import GpuShare
+from agent_plugin.monitor.stepless import SteplessDetector
 from agent_plugin.monitor.threads import ThreadState
 from agent_plugin.monitor.tick import Tick
 from agent_plugin.monitor.timing.watch import StepWatch
@@ -39,7 +39,7 @@ class Pace:
         self.stack_changed = now
         self.first_step = 0.0
         self.set_up = now  # when it was last seen in an import or in init_process_group
-        self.drought = DroughtDetector()
+        self.stepless = SteplessDetector()
         self.gpu_share = GpuShare()
         self.timing = StepWatch()
         self._waits = WaitSamples()
@@ -58,7 +58,7 @@ class Pace:
             self.set_up = now
         if _has_moved(last, tick):
             self._end_pause(last.step, now)
-        self.drought.add(tick, self._traffic.add(last, tick), now)
+        self.stepless.add(tick, self._traffic.add(last, tick), now)
         if tick.step != last.step:
             self._steps.append((now, tick.step))
             self.first_step = self.first_step or now

@@ -33,7 +33,7 @@ def _frame(worker: Worker, place: Place | None) -> Frame | None:
 
 
 def _drought(worker: Worker, now: float) -> StepDrought | None:
-    drought = worker.drought = None if worker.exited else worker.pace.drought.describe(now)
+    drought = worker.drought = None if worker.exited else worker.pace.stepless.describe(now)
     if not drought:
         return None
     loop = drought.loop

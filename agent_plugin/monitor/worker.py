@@ -12,7 +12,6 @@ from typing import BinaryIO
 import psutil
 
 from agent_plugin.monitor import outside
-from agent_plugin.monitor.drought import Drought
 from agent_plugin.monitor.io_rate import IoMeter, read_counts
 from agent_plugin.monitor.messages import (
     Allocator,
@@ -31,6 +30,7 @@ from agent_plugin.monitor.saves import SaveThrottle
 from agent_plugin.monitor.silent.fingerprints import Fingerprints
 from agent_plugin.monitor.silent.losses import Losses
 from agent_plugin.monitor.slow_files import without_hanging
+from agent_plugin.monitor.stepless import SteplessPeriod
 from agent_plugin.monitor.threads import ThreadState, thread_state
 from agent_plugin.monitor.tick import Tick
 from agent_plugin.monitor.waiting_share import needs_thread_state
@@ -107,8 +107,8 @@ class Worker:
     losses: Losses = field(default_factory=Losses)
     polling: Polling | None = None  # as long as it makes no progress and stays in that loop
     file_waits: dict[int, FileWait] = field(default_factory=dict)  # last seen, by child's pid; 0 is its own
-    drought: Drought | None = None  # as of the latest pulse
-    drought_taken: float = 0.0  # when the latest drought began of which a snapshot was taken
+    drought: SteplessPeriod | None = None  # as of the latest pulse
+    drought_taken: float = 0.0  # the start of the latest such period of which a snapshot was taken
     is_profiled: bool = False  # torch.profiler runs in it on request
     gpu_memory: tuple[int, int] | None = None  # the latest step at which that was measured, and the bytes
     holders: list[Holder] | None = None  # the script's variables that grow, once the probe has looked

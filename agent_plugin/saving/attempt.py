@@ -20,9 +20,9 @@ from agent_plugin.probe.messages import SaveStage
 from agent_plugin.probe.requests import LastSave
 from agent_plugin.probe.saving.numbering import ASSUMED, UNKNOWN, UNNEEDED, own_checkpoint
 from agent_plugin.saving import votes
-from agent_plugin.saving.ballot import LATE, Ballot, Tally
 from agent_plugin.saving.ranks import Ranks
 from agent_plugin.saving.votes import Vote
+from agent_plugin.saving.voting import LATE, Tally, Voting
 from elasticboard.events import SaveOutcome
 from elasticboard.events.text import format_duration
 
@@ -71,7 +71,7 @@ def _unanswered(worker: Worker, expired: bool) -> Vote | None:
 class Attempt:
     """This node's part in one attempt. Every member goes through the same stages."""
 
-    ballot: Ballot
+    voting: Voting
     ranks: Ranks
     monitor: NodeMonitor
     token: str  # names the attempt
@@ -105,7 +105,7 @@ class Attempt:
             own = self.ranks.votes(stage, self.token, lambda worker: silence(worker, expired), rank)
             given = [vote for vote in own if vote]
             if stage == "call" and any(vote.trouble for vote in given):
-                self.ballot.raise_flag(f"{self.token}/failed")
+                self.voting.raise_flag(f"{self.token}/failed")
             if veto and any(vote.trouble for vote in given):
                 return tally(given)
             if len(given) < len(own):
@@ -119,7 +119,7 @@ class Attempt:
             is_ours = stage in ("call", "rescue")
             return Vote(trouble, stuck=is_ours, overdue=is_ours) if expired else None
 
-        return self.ballot.agree(
+        return self.voting.agree(
             f"{self.token}/{stage}", voter, tally, seconds, veto, only.node if only else None
         )
 
@@ -152,7 +152,7 @@ class Attempt:
 
     def _still_calling(self, worker: Worker, expired: bool) -> Vote | None:
         """Gives up on a rank at the time-out, or when it waits for one on which the function has failed."""
-        if self.monitor.has_waited(worker, FAILURE_PATIENCE) and self.ballot.is_raised(
+        if self.monitor.has_waited(worker, FAILURE_PATIENCE) and self.voting.is_raised(
             f"{self.token}/failed"
         ):
             return Vote(

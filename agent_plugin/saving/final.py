@@ -10,9 +10,9 @@ from agent_plugin.membership import Decision
 from agent_plugin.membership.records import STORE_ERRORS
 from agent_plugin.reporting.reporter import Reporter
 from agent_plugin.saving.attempt import Result
-from agent_plugin.saving.ballot import LATE
 from agent_plugin.saving.series import Occasion, Series
 from agent_plugin.saving.votes import Vote
+from agent_plugin.saving.voting import LATE
 from elasticboard.state import just_in_time_saves
 from elasticboard.system.stopwatch import Stopwatch
 
@@ -48,7 +48,7 @@ class FinalSave:
 
     def _with_store(self) -> None:
         series = self.series
-        series.ballot.members = self.members
+        series.voting.members = self.members
         attempt, result = series.attempt("together"), None
         if not set(self.members) <= set(self.decision.saving):
             result = Result(
@@ -71,11 +71,11 @@ class FinalSave:
         """Leaves the save to the first node that is left. The others learn from the log when it is over."""
         series, attempt = self.series, self.series.attempt("alone")
         if self.node == members[0]:
-            series.ballot.alone = True
+            series.voting.alone = True
             series.conclude(attempt, attempt.by_survivor(), self.occasion)
         elif series.ranks.survivor_saves:
-            series.ballot.due, waited = time.monotonic() + attempt.longest_rescue + LATE, Stopwatch()
-            while waited.elapsed < attempt.longest_rescue and not series.ballot.abandoned:
+            series.voting.due, waited = time.monotonic() + attempt.longest_rescue + LATE, Stopwatch()
+            while waited.elapsed < attempt.longest_rescue and not series.voting.abandoned:
                 moment = self.reporter.moment()
                 if moment and any(save.attempt == attempt.token for save in just_in_time_saves(moment.job)):
                     return

@@ -53,7 +53,7 @@ class Requests:
                 result = attempt.together(lambda: "the round has ended" if session.cause else "", stops=False)
                 series.conclude(attempt, result, occasion)
                 if series.must_undo and not series.stuck:  # or a rank might save beside the undoing
-                    series.ballot.agree(f"{attempt.token}/undone", lambda _: Vote(), of_all, FILES_PATIENCE)
+                    series.voting.agree(f"{attempt.token}/undone", lambda _: Vote(), of_all, FILES_PATIENCE)
                     series.must_undo = False
         finally:
             if not series.stuck:

@@ -12,12 +12,12 @@ from agent_plugin.monitor import NodeMonitor
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.reporting.reporter import Reporter
 from agent_plugin.saving.attempt import UNNUMBERED
-from agent_plugin.saving.ballot import LATE, Abandoned, Ballot
 from agent_plugin.saving.final import FinalSave
 from agent_plugin.saving.ranks import Ranks
 from agent_plugin.saving.requested import Requests
 from agent_plugin.saving.series import FILES_PATIENCE, Occasion, SaveSettings, Series
 from agent_plugin.saving.votes import Vote, of_all
+from agent_plugin.saving.voting import LATE, Abandoned, Voting
 from agent_plugin.supervision.workers import SAVE_GRACE
 from elasticboard.events import SaveRegistered
 from elasticboard.log import Recorder
@@ -50,9 +50,9 @@ class RoundSaves:
         self._recorder = recorder
         self._reporter = reporter
         self._ranks = Ranks(monitor)
-        self._ballot = Ballot(session, membership.timing.poll, self._gone)
+        self._voting = Voting(session, membership.timing.poll, self._gone)
         self._series = Series(
-            session.roster, self._ballot, self._ranks, monitor, recorder, settings, settings.last
+            session.roster, self._voting, self._ranks, monitor, recorder, settings, settings.last
         )
         self._requests = Requests(session, self._series)
         self._symptom_since: Stopwatch | None = None
@@ -105,7 +105,7 @@ class RoundSaves:
         if not self._ending.is_set():
             self._members = _members_of(decision, len(self.session.assignment.ids), planned)
             self._ending.set()
-            self._ballot.due = max(self._ballot.due, time.monotonic() + LATE)
+            self._voting.due = max(self._voting.due, time.monotonic() + LATE)
             occasion = Occasion("stop" if planned else "fault")
             last = FinalSave(
                 self._series, self._reporter, decision, self.session.rank, self._members, occasion
@@ -114,19 +114,19 @@ class RoundSaves:
                 self._start(lambda: self._make_last(last))
             else:
                 self._ready.set()
-        while not self._ready.wait(0.1) and time.monotonic() < self._ballot.due:
+        while not self._ready.wait(0.1) and time.monotonic() < self._voting.due:
             continue
-        self._ballot.abandoned |= not self._ready.is_set()
+        self._voting.abandoned |= not self._ready.is_set()
 
     def meet_for_signal(self) -> None:
         """Waits until all nodes are about to signal their workers, so that those get it at the same time."""
-        if not self._met and not self._ballot.abandoned:
+        if not self._met and not self._voting.abandoned:
             self._meet("signal", SAVE_GRACE)
             self._met = True
 
     def before_signal(self) -> None:
         """Gives up any save that is still under way, and lets SIGTERM end the workers again."""
-        self._ballot.abandoned |= not self._ready.is_set()
+        self._voting.abandoned |= not self._ready.is_set()
         self._ending.set()
         was_over, self.is_over = self.is_over, True
         if was_over or not self.registered:
@@ -199,9 +199,9 @@ class RoundSaves:
         """Waits for the other members to get here too."""
         decision, members = self.session.decision, self._members or []
         if decision and not decision.alone and self.session.rank in members and len(members) > 1:
-            ballot = Ballot(self.session, self._membership.timing.poll, self._gone)
-            ballot.members = members
-            try_within(lambda: ballot.agree(name, lambda _: Vote(), of_all, seconds), seconds + 2 * LATE)
+            voting = Voting(self.session, self._membership.timing.poll, self._gone)
+            voting.members = members
+            try_within(lambda: voting.agree(name, lambda _: Vote(), of_all, seconds), seconds + 2 * LATE)
 
 
 def _members_of(decision: Decision, nodes: int, planned: bool) -> list[int]:

@@ -10,8 +10,8 @@ from agent_plugin.membership.session import Roster
 from agent_plugin.monitor import NodeMonitor
 from agent_plugin.probe.requests import LastSave
 from agent_plugin.saving.attempt import Attempt, Result
-from agent_plugin.saving.ballot import Ballot
 from agent_plugin.saving.ranks import Ranks
+from agent_plugin.saving.voting import Voting
 from elasticboard.events import JustInTimeSave, SaveReason
 from elasticboard.log import Recorder
 from elasticboard.system.stderr import warn
@@ -40,7 +40,7 @@ class Series:
     """The attempts of one round on this node, of which only one runs at a time."""
 
     roster: Roster
-    ballot: Ballot
+    voting: Voting
     ranks: Ranks
     monitor: NodeMonitor
     recorder: Recorder
@@ -52,7 +52,7 @@ class Series:
 
     def attempt(self, name: str) -> Attempt:
         token = f"{zlib.crc32(f'{self.roster.job}/{self.roster.round}/{name}'.encode()):08x}"
-        return Attempt(self.ballot, self.ranks, self.monitor, token, self.settings.timeout, self.earlier)
+        return Attempt(self.voting, self.ranks, self.monitor, token, self.settings.timeout, self.earlier)
 
     def tell_earlier(self, records: Records) -> None:
         """Tells the other nodes of the latest earlier save, since one that has just joined knows of none."""
@@ -74,7 +74,7 @@ class Series:
                 )
         elif result.outcome != "skipped":
             self.must_undo, self.stuck = True, result.vote.stuck
-            if self.ballot.overruled:  # it was silent for so long that there may be newer files
+            if self.voting.overruled:  # it was silent for so long that there may be newer files
                 self.ranks.forget_files()
             elif not self.stuck:
                 self.ranks.undo_files()
@@ -93,9 +93,9 @@ class Series:
             attempt.token,
             round=self.roster.round,
         )
-        if not self.ballot.is_first(f"{attempt.token}/logger"):
+        if not self.voting.is_first(f"{attempt.token}/logger"):
             self._held_back = None
-        elif not (self.stuck and self.ballot.alone):  # else the others would take it as the sign to go on
+        elif not (self.stuck and self.voting.alone):  # else the others would take it as the sign to go on
             self.announce()
 
     def announce(self) -> None:

@@ -11,8 +11,8 @@ from elasticboard.events.text import format_duration, plural
 
 BACKOFF = (1.0, 4.0, 15.0, 40.0)  # seconds before each further try; rate limits are mostly by the minute
 HURRIED_BACKOFF = 0.5  # seconds, once the process is exiting
-RETRY_AFTER_MOST = 300.0  # seconds; a receiver that asks for more is not tried again with that message
-WAITING_MOST = 100  # messages for one receiver; beyond that the oldest is dropped
+MAX_RETRY_AFTER = 300.0  # seconds; a receiver that asks for more is not tried again with that message
+MAX_WAITING = 100  # messages for one receiver; beyond that the oldest is dropped
 EXIT_WAIT = 5.0  # seconds by which receivers may hold up an exit
 
 # Gets a receiver, a sentence for the user, and whether a message has been given up on.
@@ -34,7 +34,7 @@ class _Outbox:
     def put(self, message: Message) -> None:
         with self._changed:
             self._waiting.append(message)
-            full = len(self._waiting) > WAITING_MOST
+            full = len(self._waiting) > MAX_WAITING
             if full:
                 self._waiting.popleft()
             else:
@@ -78,7 +78,7 @@ class _Outbox:
         receiver, tries = self._receiver, 0
         while failure := receiver.send(message):
             tries += 1
-            if tries > len(BACKOFF) or not failure.may_pass or failure.retry_after > RETRY_AFTER_MOST:
+            if tries > len(BACKOFF) or not failure.may_pass or failure.retry_after > MAX_RETRY_AFTER:
                 after = f" after {tries} tries" if tries > 1 else ""
                 self._report(
                     receiver, f"Gave up on a message to the {receiver}{after}: {failure.reason}.", True

@@ -12,9 +12,11 @@ from elasticboard.diagnosis import JobState
 from elasticboard.events.text import format_duration, format_ranks, plural, printable
 from elasticboard.reading.feed import Moment
 
-LINE_MOST = 300  # characters; an exception's message can be long
-STORY_MOST = 1_400  # characters between the title and the job's id; Discord refuses more than 2,000 in all
-LISTED_MOST = 4  # nodes or findings
+MAX_LINE_LENGTH = 300  # characters; an exception's message can be long
+MAX_BODY_LENGTH = (
+    1_400  # characters between the title and the job's id; Discord refuses more than 2,000 in all
+)
+MAX_LISTED = 4  # nodes or findings
 
 _NO_WIDTH = "\u200b"
 # An @ inside a word, as in an address or a path, mentions nobody, except for Discord's two.
@@ -70,15 +72,15 @@ def as_plain_text(text: str) -> str:
 
 def _fitted(lines: list[str]) -> list[str]:
     """Returns the lines as plain text, with the longest ones cut until all fit into a message."""
-    plain, width = [*map(as_plain_text, lines)], LINE_MOST
-    while sum(min(len(line), width) for line in plain) > STORY_MOST:
+    plain, width = [*map(as_plain_text, lines)], MAX_LINE_LENGTH
+    while sum(min(len(line), width) for line in plain) > MAX_BODY_LENGTH:
         width -= 1
     return [line if len(line) <= width else f"{line[: width - 1]}…" for line in plain]
 
 
 def _some(items: list[str]) -> str:
-    more = len(items) - LISTED_MOST
-    return ", ".join(items[:LISTED_MOST]) + (f" and {more:,} more" if more > 0 else "")
+    more = len(items) - MAX_LISTED
+    return ", ".join(items[:MAX_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _node(job: state.Job, name: str) -> str:
@@ -103,13 +105,12 @@ def _cause(finding: ev.Finding, job: state.Job) -> list[str]:
 
 
 def _at_risk(job: state.Job) -> str:
-    risk, saved = state.work_at_risk(job), state.last_good_checkpoint(job)
-    work = f"{plural(risk.steps, 'step')}, {format_duration(risk.seconds)}" if risk.steps else "nothing"
+    work, saved = state.unsaved_work(job) or "nothing", state.last_good_checkpoint(job)
     since = f"the last good checkpoint is of step {saved[1]:,}" if saved else "no checkpoint has been seen"
     return f"At risk: {work}; {since}."
 
 
-def _stakes(finding: ev.Finding, job: state.Job) -> str:
+def _risk_or_loss(finding: ev.Finding, job: state.Job) -> str:
     """Returns the line on the work at risk, or on what was lost if the job has resumed already."""
     lost = next((item.steps_lost for item in state.incidents(job) if item.round == finding.round), None)
     return _at_risk(job) if finding.active or lost is None else f"Lost: {plural(lost, 'step')}."
@@ -139,7 +140,7 @@ def _what_happened(finding: ev.Finding, moment: Moment) -> str:
 
 def _alarm(notice: Notice, moment: Moment) -> tuple[str, list[str]]:
     finding, *others = notice.findings
-    lines = [*_cause(finding, moment.job), _stakes(finding, moment.job)]
+    lines = [*_cause(finding, moment.job), _risk_or_loss(finding, moment.job)]
     if finding.advice:
         lines.append(f"Next: {finding.advice}")
     if notice.record.occasion == "incident":
@@ -150,7 +151,7 @@ def _alarm(notice: Notice, moment: Moment) -> tuple[str, list[str]]:
 
 
 def _resolution(notice: Notice, moment: Moment) -> tuple[str, list[str]]:
-    lines = [f"Resolved: {trouble.summary}" for trouble in notice.record.troubles[:LISTED_MOST]]
+    lines = [f"Resolved: {trouble.summary}" for trouble in notice.record.troubles[:MAX_LISTED]]
     rounds = {item.round for item in notice.record.troubles if item.severity == "error"}
     for incident in [item for item in state.incidents(moment.job) if item.round in rounds][-1:]:
         if incident.downtime is not None and incident.steps_lost is not None:

@@ -155,7 +155,7 @@ class LocalCluster(BaseCluster):
         quiet: bool,
         receivers: Sequence[Receiver],
     ) -> Cluster:
-        self._function = FunctionScript(call) if call else None
+        self._function = FunctionScript(call.function, call.args) if call else None
         script = self._function.path if self._function else os.path.abspath(os.path.expanduser(plan.script))
         try:
             cells.end_earlier("cluster")  # first, since it may hold the GPUs

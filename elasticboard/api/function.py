@@ -106,7 +106,9 @@ class FunctionCall:
 class FunctionScript:
     """A script that makes a call. Its folder goes with `close`, with this object or with this process."""
 
-    def __init__(self, call: FunctionCall) -> None:
+    def __init__(self, function: Callable[..., object], args: Sequence[object]) -> None:
+        call = FunctionCall(function, args)
+        self.name = call.name
         folder = Path(tempfile.mkdtemp(prefix="elasticboard-"))
         self._finalizer = weakref.finalize(self, Reaper(str(folder)).close)
         self.path = str(folder / SCRIPT)

@@ -41,7 +41,7 @@ def _test(receivers: Sequence[Receiver]) -> int:
 
 def alerts(args: argparse.Namespace) -> int:
     """Sends alerts until SIGINT or SIGTERM, or with --test one trial."""
-    from elasticboard.alerts.lookout import Lookout
+    from elasticboard.alerts.log_alerter import LogAlerter
     from elasticboard.listing import Listing
 
     if not (receivers := take_receivers(args.alert)):
@@ -53,11 +53,11 @@ def alerts(args: argparse.Namespace) -> int:
         log.jobs()  # a folder that is no log is refused now
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    lookout = Lookout(Listing(*logs), receivers, args.board_url)
+    alerter = LogAlerter(Listing(*logs), receivers, args.board_url)
     try:
         sources = ", ".join(log.source for log in logs)
         say(f"Watching the jobs in {sources} for {plural(len(receivers), 'receiver')}, until Ctrl-C.")
-        lookout.run()
+        alerter.run()
     except KeyboardInterrupt:
-        lookout.close()
+        alerter.close()
     return 0

@@ -52,9 +52,9 @@ def unpacked(path: Path) -> Iterator[tuple[io.BufferedIOBase, io.BufferedReader]
             yield cast(io.BufferedIOBase, content), disk
 
 
-def encoding_of(start: bytes) -> str:
+def encoding_of(head: bytes) -> str:
     """Returns the encoding of a file that begins with these bytes. ASCII may go on as UTF-8."""
-    found = chardet.detect(start, include_encodings=_ENCODINGS, max_bytes=SAMPLE)["encoding"]
+    found = chardet.detect(head, include_encodings=_ENCODINGS, max_bytes=SAMPLE)["encoding"]
     return found if found and found != "ascii" else "utf-8"
 
 

@@ -14,7 +14,7 @@ from bokeh.application.handlers.function import FunctionHandler
 from panel.io.application import Application
 from panel.io.server import Server
 
-from elasticboard.alerts.lookout import Lookout
+from elasticboard.alerts.log_alerter import LogAlerter
 from elasticboard.alerts.receivers import Receiver
 from elasticboard.log import Log, LogError
 from elasticboard.reading.sources import open_sources
@@ -71,13 +71,13 @@ def serve(
         site = Site(logs, announce, job)
         server = _listen(site, address or DEFAULT_ADDRESS, port, prefix, origins)
         server.start()
-        lookout = Lookout(site.catalog.listing, receivers, board_url or site.url)
+        alerter = LogAlerter(site.catalog.listing, receivers, board_url or site.url)
         if receivers:
-            threading.Thread(target=lookout.run, name="elasticboard-lookout", daemon=True).start()
+            threading.Thread(target=alerter.run, name="elasticboard-alerter", daemon=True).start()
         await stop.wait()
         server.unlisten()
         await site.close_pages()
-        lookout.close()
+        alerter.close()
 
     asyncio.run(run())
 

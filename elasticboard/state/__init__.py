@@ -5,6 +5,7 @@ from elasticboard.state.checkpoint_sets import (
     CheckpointSet,
     checkpoint_sets,
     last_good_checkpoint,
+    unsaved_work,
     work_at_risk,
 )
 from elasticboard.state.checkpoints import Checkpoint
@@ -122,6 +123,7 @@ __all__ = [
     "step_rate",
     "time_split",
     "unavailable",
+    "unsaved_work",
     "values_by_step",
     "work_at_risk",
 ]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from elasticboard.events.text import format_duration, plural
 from elasticboard.state.checkpoint_files import Files, folder_of, pattern_of
 from elasticboard.state.job import Job
 from elasticboard.state.resuming import files_of, opening_loads, state_loads
@@ -219,3 +220,12 @@ def work_at_risk(job: Job) -> Risk:
     spent = round_time(round)
     saved = (good[0].finished or 0.0) if good else 0.0
     return Risk(steps, max(0.0, spent.last_step - max(saved, spent.began)))
+
+
+def unsaved_work(job: Job) -> str | None:
+    """Returns the work at risk in words, as in `17 steps, 40 s`, or None if there is none."""
+    risk = work_at_risk(job)
+    if not risk.steps:
+        return None
+    steps = plural(risk.steps, "step")
+    return f"{steps}, {format_duration(risk.seconds)}" if risk.seconds >= 1 else steps

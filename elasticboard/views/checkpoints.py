@@ -3,7 +3,13 @@
 from collections import defaultdict
 
 from elasticboard.events.text import format_bytes, format_duration, plural
-from elasticboard.state import CheckpointSet, checkpoint_sets, last_good_checkpoint, save_interval
+from elasticboard.state import (
+    CheckpointSet,
+    checkpoint_sets,
+    last_good_checkpoint,
+    save_interval,
+    unsaved_work,
+)
 from elasticboard.state.checkpoint_files import name_of
 from elasticboard.state.checkpoint_sets import Status
 from elasticboard.state.resuming import opening_loads
@@ -22,7 +28,6 @@ from elasticboard.views.parts import (
     table,
     when,
 )
-from elasticboard.views.questions import unsaved_work
 from elasticboard.views.scene import Scene
 
 ROWS = 50

@@ -1,8 +1,7 @@
 """What a button asks before it sends its command, and what the command would lose."""
 
 from elasticboard.events import Verb
-from elasticboard.events.text import format_duration, plural
-from elasticboard.state import Job, current_step, just_in_time_saves, save_registration, work_at_risk
+from elasticboard.state import Job, current_step, just_in_time_saves, save_registration, unsaved_work
 from elasticboard.views.scene import Scene
 
 # The browser fills in {node} and {count} from the fields, as they are at the click.
@@ -18,15 +17,6 @@ _QUESTIONS: dict[Verb, str] = {
 }
 _FAULTS: tuple[Verb, ...] = ("kill", "freeze")  # the workers get no notice of these
 _NOT_ALWAYS_A_RESTART: tuple[Verb, ...] = ("freeze", "exclude", "readmit")
-
-
-def unsaved_work(job: Job) -> str | None:
-    """Returns the work since the last good checkpoint, as in `17 steps, 40 s`, or None if there is none."""
-    risk = work_at_risk(job)
-    if not risk.steps:
-        return None
-    steps = plural(risk.steps, "step")
-    return f"{steps}, {format_duration(risk.seconds)}" if risk.seconds >= 1 else steps
 
 
 def _last_try_went_wrong(job: Job) -> bool:

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from agent_plugin.doctor import attendance, leader, member, options, venue
+from agent_plugin.doctor import attendance, leader, meeting_store, member, options
 from agent_plugin.doctor.background import in_background
+from agent_plugin.doctor.meeting_store import CutOff, MeetingStore, open_store
 from agent_plugin.doctor.protocol import Beat, Contacts, Hello
 from agent_plugin.doctor.reports import Timing
-from agent_plugin.doctor.venue import CutOff, Venue, open_venue
 from benchmarks.nodes import free_port
 from tests.doctor.reports import healthy
 from tests.waiting import wait_for
@@ -23,7 +23,7 @@ class Answers:
     def __init__(self, node):
         self.node = node
 
-    def begin(self, request, seat):
+    def begin(self, request, slot):
         return REPORTS.surveys[self.node]
 
     def connect(self, request):
@@ -41,8 +41,8 @@ class Answers:
 
 @pytest.fixture
 def place(monkeypatch):
-    monkeypatch.setattr(attendance, "SPARES_CALL", 0.0)
-    return venue.private_venue()
+    monkeypatch.setattr(attendance, "SPARES_WAIT", 0.0)
+    return meeting_store.private_store()
 
 
 def come(place, node, tasks=None, flags=FLAGS):
@@ -72,23 +72,23 @@ def test_a_node_that_does_not_come_is_reported(place):
     assert (result.verdict, problem_of(result).summary[:22]) == ("incomplete", "Only 1 of 3 nodes came")
 
 
-def leave_a_seat(place, name):
+def leave_a_slot(place, name):
     records = place.records.under("0")
-    seat = records.add("seats", 1) - 1
-    records.put(f"hello/{seat}", Hello(name, "machine"))
-    records.put(f"beat/{seat}", Beat(1.0))
+    slot = records.add("seats", 1) - 1
+    records.put(f"hello/{slot}", Hello(name, "machine"))
+    records.put(f"beat/{slot}", Beat(1.0))
 
 
-def test_the_seat_of_a_doctor_that_was_stopped_does_not_count(place):
+def test_the_slot_of_a_doctor_that_was_stopped_does_not_count(place):
     first = come(place, "ann")
     wait_for(lambda: place.records.under("0").add("seats", 0), "the leader")
-    leave_a_seat(place, "bob")
+    leave_a_slot(place, "bob")
     assert result_of(first, come(place, "bob"), come(place, "cat")).nodes == REPORTS.came
 
 
 def test_a_leader_that_was_stopped_is_replaced(place, monkeypatch):
     monkeypatch.setattr(member, "SILENCE", 3.0)
-    leave_a_seat(place, "ann")
+    leave_a_slot(place, "ann")
     assert result_of(*(come(place, node) for node in REPORTS.came)).verdict == "fit"
 
 
@@ -101,7 +101,7 @@ def test_a_task_that_blocks_or_raises_drops_only_its_node(place, monkeypatch):
             released.wait()
 
     class Raises(Answers):
-        def begin(self, request, seat):
+        def begin(self, request, slot):
             raise OSError("too many open files")
 
     result = result_of(
@@ -125,7 +125,7 @@ def test_a_store_that_hangs_cuts_the_node_off(monkeypatch):
             raise ConnectionError
 
     with pytest.raises(CutOff) as raised:
-        come(Venue(None, Frozen()), "ann").result(90)
+        come(MeetingStore(None, Frozen()), "ann").result(90)
     released.set()
     assert "stopped answering" in raised.value.summary
 
@@ -134,7 +134,7 @@ def test_a_port_that_is_closed_or_taken():
     def trouble(port, node_rank):
         params = options.parse(["--nnodes=2", f"--master-port={port}"]).rendezvous
         with pytest.raises(CutOff) as raised:
-            open_venue(params, node_rank, wait=0.1)
+            open_store(params, node_rank, wait=0.1)
         return raised.value.severity, raised.value.summary
 
     severity, summary = trouble(free_port(), node_rank=1)
@@ -149,7 +149,7 @@ def test_in_etcd_the_doctors_keep_clear_of_the_jobs_keys(shared_etcd):
 
     flags = ["--nnodes=3", "--rdzv-backend=etcd3", f"--rdzv-endpoint={shared_etcd.endpoints}"]
     flags += ["--rdzv-id=long", "--rdzv-conf=key_prefix=checked"]
-    places = [venue.open_venue(options.parse(flags).rendezvous, None, 60) for _ in REPORTS.came]
+    places = [meeting_store.open_store(options.parse(flags).rendezvous, None, 60) for _ in REPORTS.came]
     doctors = [come(place, node, flags=flags) for place, node in zip(places, REPORTS.came, strict=True)]
     assert result_of(*doctors).verdict == "fit"
     client = Client(parse_address(shared_etcd.endpoints, {}), 10)

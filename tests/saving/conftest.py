@@ -12,8 +12,8 @@ from torch.distributed import HashStore
 
 from agent_plugin.membership.records import Records
 from agent_plugin.saving.attempt import Attempt
-from agent_plugin.saving.ballot import Ballot
 from agent_plugin.saving.ranks import Ranks
+from agent_plugin.saving.voting import Voting
 from tests.probe.watched import Watched
 from tests.real.conftest import site  # noqa: F401
 from tests.waiting import wait_for
@@ -21,15 +21,15 @@ from tests.waiting import wait_for
 POLL = 0.005  # seconds
 
 
-def ballots(nodes, dead=()):
-    """Returns the ballot of each node of a round, on a store in memory."""
+def voters(nodes, dead=()):
+    """Returns the `Voting` of each node of a round, on a store in memory."""
     records, names = Records(HashStore(), "round"), [f"node-{rank}" for rank in range(nodes)]
     shared = {
         "records": records,
         "roster": SimpleNamespace(nodes=names),
         "assignment": SimpleNamespace(ids=names),
     }
-    return [Ballot(SimpleNamespace(rank=rank, **shared), POLL, lambda: dead) for rank in range(nodes)]
+    return [Voting(SimpleNamespace(rank=rank, **shared), POLL, lambda: dead) for rank in range(nodes)]
 
 
 class Pair:
@@ -56,7 +56,7 @@ class Pair:
         wait_for(lambda: self.steps() >= steps, f"step {steps}")
 
     def attempt(self, token="first", timeout=60.0, last=None):
-        return Attempt(ballots(1)[0], self.ranks, self.monitor, token, timeout, last)
+        return Attempt(voters(1)[0], self.ranks, self.monitor, token, timeout, last)
 
     def kill(self):
         for worker in self.ranks.workers:

@@ -14,12 +14,12 @@ from agent_plugin.probe.checkpoints import Load
 from agent_plugin.probe.frames import Ownership
 from agent_plugin.probe.saving import journal
 from agent_plugin.probe.saving.numbering import ASSUMED, CERTAIN, READ, UNKNOWN, start_of
-from agent_plugin.probe.saving.posing import as_only_rank, is_per_rank
+from agent_plugin.probe.saving.rank_zero import as_only_rank, is_per_rank
 from agent_plugin.saving.attempt import Result
 from agent_plugin.saving.ranks import Ranks
 from agent_plugin.saving.series import SaveSettings, Series
 from agent_plugin.saving.votes import Vote, at_one_step, best_offer, of_all
-from tests.saving.conftest import ballots
+from tests.saving.conftest import voters
 
 LAST = {"round": 1, "step": 70, "files": {"/run/last.pt": (1.0, 1.0)}}
 
@@ -117,33 +117,33 @@ def test_two_ranks_that_overwrite_one_file_put_the_earlier_one_back():
 
 
 def results(nodes, votes, tally=of_all, **options):
-    """Lets these ballots vote at the same time."""
+    """Lets these nodes vote at the same time."""
 
-    def agree(ballot, vote):
-        return ballot.agree("stage", lambda _: vote, tally, **({"seconds": 60} | options))
+    def agree(voting, vote):
+        return voting.agree("stage", lambda _: vote, tally, **({"seconds": 60} | options))
 
     with ThreadPoolExecutor() as pool:
         return list(pool.map(agree, nodes, votes))
 
 
 def test_all_nodes_come_to_the_highest_count():
-    assert {vote.count for vote in results(ballots(3), [Vote(count=count) for count in (7, 9, 8)])} == {9}
+    assert {vote.count for vote in results(voters(3), [Vote(count=count) for count in (7, 9, 8)])} == {9}
 
 
 def test_trouble_on_one_node_ends_a_stage_without_the_others():
-    found = results(ballots(3), [Vote("rank 0 has failed"), None, None], veto=lambda: "")
+    found = results(voters(3), [Vote("rank 0 has failed"), None, None], veto=lambda: "")
     assert {vote.trouble for vote in found} == {"rank 0 has failed"}
 
 
 def test_a_dead_node_is_not_waited_for_and_the_best_survivor_is_chosen():
     offers = [Vote(rank=rank, count=count) for rank, count in ((1, 8), (2, 9), (3, 9))]
-    found = results(ballots(4, dead={0})[1:], offers, best_offer)
+    found = results(voters(4, dead={0})[1:], offers, best_offer)
     assert {(vote.node, vote.rank, vote.trouble) for vote in found} == {(2, 2, "")}
 
 
 def test_a_silent_node_is_overruled_and_knows_it(monkeypatch):
-    monkeypatch.setattr("agent_plugin.saving.ballot.LATE", 0.0)
-    present, silent = ballots(2)
+    monkeypatch.setattr("agent_plugin.saving.voting.LATE", 0.0)
+    present, silent = voters(2)
     assert results([present], [Vote()], seconds=0)[0].trouble == "node-1 did not answer"
     assert results([silent], [Vote()])[0].broken
     assert (present.overruled, silent.overruled) == (False, True)
@@ -159,7 +159,7 @@ def test_ranks_at_different_steps_do_not_save():
 def test_a_rounds_own_save_is_not_taken_for_the_one_that_it_has_resumed_from():
     settings, roster = SaveSettings(timeout=60.0), SimpleNamespace(job="job", round=1)
     series = Series(
-        roster, ballots(1)[0], Ranks(SimpleNamespace(workers=[])), None, None, settings, settings.last
+        roster, voters(1)[0], Ranks(SimpleNamespace(workers=[])), None, None, settings, settings.last
     )
     series.settle(Result("saved", Vote(), step=31))
     assert (series.attempt("second").last, settings.last["step"]) == (None, 31)

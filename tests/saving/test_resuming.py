@@ -12,7 +12,7 @@ from agent_plugin.membership.records import Records
 from agent_plugin.probe.frames import Ownership
 from agent_plugin.probe.saving import calling, journal
 from agent_plugin.probe.saving.numbering import has_loaded, ignores_step, own_checkpoint
-from agent_plugin.probe.saving.posing import as_only_rank
+from agent_plugin.probe.saving.rank_zero import as_only_rank
 from agent_plugin.saving.series import SaveSettings, Series
 from agent_plugin.saving.votes import MOST_FILES, Vote, of_all
 from elasticboard.events import JustInTimeSave

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .. import torch_compat
 from ..paths import modified
 from .journal import Journal
-from .posing import NeedsPeers
+from .rank_zero import NeedsPeers
 from .swapping import swapped
 
 MOST_FILES = 16  # that are reported of one rank, by which the next round knows what it has loaded

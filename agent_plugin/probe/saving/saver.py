@@ -24,7 +24,7 @@ from . import numbering
 from .boundaries import Boundaries
 from .calling import MOST_FILES, Called, call
 from .journal import Journal
-from .posing import as_only_rank, is_per_rank
+from .rank_zero import as_only_rank, is_per_rank
 from .replica import DDP_MODULE, Replica
 from .sigterm import DeferredSigterm
 

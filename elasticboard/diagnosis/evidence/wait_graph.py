@@ -12,6 +12,10 @@ from elasticboard.diagnosis.evidence.operations import Operation, Wait, stream_o
 from elasticboard.diagnosis.evidence.recorded_waits import recorded_waits
 from elasticboard.diagnosis.evidence.unrecorded_waits import call_of, unrecorded_waits
 
+# The shortcut for cycles gives up when a pass leaves a larger share of the ranks than this. While each pass
+# removes a tenth, all passes together cost at most ten times the first; a long chain would be quadratic.
+_MAX_SHARE_LEFT = 0.9
+
 
 class WaitGraph:
     """Ranks point to the operations that they wait in, and operations to the ranks that they lack."""
@@ -223,7 +227,7 @@ class WaitGraph:
         while left:
             before = len(left)
             left &= set(chain.from_iterable(map(lacks.__getitem__, left)))
-            if len(left) > 0.9 * before:
+            if len(left) > _MAX_SHARE_LEFT * before:
                 return False
         return True
 

@@ -14,7 +14,7 @@ from agent_plugin.reporting.reporter import Reporter
 from benchmarks.nodes import Node
 from elasticboard import events as ev
 from elasticboard.alerts import policy
-from elasticboard.alerts.lookout import Lookout
+from elasticboard.alerts.log_alerter import LogAlerter
 from elasticboard.alerts.receivers import receivers_of
 from elasticboard.listing import Listing
 from elasticboard.log import Recorder, open_log
@@ -37,16 +37,16 @@ def hung():
     return Story().trains().blocked([0, 2], "all_reduce", 53).blocked([1], "barrier", 53)
 
 
-def lookout_for(inbox):
+def alerter_for(inbox):
     listing = Listing(open_log("log"))
     listing.entries = lambda max_age=0: Listing.entries(listing, 0)
-    return Lookout(listing, receivers_of(inbox.url))
+    return LogAlerter(listing, receivers_of(inbox.url))
 
 
-def told(inbox, lookout):
-    lookout.look()
-    lookout.look()
-    lookout._courier.close(60)
+def told(inbox, alerter):
+    alerter.look()
+    alerter.look()
+    alerter._courier.close(60)
     return sorted((message["job"], message["event"], message["state"]) for message in inbox.messages)
 
 
@@ -57,10 +57,10 @@ def test_live_trouble_silence_and_later_ends_are_told_and_history_is_not(inbox, 
     write(hung(), "log", "lost-yesterday", ago=86_400)
     write(Story().trains(), "log", "killed", ago=300)
     write(hung(), "log", "hung")
-    lookout = lookout_for(inbox)
-    lookout.look()
+    alerter = alerter_for(inbox)
+    alerter.look()
     write(Story().trains().ends("finished", "succeed"), "log", "short")
-    assert told(inbox, lookout) == [
+    assert told(inbox, alerter) == [
         ("hung", "incident", "hung"),
         ("killed", "incident", "lost"),
         ("short", "ended", "succeeded"),
@@ -71,44 +71,44 @@ def test_live_trouble_silence_and_later_ends_are_told_and_history_is_not(inbox, 
 def test_what_a_job_sends_itself_is_sent_only_if_the_job_could_not(inbox, nodes_fail):
     [receiver] = receivers_of(inbox.url)
     write(hung().add(0, ev.AlertsEnabled((receiver.fingerprint,))), "log", "hung")
-    lookout = lookout_for(inbox)
-    lookout.look()
+    alerter = alerter_for(inbox)
+    alerter.look()
     if nodes_fail:
         failure = ev.AlertFailed(receiver.fingerprint, "", time=time.time(), writer="node-0.a", seq=99)
         open_log("log").writer("hung", "node-0.a").append([failure])
-    assert told(inbox, lookout) == [("hung", "incident", "hung")] * nodes_fail
+    assert told(inbox, alerter) == [("hung", "incident", "hung")] * nodes_fail
 
 
 @pytest.mark.parametrize(("teller", "steps_in"), [(None, True), (0, False), (1, True)])
 def test_what_a_job_with_the_same_receiver_leaves_untold_is_sent(inbox, monkeypatch, teller, steps_in):
     """Node 0 has the receiver. Node 1 has another, so what it tells does not count."""
-    monkeypatch.setattr("elasticboard.alerts.lookout.OWN_WORD_WITHIN", 0.0)
+    monkeypatch.setattr("elasticboard.alerts.log_alerter.OWN_WORD_WITHIN", 0.0)
     [receiver] = receivers_of(inbox.url)
     story = hung().add(0, ev.AlertsEnabled((receiver.fingerprint,))).add(1, ev.AlertsEnabled(("other",)))
     if teller is not None:
         story.add(teller, ev.AlertSent("incident", story.now, (ev.Trouble("a deadlock", 1, "error", ""),)))
     write(story, "log", "hung")
-    assert told(inbox, lookout_for(inbox)) == [("hung", "incident", "hung")] * steps_in
+    assert told(inbox, alerter_for(inbox)) == [("hung", "incident", "hung")] * steps_in
 
 
 def test_the_end_of_a_job_that_was_killed_before_it_could_tell_is_sent(inbox, monkeypatch):
-    monkeypatch.setattr("elasticboard.alerts.lookout.OWN_WORD_WITHIN", 0.0)
+    monkeypatch.setattr("elasticboard.alerts.log_alerter.OWN_WORD_WITHIN", 0.0)
     monkeypatch.setattr(policy, "EVIDENCE_IN", 0.0)
     [receiver] = receivers_of(inbox.url)
-    lookout = lookout_for(inbox)
+    alerter = alerter_for(inbox)
     story = Story().trains().add(0, ev.AlertsEnabled((receiver.fingerprint,)))
     write(story.ends("finished", "succeed"), "log", "short")
-    assert told(inbox, lookout) == [("short", "ended", "succeeded")]
+    assert told(inbox, alerter) == [("short", "ended", "succeeded")]
 
 
 def test_a_job_that_is_removed_is_let_go(inbox):
     write(Story().trains(), "log", "gone")
-    lookout = lookout_for(inbox)
-    lookout.look()
-    assert list(lookout._listing._feeds) == ["gone"]
+    alerter = alerter_for(inbox)
+    alerter.look()
+    assert list(alerter._listing._feeds) == ["gone"]
     shutil.rmtree("log/gone")
-    assert told(inbox, lookout) == []
-    assert list(lookout._listing._feeds) == []
+    assert told(inbox, alerter) == []
+    assert list(alerter._listing._feeds) == []
 
 
 @pytest.mark.parametrize("command", ["alerts", "serve"])

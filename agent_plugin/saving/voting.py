@@ -20,7 +20,7 @@ class Abandoned(Exception):
     """The agent has stopped waiting for this save."""
 
 
-class Ballot:
+class Voting:
     """Each node posts a vote, and whoever posts the last one adds them up. The first result stands."""
 
     def __init__(self, session: Session, poll: float, dead: Callable[[], Collection[int]]) -> None:

@@ -34,7 +34,7 @@ class CutOff(Exception):
 
 
 @dataclass(frozen=True)
-class Venue:
+class MeetingStore:
     """An open store."""
 
     store: Store  # one that is written in Python lives only as long as Python refers to it
@@ -50,16 +50,16 @@ class Venue:
         return bool(self.shared and self.shared.get(_HOSTED, bool))
 
 
-def private_venue() -> Venue:
+def private_store() -> MeetingStore:
     """Returns a store in this process, for a machine that is checked alone."""
     store = HashStore()
-    return Venue(store, Records(store, "doctor"), is_loopback=True)
+    return MeetingStore(store, Records(store, "doctor"), is_loopback=True)
 
 
-def open_venue(params: RendezvousParameters, node_rank: int | None, wait: float) -> Venue:
+def open_store(params: RendezvousParameters, node_rank: int | None, wait: float) -> MeetingStore:
     """Connects to the job's store, or hosts it if the job's agent on this node would. Raises CutOff."""
     if not (address := store_address(params)):
-        return _etcd_venue(params)
+        return _etcd_store(params)
     host, port = address
     told_to_host = params.get_as_bool("is_host") if node_rank is None else node_rank == 0
     deadline = time.monotonic() + wait
@@ -84,7 +84,7 @@ def open_venue(params: RendezvousParameters, node_rank: int | None, wait: float)
     shared = Records(store, "elasticboard.doctor")
     if is_host:
         shared.put(_HOSTED, True)
-    return Venue(
+    return MeetingStore(
         store,
         shared.under(f"id={params.run_id}"),
         shared,
@@ -158,7 +158,7 @@ def _unanswered(params: RendezvousParameters, address: str, reason: str, wait: f
     return CutOff(summary, advice)
 
 
-def _etcd_venue(params: RendezvousParameters) -> Venue:
+def _etcd_store(params: RendezvousParameters) -> MeetingStore:
     from agent_plugin.etcd3_rendezvous.backend import DEFAULT_PREFIX, DEFAULTS
     from agent_plugin.etcd3_rendezvous.keyspace import Keyspace
     from agent_plugin.etcd3_rendezvous.store import Etcd3Store
@@ -175,4 +175,4 @@ def _etcd_venue(params: RendezvousParameters) -> Venue:
         raise CutOff(str(error), advice) from None
     client.retry_for = ANSWER_WITHIN
     store = Etcd3Store(keyspace, timedelta(seconds=ANSWER_WITHIN))
-    return Venue(store, Records(store, "doctor"))
+    return MeetingStore(store, Records(store, "doctor"))

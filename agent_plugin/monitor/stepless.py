@@ -8,26 +8,26 @@ from agent_plugin.monitor.loops import Loop, is_without_gradients, loops_around
 from agent_plugin.monitor.tick import Tick
 from agent_plugin.probe.frames import Place
 
-DROUGHT_AFTER = 10.0  # seconds without a step
+STEPLESS_AFTER = 10.0  # seconds without a step
 BURST_GAP = 1.0  # seconds; collectives that are closer together count as one burst
 LEAST_BURSTS = 3  # fewer are the barriers around a save or another pause
-QUIET_AFTER = 3.0  # seconds without a collective, at least, after which it is a stall and no drought
+QUIET_AFTER = 3.0  # seconds without a collective, at least, after which the rank has stalled instead
 RECENT_STACKS = 40  # about the last 10 s
-MOST = 0.7  # of the recent stacks; an epoch's end or a log line may be outside the loop
+LOOP_SHARE = 0.7  # of the recent stacks; an epoch's end or a log line may be outside the loop
 MAX_REMEMBERED = 256  # stacks from ordinary steps
 
 UserStack = tuple[Place, ...]  # the user's frames, innermost first
 
 
-class Drought(NamedTuple):
-    """What becomes a `StepDrought`."""
+class SteplessPeriod(NamedTuple):
+    """A long period with collectives but no step. The log calls it a drought; see `events.StepDrought`."""
 
-    began: float
-    usual: float
-    collectives: int
-    where: Place | None
-    loop: Loop | None
-    evaluating: bool
+    began: float  # when the last step was seen
+    usual: float  # the most seconds between two steps before
+    collectives: int  # issued since the last step
+    where: Place | None  # the user's line at which the rank was seen most often
+    loop: Loop | None  # the loop that it stays in
+    evaluating: bool  # a model is in eval mode, or the loop runs without gradients
 
 
 def _loops(stack: UserStack) -> list[Loop]:
@@ -44,7 +44,9 @@ def _first_lines(stacks: Iterable[UserStack]) -> set[tuple[str, int]]:
     return {(loop.file, loop.line) for stack in stacks for loop in _loops(stack)}
 
 
-class DroughtDetector:
+class SteplessDetector:
+    """Follows one rank's ticks for a `SteplessPeriod`."""
+
     def __init__(self) -> None:
         self._tick = Tick()
         self._stepped = 0.0  # when its latest step or replay was seen
@@ -78,15 +80,15 @@ class DroughtDetector:
         self._stacks.clear()
 
     def began(self, now: float) -> float | None:
-        """Returns when the drought began, if there is one now. Unlike `describe`, it reads no source."""
+        """Returns when the current period began, if there is one. Unlike `describe`, it reads no source."""
         stepped, bursts = self._stepped, list(self._bursts)
-        if not stepped or len(bursts) < LEAST_BURSTS or bursts[-1] - stepped < DROUGHT_AFTER:
+        if not stepped or len(bursts) < LEAST_BURSTS or bursts[-1] - stepped < STEPLESS_AFTER:
             return None
         usual_gap = min(bursts[-1] - bursts[-2], bursts[-2] - bursts[-3])
         return stepped if now - bursts[-1] <= max(QUIET_AFTER, 2 * usual_gap) else None
 
-    def describe(self, now: float) -> Drought | None:
-        """Returns the drought that is going on now."""
+    def describe(self, now: float) -> SteplessPeriod | None:
+        """Returns the period without steps that is going on now, if any."""
         if (began := self.began(now)) is None:
             return None
         stacks = list(self._stacks)
@@ -98,7 +100,7 @@ class DroughtDetector:
         else:  # the loop may be a library's, below the user's `no_grad`
             without_gradients = bool(stacks) and all(map(_calls_without_gradients, stacks))
         evaluating = self._tick.evaluating or without_gradients
-        return Drought(began, self._longest_gap, self._collectives, where, loop, evaluating)
+        return SteplessPeriod(began, self._longest_gap, self._collectives, where, loop, evaluating)
 
     def _loop(self, stacks: list[UserStack]) -> Loop | None:
         """Returns the outermost loop that most stacks are in, and that no step was made in."""
@@ -107,7 +109,7 @@ class DroughtDetector:
         loops = [
             loop
             for loop, count in seen.items()
-            if count >= MOST * len(stacks) and (loop.file, loop.line) not in training
+            if count >= LOOP_SHARE * len(stacks) and (loop.file, loop.line) not in training
         ]
         # A `for` loop that every step runs through, such as one over micro-batches, is not what holds it.
         ordinary = _first_lines(list(self._ordinary_stacks))

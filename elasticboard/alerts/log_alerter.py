@@ -75,7 +75,7 @@ def _must_send(held: _Held, moment: Moment) -> bool:
     return moment.now - held.record.at >= OWN_WORD_WITHIN and not _is_covered(held.record, told)
 
 
-class Lookout:
+class LogAlerter:
     """Follows the jobs that are live or start later. What was over before it started is not told."""
 
     def __init__(self, listing: Listing, receivers: Sequence[Receiver], board_url: str = "") -> None:
