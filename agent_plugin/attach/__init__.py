@@ -1,1 +1,1 @@
-"""`elasticboard attach`: a job with no probe in it, seen through py-spy. It reads and never writes."""
+"""Implements `elasticboard attach`, which samples a running job with py-spy and never changes it."""

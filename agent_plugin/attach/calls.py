@@ -1,4 +1,4 @@
-"""Reads from a stack which communication it is inside, if any. Holds the names of torch that this needs."""
+"""Finds the torch.distributed call that a stack is in. The names of torch's functions are listed here."""
 
 import re
 from collections.abc import Mapping

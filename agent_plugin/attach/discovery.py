@@ -50,7 +50,7 @@ class Survey:
     denied: list[int]  # Python processes that may not be read
 
 
-def _best(claims: Iterable[tuple[int, Python]]) -> dict[int, Python]:
+def _one_process_per_rank(claims: Iterable[tuple[int, Python]]) -> dict[int, Python]:
     """Returns one process for each rank.
 
     Wrappers, loaders and helpers inherit a rank too. The one that communicates wins, else the outermost.
@@ -88,7 +88,7 @@ def _by_environment(pythons: list[Python], tasks: bool) -> Iterator[LocalJob]:
             world = (World.of(task[1], python.placement), *step)
             worlds[world].append((task[0], python))
     for members in worlds.values():
-        ranks = _best(members)
+        ranks = _one_process_per_rank(members)
         expected = set(ranks).union(*(ranks_on_node(python.placement) for python in ranks.values()))
         first = ranks[min(ranks)]
         _, size = task_of(first.placement) or (0, 0)
@@ -161,7 +161,7 @@ def _by_family(pythons: list[Python], stacks: dict[Python, spy.Thread]) -> Itera
         if by_pid[pid] in communicating:
             members.append((0, by_pid[pid]))
         if communicating.intersection(python for _, python in members):
-            yield _family(by_pid[pid], _best(members), stacks)
+            yield _family(by_pid[pid], _one_process_per_rank(members), stacks)
 
 
 def _started_by_hand(pythons: list[Python], stacks: dict[Python, spy.Thread]) -> Iterator[LocalJob]:

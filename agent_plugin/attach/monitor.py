@@ -34,7 +34,7 @@ SEARCH_EVERY = 2.0  # seconds between searches for ranks that are missing
 
 
 class AttachMonitor:
-    """Stands in for the node monitor where the ranks have no probe."""
+    """Does the node monitor's work for ranks that have no probe."""
 
     def __init__(self, recorder: Recorder, job: LocalJob, name: str) -> None:
         self._recorder = recorder

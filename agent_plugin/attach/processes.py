@@ -1,4 +1,4 @@
-"""What /proc says of a process. Reading it disturbs nothing."""
+"""Reads facts about a process from /proc, which does not disturb it."""
 
 import contextlib
 import re

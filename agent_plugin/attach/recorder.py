@@ -1,4 +1,4 @@
-"""Keeps this host's own records in memory, so that a log which cannot be written costs no verdict."""
+"""Keeps this host's records in memory too, so that a verdict is possible when the log cannot be written."""
 
 import itertools
 import threading

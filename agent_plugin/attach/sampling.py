@@ -1,4 +1,4 @@
-"""One rank, sampled from outside. Its samples stand in for a probe's ticks and answers."""
+"""Samples one rank from outside, and turns the samples into the ticks and answers that a probe sends."""
 
 import contextlib
 import os

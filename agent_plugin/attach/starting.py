@@ -60,7 +60,7 @@ def _lacks_importing_rank(job: LocalJob) -> bool:
     return False
 
 
-def _with_stragglers(job: LocalJob, search: Callable[[], LocalJob]) -> LocalJob:
+def _with_late_ranks(job: LocalJob, search: Callable[[], LocalJob]) -> LocalJob:
     """Returns the job once its other ranks on this host have shown up, or after STRAGGLERS seconds.
 
     Workers finish their imports a moment apart. One that takes much longer is added when it is there.
@@ -79,7 +79,7 @@ def once_started(search: Callable[[], LocalJob], say: Callable[[str], None]) -> 
     announced = False
     while True:
         try:
-            return _with_stragglers(search(), search)
+            return _with_late_ranks(search(), search)
         except NoJob as error:
             now = time.monotonic()
             if awaited := _first(error.searched, _is_importing):

@@ -1,1 +1,1 @@
-"""`elasticboard doctor`: checks a set of nodes before a job. See docs/doctor.md."""
+"""Implements `elasticboard doctor`, which checks a set of nodes before a job. See docs/doctor.md."""

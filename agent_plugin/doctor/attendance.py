@@ -1,4 +1,4 @@
-"""The leader's view of the other nodes: who has come, who is alive, and how their clocks stand."""
+"""Tracks, for the leader, which nodes have joined a check, which are alive, and their clocks' offsets."""
 
 import math
 import time
@@ -80,7 +80,10 @@ class Attendance:
         return self.stopwatch.elapsed - self.participants[number].heard_at > SILENCE
 
     def clock_offset(self, number: int) -> ClockOffset:
-        """Returns bounds that hold whatever the delays were, since no beat is read before it is written."""
+        """Returns bounds on a node's clock offset.
+
+        They hold whatever the network's delays were, since no heartbeat is read before it is written.
+        """
         node = self.participants[number]
         if number == LEADER:
             return ClockOffset()

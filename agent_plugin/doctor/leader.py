@@ -35,7 +35,7 @@ ANSWER_WITHIN = 240.0  # seconds; every task has a shorter limit of its own, whi
 
 
 class Leader:
-    """The work of the node that came first, beside its own as a member."""
+    """Runs the check for all nodes. The first node to join does this, besides taking part as a member."""
 
     def __init__(
         self, options: Options, meeting_store: MeetingStore, records: Records, known: Problem | None
@@ -52,7 +52,7 @@ class Leader:
         self._reports = Reports(options.flags, options.endpoint, meeting_store.is_loopback)
 
     def lead(self, close_doors: Callable[[], object]) -> None:
-        """`close_doors` sends those who come from then on to the next check."""
+        """Runs the check and posts its result. `close_doors` sends later nodes to the next check."""
         reports = self._reports
         self._names = self._attendance.gather(self._options)
         close_doors()

@@ -1,4 +1,7 @@
-"""The store on which the doctors meet. It is at the job's endpoint, but shares no key with the job."""
+"""Opens the store on which the nodes of a check meet.
+
+It is at the job's rendezvous endpoint, but shares no key with the job.
+"""
 
 import socket
 import time
@@ -35,7 +38,7 @@ class CutOff(Exception):
 
 @dataclass(frozen=True)
 class MeetingStore:
-    """An open store."""
+    """An open connection to the store on which the nodes meet."""
 
     store: Store  # one that is written in Python lives only as long as Python refers to it
     records: Records  # of the doctors with this job's id
@@ -46,7 +49,7 @@ class MeetingStore:
     expects_doctor: bool = False  # by the flags, a node hosts the store
 
     def ends_with_check(self) -> bool:
-        """Whether a doctor hosts the store."""
+        """Whether the store closes after the check, because one of the checked nodes hosts it."""
         return bool(self.shared and self.shared.get(_HOSTED, bool))
 
 

@@ -1,4 +1,4 @@
-"""Takes one node through a check: it comes, beats, answers the leader, and reads the result."""
+"""Takes one node through a check: it joins, sends heartbeats, answers the leader and reads the result."""
 
 import contextlib
 import time
@@ -59,7 +59,7 @@ class Member:
         self._store_will_close = False
 
     def attend(self) -> Result:
-        """Returns the result that all nodes get. Raises CutOff."""
+        """Takes part in the check, and returns the result that all nodes get. Raises CutOff."""
 
         def check_store() -> None:
             if self._store_silence.elapsed > SILENCE:
@@ -74,7 +74,7 @@ class Member:
             raise CutOff("What the other nodes say cannot be read.", advice) from None
 
     def part(self) -> None:
-        """Returns once the endpoint is as the job needs it.
+        """Leaves the check, and waits for a store that a doctor hosts to close, since the job needs its port.
 
         A job that started on one node while the doctors' store was still open would join that store, and
         lose it. So its host ends first, and the others wait for that.

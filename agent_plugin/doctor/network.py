@@ -1,4 +1,4 @@
-"""Looks names up and connects to other nodes, each within a limit."""
+"""Resolves host names and connects to other nodes, each with a time-out."""
 
 import contextlib
 import hashlib

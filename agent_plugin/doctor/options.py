@@ -30,12 +30,12 @@ class Options:
     rendezvous: RendezvousParameters | None  # None where this machine is checked alone
     log: Log
     wait: float  # seconds
-    last_call: float
+    last_call: float  # seconds to wait for more nodes once the minimum has joined
     json: bool
 
     @property
     def endpoint(self) -> str:
-        """The rendezvous's address for people, without credentials."""
+        """The rendezvous's address for display, without credentials."""
         return (self.rendezvous.endpoint.rpartition("@")[2] or "localhost") if self.rendezvous else ""
 
 

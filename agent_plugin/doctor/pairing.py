@@ -38,7 +38,7 @@ class Speeds:
     timings: list[Timing]
     best: dict[str, float]  # seconds of each node's fastest pair
     typical: float  # the median of those
-    factor: float
+    factor: float  # how many times slower than others a node must be to count as slow
 
     @classmethod
     def of(cls, reports: Reports) -> "Speeds":
@@ -63,7 +63,7 @@ class Speeds:
 
     @property
     def untried(self) -> list[str]:
-        """The nodes that lag behind the fastest, but only ever had partners that do too.
+        """The nodes that are slower than the fastest, but have only been timed with partners that are too.
 
         Those may have held them back, and so have made the median slow.
         """
@@ -75,7 +75,7 @@ class Speeds:
 
     @property
     def sound(self) -> list[str]:
-        """The other nodes, the fastest first."""
+        """The nodes that are not suspected of being slow, the fastest first."""
         return sorted(self.best.keys() - set(self.suspects), key=lambda node: (self.best[node], node))
 
     def is_confirmed(self, suspect: str) -> bool:

@@ -1,4 +1,4 @@
-"""What the doctors say to each other in the store.
+"""Defines the messages that the nodes of a check exchange through the store.
 
 The first to come leads. It posts numbered requests, and every node, itself included, answers each.
 
@@ -33,7 +33,7 @@ class Hello(Struct, frozen=True):
 
 
 class Beat(Struct, frozen=True):
-    """A sign of life, which also compares the clocks."""
+    """A node's heartbeat, which also serves to compare the clocks."""
 
     time: float  # by the node's clock
     answered: int = 0  # how many requests

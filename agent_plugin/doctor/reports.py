@@ -1,4 +1,4 @@
-"""What the nodes find out about themselves and each other. Nothing here is a judgement."""
+"""Defines what the nodes report about themselves and each other. `checks` judges the reports."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""The doctor's verdict, as every node prints it."""
+"""Defines the result of a check, and the problems that it lists."""
 
 from collections.abc import Iterable
 from typing import Literal

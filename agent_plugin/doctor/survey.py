@@ -81,7 +81,7 @@ def hardware_of(reading: Reading, cuda: Cuda, visible: str | None) -> Hardware:
 
 
 def take_survey(options: Options, workers: Workers) -> Survey:
-    """Returns this node's survey, but for what depends on the meeting. It starts the first worker."""
+    """Starts the first worker, and returns this node's survey without the parts that need the other nodes."""
     pending = in_background(lambda: take_reading(MOST_GPUS))
     own_network, cuda = _network(options), workers.prepare(1)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

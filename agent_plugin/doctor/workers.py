@@ -1,4 +1,4 @@
-"""Runs `worker.py`, once for each GPU. Nothing here waits for those processes without a limit."""
+"""Runs `worker.py` once for each GPU. Every wait for those processes has a time-out."""
 
 import contextlib
 import os
@@ -58,7 +58,7 @@ class Workers:
         return self._cuda
 
     def run(self, trial: Trial, partner_error: Callable[[], str]) -> Answer:
-        """Has all workers take part in an all_reduce. It gives up once the partner has."""
+        """Runs an all_reduce on all workers, and gives up as soon as the partner node does."""
         if self._cuda.error:
             return Answer(error=self._cuda.error)
         for process in self._processes:

@@ -1,4 +1,4 @@
-"""The rendezvous state in one key, changed by compare and swap."""
+"""Keeps the rendezvous state in one key of etcd, and changes it by compare-and-swap."""
 
 import contextlib
 import random
@@ -25,8 +25,9 @@ class Etcd3Backend(RendezvousBackend):
     """Keeps torch's rendezvous state in one compressed key of etcd."""
 
     def __init__(self, keyspace: Keyspace, nodes: int, linger: float) -> None:
-        """`linger` is how many seconds a joining node waits for the round to form. torch itself would sleep a
-        second between reads.
+        """Sets the backend up. `linger` is how many seconds a joining node waits for the round to form.
+
+        Without that wait, torch would sleep a second between reads.
         """
         self._nodes = nodes
         self._linger = linger

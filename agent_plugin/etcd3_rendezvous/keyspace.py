@@ -1,4 +1,4 @@
-"""One job's keys in etcd, and how long they live.
+"""Names one job's keys in etcd, and keeps them alive with leases.
 
     PREFIX/RUN_ID/lease         its lease is the job's, which every agent keeps alive
     PREFIX/RUN_ID/agents/ID     on each agent's own, short lease
@@ -35,7 +35,7 @@ class Keyspace:
     """Registers this agent under a job's keys, and keeps both leases alive in a thread."""
 
     def __init__(self, client: Client, prefix: str, run_id: str, ttl: int, rejoin: bool) -> None:
-        """With `rejoin`, the job must exist: a node that was away may not start it anew."""
+        """Registers this agent. With `rejoin` the job must exist, so a returning node cannot restart it."""
         self.client = client
         self.id = secrets.token_hex(6).encode()
         root = f"/{prefix.strip('/')}/{quote(run_id, safe='')}/".encode()

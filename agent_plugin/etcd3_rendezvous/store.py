@@ -1,4 +1,4 @@
-"""torch's `Store` on etcd.
+"""Implements torch's `Store` on etcd.
 
 A request whose answer is lost is sent again, so `add` cannot be an increment. Each client keeps its own
 total under the key, and the key's value is the sum.

@@ -1,4 +1,4 @@
-"""The job as one node knows it: from the log, from its own memory, and from the other nodes."""
+"""Puts a node's view of the job together from the log, its own memory and the other nodes."""
 
 from agent_plugin.fallback.log_reader import LogReader
 from agent_plugin.fallback.outages import Outages
@@ -13,13 +13,13 @@ OWN_WRITES_WITHIN = 0.2  # seconds for which a final verdict waits to see whethe
 
 
 def _lacks(logged: Job, record: Record) -> bool:
-    """Whether a record is missing from the log, which has each writer's up to some number."""
+    """Whether a record is missing from the log, judged by its writer's last sequence number there."""
     state = logged.writers.get(record.writer)
     return not state or record.seq > state.seq
 
 
 class JobView:
-    """Adds to the log what has not reached it. No call waits for storage that hangs."""
+    """Completes the log with the records that have not reached it. No call waits for storage that hangs."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder

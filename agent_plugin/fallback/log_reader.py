@@ -38,7 +38,7 @@ class LogReader:
             wanted = self._asked = self._asked + 1
             self._changed.notify_all()
             while self._answered < wanted:
-                if self._is_getting_on():
+                if self._is_making_progress():
                     self._idle_steps = 0
                 if self._idle_steps * STEP >= patience:
                     break
@@ -49,15 +49,15 @@ class LogReader:
 
     @property
     def failure(self) -> Failure | None:
-        """What is wrong with reading. A read that is only long, as in a large job, does not count."""
+        """The failure of the latest read, if any. A read that is only slow, as in a large job, is none."""
         failure = self._calls.failure
         if failure and failure.problem == "hung":
-            self._is_getting_on()
+            self._is_making_progress()
             return Failure("hung", "", max(failure.since, self._progressed))
         return failure
 
-    def _is_getting_on(self) -> bool:
-        """Whether the thread has used the CPU since the last call. One that storage holds up uses none."""
+    def _is_making_progress(self) -> bool:
+        """Whether the thread has used the CPU since the last call. One blocked on storage uses none."""
         if not hasattr(time, "pthread_getcpuclockid"):  # it is not Linux
             return False
         before = self._cpu_time

@@ -35,7 +35,10 @@ class _Peer:
     answers: bool = True  # it did the last time, so it is worth waiting for
 
     def on_our_clock(self) -> list[Record]:
-        """Returns its records. Nodes agree on the job's clock through the log, so they may not have."""
+        """Returns the peer's records with their times moved to this node's clock.
+
+        Nodes agree on the job's clock through the log, so they may disagree while the log fails.
+        """
         records = self.records.after(0)
         if abs(self.behind) <= CLOCKS_AGREE_WITHIN:
             return records

@@ -1,4 +1,4 @@
-"""Carries a node's recent records straight to the node that reports, when the log does not.
+"""Sends a node's recent records straight to the reporting node while the log fails.
 
 Each round's roster has every node's address and secret. The records go over a connection of their own, so
 they never delay a heartbeat or a decision, and they still arrive when the rendezvous store is down too.

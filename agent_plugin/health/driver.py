@@ -1,4 +1,4 @@
-"""Runs `sampler.py`, and passes on what it says. Nothing here waits for that process without a limit."""
+"""Runs `sampler.py` and passes on its messages. Every wait for that process has a time-out."""
 
 import contextlib
 import os
@@ -86,7 +86,7 @@ class Driver:
 
     @property
     def pid(self) -> int | None:
-        """The sampler's, while there is one."""
+        """The sampler's process id, or None while none runs."""
         return process.pid if (process := self._process) else None
 
     def refresh(self, timeout: float, what: Literal["vitals", "memory"] = "vitals") -> bool:

@@ -1,4 +1,4 @@
-"""How the agent learns that one of its GPUs has failed."""
+"""Collects the proven faults of this node's GPUs, and passes them on to the agent."""
 
 import threading
 from collections.abc import Callable

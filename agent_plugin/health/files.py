@@ -1,4 +1,4 @@
-"""Reads the kernel's small files."""
+"""Reads the small files of /proc and /sys."""
 
 import os
 

@@ -43,8 +43,8 @@ def _recovery_action(sample: GpuSample) -> str:
     return "reset" if sample.reset_required else ""
 
 
-def _is_unfit(sample: GpuSample) -> bool:
-    """Whether the driver asks for a recovery, other than the reset that a pending remapping can wait for."""
+def _needs_recovery(sample: GpuSample) -> bool:
+    """Whether the driver asks for a recovery action. A reset for a pending row remapping can wait."""
     can_wait = sample.recovery_action == _DRAIN_AND_RESET and sample.remap_pending
     return bool(_recovery_action(sample)) and not can_wait
 
@@ -84,7 +84,7 @@ class GpuRecord:
             self._prove("ecc", "had an uncorrectable ECC error")
         if sample.remap_failed and self._remap_failed is False:
             self._prove("row_remap", "failed to remap a row of its memory")
-        if _is_unfit(sample) and not _is_unfit(before):
+        if _needs_recovery(sample) and not _needs_recovery(before):
             self._prove(
                 "recovery_action", f"needs a {_recovery_action(sample)}, by the driver's recovery action"
             )
@@ -124,7 +124,7 @@ class GpuRecord:
         )
 
     def notices(self, use: Use | None, now: float) -> list[HealthNotice]:
-        """Returns what is worth knowing now. Of a GPU that the job may not use, that is only a fault."""
+        """Returns the GPU's current notices. For a GPU that the job may not use, only a fault is reported."""
         name, sample = f"GPU {self.device.index}", self.sample
 
         def notice(topic: Topic, what: str, xid: int = 0, urgent: bool = False) -> HealthNotice:

@@ -68,7 +68,10 @@ class Host:
         )
 
     def forget_peaks(self) -> None:
-        """Drops the peaks so far. That of a start does not recur, and the last round's may have killed."""
+        """Forgets the peaks of memory use so far.
+
+        The peak of a start does not recur, and that of the last round may be what ended it.
+        """
         self._peak = self._passed_peak = 0
 
     def notices(self, training: bool, now: float) -> list[HealthNotice]:

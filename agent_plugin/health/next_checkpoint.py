@@ -89,5 +89,9 @@ class NextCheckpoint:
         return sum(sizes[path] for path in outermost if self._renames or not self._is_overwritten(path))
 
     def _is_overwritten(self, path: str) -> bool:
-        """Until there is a second checkpoint, only a number in its name or its folder's speaks against it."""
+        """Whether the next checkpoint will overwrite this file.
+
+        Until there is a second checkpoint, that is assumed unless the file's or its folder's name has a
+        number.
+        """
         return path in self._earlier or not (self._earlier or _has_number(path))

@@ -1,4 +1,4 @@
-"""Follows a node's GPUs, and tells of their proven faults at once."""
+"""Tracks the health of a node's GPUs, and reports their proven faults at once."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ MOST_PROCESSES = 8  # that are named as holding a GPU's memory
 
 
 class NodeGpus:
-    """Takes the driver's messages. Any thread may use it."""
+    """Keeps a record of each GPU from the driver's messages. Any thread may use it."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class NodeGpus:
         return mapping.uses(self._ranks(), self._devices)
 
     def pass_faults_on(self, on_a_guess: bool = False) -> None:
-        """Tells of the faults of the GPUs that the job uses. Others wait until it does.
+        """Reports the faults of the GPUs that the job uses. Those of other GPUs are kept until it uses them.
 
         So does an old fault of a GPU that the job is only guessed to use: the script may keep off it.
         """
@@ -94,7 +94,7 @@ class NodeGpus:
         return round(now - self._heard, 1) if not self.absent and now - self._heard >= patience else 0.0
 
     def report(self, now: float) -> tuple[tuple[ev.GpuHealth, ...], list[ev.HealthNotice]]:
-        """Returns each GPU's health, and what is worth knowing now."""
+        """Returns each GPU's health, and the current notices."""
         notices = []
         if silent := self.silent_for(now):
             text = f"the GPU driver has not answered for {format_duration(silent)}"

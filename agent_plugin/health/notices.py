@@ -1,4 +1,4 @@
-"""Turns what is true at each moment into a few events."""
+"""Turns the health conditions of each reading into events for their start and end."""
 
 import math
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ class _Entry:
     notice: HealthNotice | None = None  # as logged, while it is open
     logged_at: float = 0.0
     true_at: float = 0.0
-    renew_after: float = RENEW_AFTER
-    over_after: float = OVER_AFTER
+    renew_after: float = RENEW_AFTER  # seconds
+    over_after: float = OVER_AFTER  # seconds
 
 
 class NoticeBook:
@@ -51,6 +51,6 @@ class NoticeBook:
         return events
 
     def begin_round(self) -> None:
-        """Lets what the last round's workers brought about end soon, however often it has come back."""
+        """Resets how long each condition must be absent to count as over, since the workers are new."""
         for entry in list(self._entries.values()):
             entry.over_after = OVER_AFTER

@@ -65,7 +65,10 @@ class Port:
         return PortHealth(self.name, self.state, self._rate, dict(self._errors.totals))
 
     def notices(self, now: float) -> list[HealthNotice]:
-        """A few errors are normal on any link. Only a port in use that goes down or slows is urgent."""
+        """Returns the port's current notices.
+
+        A few errors are normal on any link. A notice is urgent only if a port in use goes down or slows.
+        """
         name, in_use = f"InfiniBand port {self.name}", not self._is_idle
         if self.state != "ACTIVE":
             text = f"{name} went down (state {self.state}{'' if in_use else '; it had sent no data'})"

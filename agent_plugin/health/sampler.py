@@ -1,4 +1,4 @@
-"""The child process that talks to NVML, where any call may hang. `driver.py` starts it and reads it.
+"""Reads NVML in a child process, since any of its calls may hang. `driver.py` starts this.
 
 It runs as a script and imports only the standard library and pynvml. It writes lines of JSON to stdout, which
 `driver.py` defines. Each line on stdin asks for a new sample: a number, and `vitals` or `memory`.
@@ -137,7 +137,7 @@ class Gpu:
         return self.call("GetTemperatureV", nvml.NVML_TEMPERATURE_GPU) if degrees is None else degrees
 
     def check_for_return(self) -> None:
-        """Lets a GPU that has refused a call come back, unless a call says again that it has not."""
+        """Checks whether a GPU that was lost or needed a reset works again."""
         if self.handle is not None and (self.sample.get("lost") or self.sample.get("reset_required")):
             self.sample.update(lost=False, reset_required=False)
             self.read_vitals()
@@ -180,7 +180,7 @@ def _or_none(function: Callable[[], Any]) -> Any:
 
 
 def relay_xids(events: Any, gpus: list[Gpu], output: Output) -> None:
-    """Tells of each Xid. It has a thread of its own, since the other calls hang just when there are some."""
+    """Reports each Xid. This has a thread of its own, since NVML's other calls tend to hang on an Xid."""
     by_address = {_address(gpu.handle): gpu.index for gpu in gpus if gpu.handle is not None}
     while True:
         began = time.monotonic()

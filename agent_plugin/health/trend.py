@@ -1,4 +1,4 @@
-"""Tells when something that shrinks steadily will be used up."""
+"""Predicts when a resource that shrinks steadily will be used up."""
 
 from collections import deque
 
@@ -27,7 +27,7 @@ class Trend:
                 parts.append((now, room))
 
     def seconds_left(self) -> float | None:
-        """Returns when the room will be gone, if that can be foreseen."""
+        """Returns the seconds until nothing is left, if that can be predicted."""
         for span, parts in self._parts.items():
             if len(parts) < PARTS + 2:
                 continue

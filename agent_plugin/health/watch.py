@@ -1,4 +1,4 @@
-"""Keeps a node's health up to date, and logs what is worth knowing.
+"""Keeps a node's health up to date, and logs its faults and notices.
 
 Whatever can block has a thread of its own: the ports, and each file system. NVML has a process.
 """
@@ -31,7 +31,7 @@ PORTS_EVERY = 2.0  # seconds; a transfer is retried for longer than that
 
 
 class HealthWatch:
-    """`health` is the latest reading. Nothing that a caller does here can hang."""
+    """Reads the node's health in the background, and keeps the latest in `health`. No method can hang."""
 
     def __init__(
         self,

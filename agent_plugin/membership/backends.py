@@ -1,4 +1,4 @@
-"""torch's rendezvous backends behind one small interface."""
+"""Puts torch's rendezvous backends behind one small interface."""
 
 import os
 import secrets

@@ -76,8 +76,9 @@ def own_address(params: RendezvousParameters) -> str:
 
 
 def why_unreachable(host: str, port: int) -> str | None:
-    """Returns why nothing answers there, or None if something does. torch's own client would retry for
-    minutes, deaf to signals.
+    """Returns why nothing answers at that address, or None if something does.
+
+    torch's own client would retry for minutes and ignore signals.
     """
     try:
         socket.create_connection((host, port), timeout=2).close()

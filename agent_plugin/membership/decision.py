@@ -30,7 +30,7 @@ class Decision(Struct, frozen=True):
 
 
 class Budget(Struct, frozen=True):
-    """The job's --max-restarts and how many of them are spent. An elastic job loses nodes for free.
+    """The job's --max-restarts and how many are spent. In an elastic job, a lost node spends none.
 
     So does one of fixed size, while it has spares.
     """

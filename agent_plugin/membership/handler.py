@@ -1,4 +1,4 @@
-"""The rendezvous handler that torch's agent sees."""
+"""Implements torch's rendezvous handler, which takes this node from one round to the next."""
 
 import os
 import time
@@ -157,9 +157,7 @@ class Membership(RendezvousHandler):
             }
 
     def agree_on_end(self, end: JobEnded, speaker: bool) -> JobEnded:
-        """Returns the speaker's account of why the job ended if it comes in time, so that all nodes log the
-        same.
-        """
+        """Returns the reason for the job's end that all nodes log. The `speaker` node proposes it first."""
         return leaving.agree_on_end(link, end, speaker, self._timing) if (link := self._link) else end
 
     @property
@@ -180,7 +178,7 @@ class Membership(RendezvousHandler):
 
     @property
     def is_spare(self) -> bool:
-        """Whether this node waits because the job has its maximum."""
+        """Whether this node waits because the job already has its maximum of nodes."""
         return not self.session and bool(self._wait.latest and self._wait.latest.awaiting == "vacancy")
 
     def exclude(self, node: str, detail: str) -> bool | None:
@@ -236,7 +234,7 @@ class Membership(RendezvousHandler):
     # The thread that `join` starts.
 
     def next_rendezvous(self) -> RendezvousInfo:
-        """Leaves the last round, waits for the next to form, and agrees on its roster."""
+        """Leaves the last round, waits for the next to form, and agrees with its members on their details."""
         link = self._link or self._connect()
         previous, self.session = self.session, None
         if previous:
@@ -263,7 +261,7 @@ class Membership(RendezvousHandler):
         return RendezvousInfo(cast(Store, store), session.rank, len(agreed.nodes), master)
 
     def _swap_suspect(self, link: Link, assignment: Assignment) -> Assignment:
-        """Returns the assignment with any suspect moved to another group rank. The first to ask decides."""
+        """Returns the assignment with a suspected node at another group rank. The first proposal wins."""
         swap = self.standing.swap_for(assignment.ids)
         first, second = link.records.propose(f"epoch/{assignment.epoch}/swap", list(swap or (0, 0)))
         return assignment.swapped(first, second)

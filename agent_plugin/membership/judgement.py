@@ -1,4 +1,4 @@
-"""Decides, as a pure function of a round's reports, which nodes leave and whether to try again at all."""
+"""Decides from a round's reports which nodes to exclude and whether to restart. It does no I/O."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ ALIKE_FAULTS = 2  # nodes that may leave for one hardware error at one step; cha
 
 
 class Policy(Struct, frozen=True):
-    """The job's settings that bear on a judgement."""
+    """The job's settings for excluding nodes and giving up."""
 
     min_nodes: int
     excludes: bool = True  # --on-bad-node exclude
@@ -61,7 +61,7 @@ def _proven_faults(reports: Sequence[Report], ledger: Ledger) -> list[Fault]:
 
 
 def _strikes(cause: Cause, reports: Sequence[Report]) -> list[Strike]:
-    """Returns the strike against the one node that has failed for no known reason.
+    """Returns the unexplained failure to count against a node, if that node alone has failed.
 
     If several nodes have failed, the strikes are nobody's, and clear any node of the same failure.
     """
@@ -92,7 +92,10 @@ def _suspected_fault(
 
 
 def _code_errors(reports: Sequence[Report]) -> list[Failure]:
-    """Returns each error of the code once. Beside a crash or a faulty node, it may be a mere effect."""
+    """Returns each distinct error of the script's code.
+
+    It returns none if there is also a crash or a faulty node, since the errors may be mere effects of that.
+    """
     failures = [report.own_failure for report in reports if report.own_failure]
     if any(item.kind != "code" for item in failures) or any(item.fault and item.failure for item in reports):
         return []

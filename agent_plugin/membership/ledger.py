@@ -1,4 +1,4 @@
-"""What the job holds against its nodes and its script. It outlasts rounds, agents and the store itself."""
+"""Records the job's excluded nodes and recent failures. The record outlasts rounds, agents and the store."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -21,7 +21,7 @@ class Agent(Struct, frozen=True):
     id: str = ""  # in the rendezvous
 
     def is_same_node(self, other: "Agent") -> bool:
-        """Whether both have one name and the same hardware. A name alone may have passed to a sound node."""
+        """Whether both have the same name and hardware. A name alone may have passed to a healthy node."""
         if self.node != other.node:
             return False
         if not (self.machine and other.machine):
@@ -30,7 +30,7 @@ class Agent(Struct, frozen=True):
 
 
 class Fault(Struct, frozen=True):
-    """Grounds to exclude a node."""
+    """A reason to exclude a node."""
 
     agent: Agent
     grounds: Grounds
@@ -50,7 +50,7 @@ class Failure(Struct, frozen=True):
 
 
 class Strike(Struct, frozen=True):
-    """An unexplained failure that ended a round."""
+    """A failure with no known cause that ended a round. Repeated ones can get their node excluded."""
 
     agent: Agent | None  # None: several nodes failed
     signature: str
@@ -81,7 +81,7 @@ class Ledger(Struct, frozen=True):
         return replace(self, excluded=(*self.excluded, fault), strikes=self._strikes_but(fault.agent.node))
 
     def readmitting(self, node: str) -> "Ledger":
-        """Returns the ledger with nothing held against this node."""
+        """Returns the ledger without this node's exclusion and failures."""
         excluded = tuple(fault for fault in self.excluded if fault.agent.node != node)
         return replace(self, excluded=excluded, strikes=self._strikes_but(node))
 

@@ -1,4 +1,4 @@
-"""One connection to the rendezvous store, and the thread that uses it."""
+"""Holds one connection to the rendezvous store, and runs the thread that uses it."""
 
 import contextlib
 import os
@@ -125,7 +125,7 @@ class Link:
                 session.end(Cause("node_joined", f"{names} joined"))
 
     def _review_standing(self, session: Session) -> None:
-        """Looks whether this node is to leave: at once on a new fault, and otherwise now and then."""
+        """Checks whether this node is to be excluded: at once on a new fault, and otherwise periodically."""
         has_fault = self._standing.fault is not None
         if has_fault != self._reviewed_fault or time.monotonic() - self._reviewed > self._timing.review:
             self._standing.review(set(session.assignment.ids) - self._retired)

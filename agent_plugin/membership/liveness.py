@@ -41,7 +41,7 @@ class Loss:
     id: str
     info: NodeInfo | None
     detail: str
-    silent_for: float
+    silent_for: float  # seconds
     trained_on: bool = False  # its workers were seen to go on after its agent fell silent
     succeeded: bool = False  # and they have all exited with code 0
 
@@ -52,7 +52,7 @@ class _Peer:
 
     info: NodeInfo | None = None
     beats: int = -1
-    silent_for: float = 0.0
+    silent_for: float = 0.0  # seconds
     dialled: bool = False
     connection: socket.socket | None = None
     silent: SilentPeer | None = None

@@ -1,4 +1,4 @@
-"""Typed values in the rendezvous store. No call here waits for a key."""
+"""Reads and writes typed values in the rendezvous store. No call here waits for a key."""
 
 from collections.abc import Callable
 from typing import TypeVar

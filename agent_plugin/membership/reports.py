@@ -1,4 +1,4 @@
-"""What nodes tell one another when a round ends."""
+"""Defines what nodes tell one another when a round ends."""
 
 from typing import Literal
 

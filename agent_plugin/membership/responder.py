@@ -1,4 +1,4 @@
-"""A small process beside the agent, which tells peers how the workers are while the agent itself cannot.
+"""Runs in a small process beside the agent, and tells peers the workers' state if the agent hangs.
 
     responder.py LISTENER_FD
 

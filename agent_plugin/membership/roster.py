@@ -1,4 +1,4 @@
-"""After a rendezvous, its members agree on the job, the round's number, the budget and the workers' store."""
+"""Lets a new round's members agree on the job's id, the round's number, the restarts and the master."""
 
 from collections.abc import Callable
 

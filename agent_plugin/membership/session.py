@@ -1,4 +1,4 @@
-"""One node's part in one round: from its group rank to the joint decision on how the round ends.
+"""Takes one node through one round, from its group rank to the joint decision on how the round ends.
 
 The first node with a reason posts it. Every node then posts a report, or is reported lost by a watcher, and
 whoever posts the last report decides for all. The agent only queues tasks here and reads attributes; the

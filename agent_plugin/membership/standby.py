@@ -1,4 +1,4 @@
-"""The agents that wait beyond the job's maximum: how many can step in, and when they do."""
+"""Counts the spare nodes that wait beyond the job's maximum, and decides when one may join."""
 
 import time
 from collections.abc import Collection
@@ -14,10 +14,10 @@ MEMBERS_FIRST = 2.0  # seconds in which the last round's members may take their 
 
 
 class Standby:
-    """Counts the spares that are alive, and keeps this node, as one, from taking a sound member's place."""
+    """Counts the live spares, and keeps this node, as a spare, from taking a healthy member's place."""
 
     def __init__(self, records: Records, backend: Backend, timing: Timing, reserve_key: str | None) -> None:
-        """Under `reserve_key`, a launcher says in the store how many more agents it could start."""
+        """Sets the count up. A launcher may store under `reserve_key` how many more agents it could start."""
         self._records = records
         self._backend = backend
         self._timing = timing
@@ -50,7 +50,7 @@ class Standby:
         return self._records.add(f"beats/{id}", 0)
 
     def holds_back(self, view: RendezvousView) -> bool:
-        """Whether the places that have come free are those of members that are about to return."""
+        """Whether a spare must wait, because the free places belong to members that are about to return."""
         epoch = view.round if view.complete else view.round - 1
         decision = self._records.get(f"epoch/{epoch}/decision", Decision)
         if not decision or decision.gone:

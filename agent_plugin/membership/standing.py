@@ -1,4 +1,4 @@
-"""This node's standing in the job: what is held against it, and whether it is excluded."""
+"""Tracks whether this node is excluded from the job, and the faults that could get it excluded."""
 
 import os
 import socket
@@ -57,7 +57,7 @@ class Standing:
 
     @property
     def fault(self) -> Fault | None:
-        """The grounds on which this node is to leave as soon as the job can do without it."""
+        """The reason to exclude this node as soon as the job can do without it, if there is one."""
         if proven := self._faults.first():
             return Fault(self.agent, "hardware", f"its {proven.text}")
         return Fault(self.agent, *accused) if (accused := self._accused) else None
@@ -66,7 +66,7 @@ class Standing:
         self._accused = self._accused or (grounds, detail)
 
     def withdraw(self, grounds: Grounds) -> None:
-        """Drops an accusation that no longer holds, unless it has led to an exclusion."""
+        """Drops a reason to exclude this node that no longer holds, unless it is already excluded."""
         if self._accused and self._accused[0] == grounds and not self.exclusion:
             self._accused = None
             if self._kept == grounds:
@@ -74,7 +74,7 @@ class Standing:
                 self._recorder.emit(NodeReadmitted(self.agent.node))
 
     def complete(self, report: Report) -> Report:
-        """Returns this node's report with its standing added."""
+        """Returns this node's report with its exclusion or fault added."""
         if exclusion := self.exclusion:
             return replace(report, state="excluded", detail=exclusion.detail)
         if report.failure:
@@ -124,14 +124,14 @@ class Standing:
         self._is_new = is_new and not known.version
         earlier = known.exclusion_of(self.agent)
         if is_new and not earlier:
-            earlier = next((fault for fault in known.excluded if self._succeeds(fault.agent)), None)
+            earlier = next((fault for fault in known.excluded if self._replaces(fault.agent)), None)
             names = {fault.agent.node for fault in known.excluded if fault == earlier}
             names |= {self.agent.node} & {fault.agent.node for fault in known.excluded}
             for name in names:  # the name stands for other hardware now
                 self._recorder.emit(NodeReadmitted(name))
         self._change(lambda ledger: ledger.handing_over(earlier, self.agent) if earlier else ledger)
 
-    def _succeeds(self, other: Agent) -> bool:
+    def _replaces(self, other: Agent) -> bool:
         """Whether this agent has taken over the GPUs of one that has ended, under whatever name."""
         same = (other.machine, other.devices) == (self.agent.machine, self.agent.devices)
         return same and bool(other.devices) and not psutil.pid_exists(other.pid)
@@ -231,7 +231,7 @@ class Standing:
         return judgement
 
     def enter(self, round: int, judgement: Judgement) -> None:
-        """Enters the judgement on a round into the ledger, and takes what it says of this node to heart."""
+        """Writes a round's judgement into the ledger, and notes any fault that this node is kept with."""
         if judgement.excluded or judgement.strikes or judgement.errors:
             self._change(
                 lambda ledger: ledger.after_round(

@@ -1,4 +1,4 @@
-"""Tells a failure that follows a node from one that follows a rank, by giving the node another rank."""
+"""Tells a faulty node from a failing rank, by giving the node another rank and seeing which fails."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def streak(strikes: Sequence[Strike]) -> list[Strike]:
 
 
 def _has_moved(own: list[Strike]) -> bool:
-    """Whether the node's last two failures were at different places, in worlds of one size.
+    """Whether the node's last two failures were at different group ranks, with the same number of nodes.
 
     An earlier move proves nothing, since another bug may have begun since. Nor does a change of size:
     the last rank, for one, is still the last.

@@ -1,4 +1,4 @@
-"""The rendezvous's intervals. They grow with the job's size, so that the store's load stays about level."""
+"""Chooses the rendezvous's intervals. They grow with the job's size, to keep the store's load level."""
 
 from dataclasses import dataclass
 

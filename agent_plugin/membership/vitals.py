@@ -1,4 +1,4 @@
-"""Tells a node whose agent alone is silent from one that is frozen. Training does not need the agent.
+"""Tells a frozen node from one whose agent alone is silent. Training goes on without the agent.
 
 There are two signs that a silent node's workers go on: its responder says so, or this node's own
 collectives complete. The first holds however slow the steps are, the second also behind a firewall.
@@ -25,7 +25,7 @@ ANSWER_WITHIN = 0.25
 
 
 class Vitals:
-    """This node's signs of training: its responder, and its workers' count of completed collectives."""
+    """Shows peers that this node trains, through its responder and its count of completed collectives."""
 
     def __init__(self, completed: Callable[[], int]) -> None:
         self.completed = completed
@@ -33,7 +33,7 @@ class Vitals:
         self._process: subprocess.Popen[bytes] | None = None
 
     def start_responder(self, host: str, ports: Ports = ANY_PORTS) -> None:
-        """Starts it once, where there is a /proc for it to read. The node can do without."""
+        """Starts the responder once, if there is a /proc for it to read. The node also works without it."""
         if self._process or not os.path.exists("/proc/self/stat"):
             return
         with contextlib.suppress(OSError), ports.listen(host, backlog=1024) as listener:
@@ -142,7 +142,7 @@ class PeerWorkers:
 
     @property
     def trained_on(self) -> bool:
-        """Whether its workers have outlived its agent's silence, if only to fail for lack of a peer."""
+        """Whether the workers still ran after their agent fell silent, even if they have failed since."""
         return self._sign >= 0 or self._answer == responder.FAILED
 
     @property

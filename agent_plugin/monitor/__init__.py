@@ -1,4 +1,4 @@
-"""The node monitor: collects from this node's probes and writes the log. It knows nothing of the agent."""
+"""Collects what this node's probes send, and writes it to the log. It knows nothing of the agent."""
 
 from agent_plugin.monitor.node import EVIDENCE_DEADLINE, NodeMonitor
 

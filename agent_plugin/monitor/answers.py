@@ -36,7 +36,7 @@ class _Details:
         return self._ring.calls[self._ring.entries[index].call]
 
     def _thread(self, call: RecordedCall, frames: Sequence[ev.Frame]) -> str:
-        """Returns `Collective.thread`."""
+        """Returns the name of the thread that issued a call, or an empty string for the training thread."""
         if recorder.is_autograd(call.thread_name) or call.thread_id == self._ring.training_thread:
             return ""
         if call.thread_id:

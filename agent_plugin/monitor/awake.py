@@ -1,4 +1,4 @@
-"""A clock that stands still while this process is suspended, as by `scontrol suspend` or SIGSTOP.
+"""Provides a clock that stops while this process is suspended, as by `scontrol suspend` or SIGSTOP.
 
 Waits are measured by it, so that a suspension never counts towards --hang-timeout.
 """
@@ -19,7 +19,10 @@ class Suspension:
 
 
 class AwakeClock:
-    """Safe to share between threads. It must be read more often than every SUSPENDED_AFTER seconds."""
+    """Measures time without suspensions, for any thread.
+
+    It must be read more often than every SUSPENDED_AFTER seconds.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -36,13 +39,13 @@ class AwakeClock:
             return self._read - self._suspended
 
     def note_worker_ran(self, when: float) -> None:
-        """`when` is a worker's own reading of `time.monotonic`, which all processes of a host share."""
+        """Notes that a worker ran at `when`, by `time.monotonic`, which a host's processes share."""
         with self._lock:
             for suspension in self._untold:
                 suspension.workers_ran |= suspension.began + 2 * EDGE < when < suspension.ended - EDGE
 
     def take_suspensions(self) -> list[Suspension]:
-        """Those that ended long enough ago for the workers' queued messages to have been read."""
+        """Returns the new suspensions that are so old that the workers' queued messages have been read."""
         with self._lock:
             due = [item for item in self._untold if monotonic() - item.ended > EDGE]
             self._untold = self._untold[len(due) :]

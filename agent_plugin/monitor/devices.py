@@ -1,4 +1,4 @@
-"""Joins the monitor's workers to the node's GPUs."""
+"""Finds out which of the node's GPUs each worker uses."""
 
 import os
 import re

@@ -72,7 +72,7 @@ def reported(worker: Worker, report: Report, now: float) -> list[ev.Event]:
 
 
 def _may_resume(began: ev.CheckpointBegan, ended: ev.CheckpointEnded) -> bool:
-    """Whether a load may have restored training. Amid training, weights alone begin something new."""
+    """Whether a load may have restored training. After the first step, a load of weights alone has not."""
     whole = ended.content in ("state", "optimizer") or began.api.startswith("dcp.")
     return (ended.op, ended.outcome) == ("load", "ok") and (whole or not began.step)
 
@@ -146,7 +146,10 @@ def _lasting_file_wait(worker: Worker, with_children: bool) -> ev.FileWait | Non
 
 
 def _brief(taken: ev.Snapshot) -> ev.Snapshot:
-    """Returns just enough for a verdict. The rest is taken if the pause outlasts its usual length."""
+    """Returns a snapshot cut down to what a verdict needs.
+
+    A full one is taken if the pause outlasts its usual length.
+    """
     older = [call for call in taken.collectives if not call.pending][:-ROUTINE_RECENT]
     helpers = (stack for stack in taken.stacks[1:] if ev.user_frame(stack.frames))
     calls = [call for call in taken.collectives if call not in older]
@@ -162,7 +165,7 @@ def _brief(taken: ev.Snapshot) -> ev.Snapshot:
 
 
 def _with_latest_tick(taken: ev.Snapshot, worker: Worker, answer: Answer) -> ev.Snapshot:
-    """Adds what the ticks have told. Where there are no entries, the groups' counters stand in for them."""
+    """Adds the latest tick's counts to a snapshot, and the groups' counters if it has no recorder entries."""
     tick = worker.pace.tick
     taken = replace(
         taken,
@@ -284,7 +287,7 @@ def _repeat_crash(worker: Worker, crash: str, asked: str) -> None:
 
 
 def _memory_trend(worker: Worker, now: float) -> tuple[tuple[float, int], ...]:
-    """Returns some samples from the first step on, or else from after the imports, which always grow."""
+    """Returns some memory samples from the first step on, or else from the end of the imports."""
     pace = worker.pace
     if not pace.first_step and worker.probed and pace.tick.importing:
         return ()

@@ -109,7 +109,7 @@ def _target(path: str) -> str:
     return ""
 
 
-def _as_far_as_it_answers(path: str) -> str:
+def _resolve_without_hanging(path: str) -> str:
     """Returns a path with its links followed, up to the first part whose file system does not answer."""
     reached, parts, links = "/", path.split("/"), 0
     while parts and links < MOST_LINKS:
@@ -127,7 +127,7 @@ def _as_far_as_it_answers(path: str) -> str:
 
 def with_mount(wait: FileWait, child: int = 0) -> FileWait:
     """Returns a wait with the mount that its file is on. The first time, a hung one takes a second."""
-    mount = mount_of(_as_far_as_it_answers(wait.path)) if wait.path else None
+    mount = mount_of(_resolve_without_hanging(wait.path)) if wait.path else None
     if not mount:
         return FileWait(wait.call, wait.path, child=child)
     return FileWait(wait.call, wait.path, mount.point, mount.type, mount.source, child)

@@ -1,4 +1,4 @@
-"""Looks at the checkpoint folder that a worker failed to resume from, which another job may have left."""
+"""Inspects the checkpoint folder that a worker failed to resume from, which may be another job's."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ def _files(folder: str) -> set[str]:
 
 
 def _compare(rank: int, folder: str) -> ev.CheckpointInspected | None:
-    """Compares a numbered folder with those before it."""
+    """Returns an event if a numbered folder lacks kinds of files that an older one has."""
     parent, name = os.path.split(folder)
     siblings = [other for other in os.listdir(parent) if pattern_of(other) == pattern_of(name)]
     older = sorted((other for other in siblings if _numbers(other) < _numbers(name)), key=_numbers)
@@ -38,7 +38,7 @@ def _compare(rank: int, folder: str) -> ev.CheckpointInspected | None:
 
 
 def inspect_resume(rank: int, error: ev.Error, failed_load: str, cwd: str) -> ev.CheckpointInspected | None:
-    """The folder that the error or a failed load names, if it lacks files that an older one has."""
+    """Returns an event if the folder in the error or a failed load lacks files that an older one has."""
     named = [os.path.join(cwd, path.rstrip(".:")) for path in _PATH.findall(error.message)[:3]]
     for path in filter(None, (*named, failed_load)):
         folder = os.path.normpath(path if os.path.isdir(path) else os.path.dirname(path))

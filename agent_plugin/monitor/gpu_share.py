@@ -34,7 +34,7 @@ class Timed(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """The end of a block."""
+    """The end of a block of steps."""
 
     time: float  # at which the host ended a step
     step: int

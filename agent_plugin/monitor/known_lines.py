@@ -1,4 +1,4 @@
-"""Finds the known failure that a worker has printed before it failed or stalled."""
+"""Finds a line of the catalogue of known failures in what a worker printed before it failed or stalled."""
 
 import socket
 import time
@@ -19,7 +19,7 @@ CLOCK_SLACK = 30.0  # seconds by which a file may seem older than the last progr
 
 
 def _is_own(line: Line, worker: Worker) -> bool | None:
-    """Whether the worker wrote a line of a shared file. None: the line does not tell."""
+    """Whether the worker wrote a line of a shared file, or None if the line does not tell."""
     if nccl := NCCL_WRITER.search(line.text):
         host = socket.gethostname().partition(".")[0]
         return (nccl["host"].partition(".")[0], int(nccl["pid"])) == (host, worker.rank_pid)
@@ -32,7 +32,7 @@ def _is_quoted(text: str) -> bool:
     return "[elasticboard]" in text or (text[0].isspace() and "what():" not in text)
 
 
-def _since_training(output: str) -> Iterator[Line]:
+def _lines_since_training(output: str) -> Iterator[Line]:
     """Yields the lines after which the output shows no more training, the last first."""
     steps = 0
     for raw in reversed(output.split("\n")[-LAST_LINES:]):
@@ -47,7 +47,7 @@ def _known(output: str) -> Iterator[tuple[catalogue.KnownFailure, Line]]:
     """Yields the lines that can explain a failure, the last first."""
     if not any(clue in output for clue in catalogue.LINE_CLUES):
         return
-    for line in _since_training(output):
+    for line in _lines_since_training(output):
         found = catalogue.match_line(line.text)
         if not found or _is_quoted(line.text) or MILD.search(line.text):
             continue
@@ -67,7 +67,10 @@ def _outputs(worker: Worker, since: float) -> Iterator[tuple[str, bool]]:
 
 
 def latest(worker: Worker, now: float) -> OutputLine | None:
-    """Returns the most telling line since the worker's last progress. Its own go before unsigned ones."""
+    """Returns the known line that best explains a failure, of those since the worker's last progress.
+
+    Lines that are certainly the worker's come before those whose writer is unknown.
+    """
     since = time.time() - (now - worker.pace.moved) - CLOCK_SLACK
     found = []
     for output, is_all_own in _outputs(worker, since):

@@ -1,4 +1,4 @@
-"""What a probe sends. `probe/messages.py` has the sender's side, and a test compares the two."""
+"""Decodes what a probe sends. `probe/messages.py` has the sender's side, and a test compares the two."""
 
 from typing import Literal, NamedTuple
 
@@ -249,7 +249,7 @@ class Ending(_Tagged):
 
 
 class Saving(_Tagged):
-    """A rank's word on its save function, or its answer to an order."""
+    """A rank's report on its save function, or its answer to an order to save."""
 
     stage: SaveStage
     token: str
@@ -258,7 +258,7 @@ class Saving(_Tagged):
     survivor_saves: bool
     start: int  # these two are a `numbering.Start`
     certainty: int
-    duration: float
+    duration: float  # seconds
     files: dict[str, float]  # that a call has written, or with a start, that the script has loaded
 
 
@@ -283,7 +283,7 @@ class Holder(Struct):
 
 
 class Holders(_Tagged):
-    """The answer to a request for them."""
+    """The variables that grow from step to step, in answer to a `HoldersRequest`."""
 
     holders: list[Holder]
 

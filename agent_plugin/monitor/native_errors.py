@@ -74,7 +74,7 @@ def _read(worker: Worker) -> Error | None:
 
 
 def printed_by(worker: Worker) -> Error | None:
-    """Returns a dead worker's error as its output tells it. None: that adds nothing, or is too slow."""
+    """Returns the error in a dead worker's output, or None if that adds nothing or is too slow to read."""
     found: list[Error | None] = []
     reader = threading.Thread(
         target=lambda: found.append(_read(worker)), name="elasticboard-stderr", daemon=True

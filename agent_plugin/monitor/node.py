@@ -60,10 +60,13 @@ def _waits_for_peers(worker: Worker) -> bool:
 
 
 class NodeMonitor:
-    """Its threads hear the probes, make events and take evidence, write pulses, and follow memory."""
+    """Runs the threads that receive the probes' messages, take snapshots, write pulses and track memory."""
 
     def __init__(self, recorder: Recorder, admit: Callable[[messages.Hello], Worker] | None = None) -> None:
-        """With `admit`, a foreign launcher starts the workers: any probe may connect; see `assign_rank`."""
+        """Sets the monitor up.
+
+        With `admit`, another launcher starts the workers, and any probe may connect; see `assign_rank`.
+        """
         self._admit = admit
         self.clock = AwakeClock()
         self.faults = ProvenFaults()
@@ -184,12 +187,12 @@ class NodeMonitor:
         self._do(lambda: self._take(self._live(), reason), deadline)
 
     def stopping(self) -> None:
-        """Ends the search for stalls: what workers do while they are stopped must not replace evidence."""
+        """Stops looking for stalls, so that snapshots of stopping workers cannot replace the evidence."""
         self._stopping = True
 
     @contextlib.contextmanager
     def expecting_pause(self) -> Iterator[None]:
-        """Looks for no stall meanwhile, since the agent itself holds the ranks up."""
+        """Suspends the search for stalls within the block, since the agent itself holds the ranks up."""
         self._paused = True
         try:
             yield
@@ -198,7 +201,7 @@ class NodeMonitor:
 
     @property
     def workers(self) -> list[Worker]:
-        """Those of this round."""
+        """The workers of this round."""
         return list(self._workers.values())
 
     def send(self, worker: Worker, request: Request) -> None:
@@ -225,7 +228,7 @@ class NodeMonitor:
 
     @property
     def completed(self) -> int:
-        """The live workers' counters of completed collectives, summed. Only a change means anything."""
+        """The sum of the live workers' counts of completed collectives. It serves only to detect progress."""
         return sum(worker.pace.tick.completed for worker in self._live())
 
     def has_waited(self, worker: Worker, seconds: float) -> bool:
@@ -402,7 +405,7 @@ class NodeMonitor:
         self._recorder.emit(ev.TrainingBegan(round(time.monotonic() - first, 2) if first else 0.0))
 
     def _see_abort_through(self, worker: Worker) -> None:
-        """Takes the evidence for which a worker holds an abort back, and ends it; see `probe.crashes`."""
+        """Takes a snapshot of a worker that is delaying an abort, and then aborts it; see `probe.crashes`."""
         report = evidence.crash_report(worker, self.folder)
         if "\n" not in report:
             return
@@ -418,7 +421,7 @@ class NodeMonitor:
                     worker.process.send_signal(signal.SIGABRT)
 
     def _is_calm(self) -> bool:
-        """Whether no stall can come due before the next look."""
+        """Whether all ranks have made progress so recently that none can stall before the next check."""
         recently = self.clock.now() - (STALL_AFTER - CALM_LOOK_EVERY)
         return self._trained and all(worker.pace.moved > recently for worker in self._live())
 

@@ -1,4 +1,4 @@
-"""What can be learned about a process without its help, and without ptrace where that is denied."""
+"""Inspects a process without its help, and also where ptrace is denied."""
 
 import codecs
 import contextlib

@@ -26,9 +26,9 @@ STEP_TIME_WINDOW = 3.0  # seconds of steps behind `step_time`, and at least four
 
 
 class Pause(NamedTuple):
-    began: float
+    began: float  # on the monitor's clock
     step: int
-    length: float
+    length: float  # seconds
 
 
 class Pace:
@@ -110,7 +110,7 @@ class Pace:
         return max(STALL_AFTER, min(usual, max(STALL_AFTER_MOST, 3 * self.step_time)))
 
     def in_routine(self, now: float) -> bool:
-        """Whether this pause keeps the length and the schedule, by step or by clock, of two before."""
+        """Whether this pause is like two earlier ones, in length and in its interval of steps or seconds."""
         if self.tick.exiting:
             return False
         idle, slack = now - self.moved, 1 + self.step_time

@@ -58,7 +58,7 @@ class Polling(NamedTuple):
     """A rank's stay in one polling loop."""
 
     loop: PollingLoop
-    since: float
+    since: float  # when it was first seen there, on the monitor's clock
     user_frames: tuple[Place, ...]  # when it was found there
     file: str
 

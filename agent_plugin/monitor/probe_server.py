@@ -1,4 +1,4 @@
-"""The socket that probes call. Its thread touches no file, so a stalled mount cannot hold it up."""
+"""Serves the socket that probes connect to. Its thread uses no file, so a hung mount cannot block it."""
 
 import contextlib
 import itertools

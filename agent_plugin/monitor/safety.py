@@ -1,4 +1,4 @@
-"""Watching must not harm training: a failure in it is counted, and told once."""
+"""Catches the monitor's own failures, so that they cannot harm training. Each is counted, and told once."""
 
 import contextlib
 import traceback

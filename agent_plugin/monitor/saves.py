@@ -1,4 +1,4 @@
-"""Thins a flood of saves, so that the log stays small and still has the newest."""
+"""Drops the events of very frequent saves, so that the log stays small and still has the newest."""
 
 from collections import deque
 
@@ -62,7 +62,7 @@ class SaveThrottle:
         return bool(self._held) and now - self._released_at >= RELEASE_EVERY
 
     def release(self, now: float) -> list[ev.Event]:
-        """What has been held back, in its order."""
+        """Returns the events that have been held back, in their order."""
         numbered = dict(pair for latest in self._held.values() for events in latest for pair in events)
         self._held, self._by_id, self._released_at = {}, {}, now
         return [numbered[number] for number in sorted(numbered)]

@@ -1,4 +1,4 @@
-"""The monitor's temporary folder, with the socket that probes call and the files that they write."""
+"""Keeps the monitor's temporary folder, with the probes' socket and the files that they write."""
 
 import os
 import tempfile
@@ -13,7 +13,7 @@ LONGEST_PARENT = 70  # bytes; a Unix socket's path has room for about 100
 
 class Scratch:
     def __init__(self, listen: Callable[[str], None]) -> None:
-        """`listen` binds a socket to a path."""
+        """Creates the folder, and calls `listen` with the path to which it is to bind a socket."""
         parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) < LONGEST_PARENT else "/tmp"
         self.path = os.path.realpath(tempfile.mkdtemp(prefix="elasticboard-", dir=parent))
         self._socket = f"{self.path}/{contract.SOCKET}"

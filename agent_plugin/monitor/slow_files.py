@@ -1,4 +1,4 @@
-"""Touches the user's files without being caught by a mount that hangs, which may be why the job does."""
+"""Accesses the user's files with a time-out, since a hung mount may be the very reason why the job hangs."""
 
 import threading
 from collections.abc import Callable

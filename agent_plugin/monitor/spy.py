@@ -34,7 +34,7 @@ class SpyFrame(msgspec.Struct):
         return next((local.repr or "" for local in self.locals or () if local.name == name), "").strip('"')
 
     def number(self, name: str) -> int | None:
-        """None also for a negative one, which torch uses for "not given"."""
+        """Returns a variable as an integer, or None if it is not one or is negative (torch's default)."""
         return int(text) if (text := self.text(name)).isdecimal() and len(text) < 10 else None
 
 
@@ -52,7 +52,7 @@ class Thread(msgspec.Struct):
 
 
 class Unreadable(Exception):
-    """py-spy's own reason."""
+    """py-spy cannot read the process. The message is its own."""
 
 
 def program() -> str | None:
@@ -60,7 +60,7 @@ def program() -> str | None:
 
 
 def read(pid: int, patience: float, with_locals: bool = False) -> list[Thread]:
-    """The process's threads, the main one first."""
+    """Returns the process's threads, the main one first."""
     if not (found := program()):
         raise Unreadable("py-spy is not installed")
     try:

@@ -1,4 +1,4 @@
-"""The message that a probe sends a few times a second."""
+"""Defines the tick, a message that a probe sends a few times a second."""
 
 import msgspec
 
@@ -15,7 +15,7 @@ class Tick(msgspec.Struct, tag_field="type", tag="tick"):
     skipped_in_a_row: int = 0
     first_step: float = 0.0
     last_step: float = 0.0
-    training: float = 0.0  # these two as in `TimeSpent`
+    training: float = 0.0  # seconds, like `saves`; see `TimeSpent`
     saves: float = 0.0
     paused: bool = False  # for a save, an evaluation, or whatever makes this step unusually long
     enqueued: int = 0

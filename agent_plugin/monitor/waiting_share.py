@@ -17,7 +17,7 @@ LEAST_SAMPLES = 16
 
 
 class Share(NamedTuple):
-    """The fields are those of `RankPulse`."""
+    """How much of its time a rank waits, and where it works. The fields are those of `RankPulse`."""
 
     waiting: float | None
     samples: int
@@ -92,7 +92,7 @@ def _commonest(samples: list[Sample]) -> Place | None:
 
 
 def host_work(samples: list[Sample]) -> tuple[Place | None, float]:
-    """Returns `busy_at` and `host_busy` for a rank on an asynchronous backend."""
+    """Returns the line at which a rank on an asynchronous backend works, and its share of busy host time."""
     if on_host := [sample for sample in samples if sample.on_host]:
         place = _commonest(on_host)
         return place, sum(sample.where == place for sample in on_host) / len(samples)

@@ -1,4 +1,4 @@
-"""The monitor's record of one worker."""
+"""Keeps what the monitor knows of one worker."""
 
 import contextlib
 import os
@@ -101,6 +101,7 @@ class Worker:
     shared_counts: BinaryIO | None = None  # see probe/shared_counts.py
     shared_values: BinaryIO | None = None  # see probe/measuring/shared_values.py
     oom_kills: int | None = field(default_factory=outside.oom_kills)
+    # Readings of the time and the resident bytes.
     memory: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=240))
     io: IoMeter = field(default_factory=IoMeter)
     fingerprints: Fingerprints = field(default_factory=Fingerprints)
@@ -112,7 +113,7 @@ class Worker:
     is_profiled: bool = False  # torch.profiler runs in it on request
     gpu_memory: tuple[int, int] | None = None  # the latest step at which that was measured, and the bytes
     holders: list[Holder] | None = None  # the script's variables that grow, once the probe has looked
-    _cpu: tuple[float, float] = (0.0, 0.0)
+    _cpu: tuple[float, float] = (0.0, 0.0)  # the time of the last reading, and the CPU seconds until then
 
     def attach(self, pid: int) -> None:
         with contextlib.suppress(psutil.Error):
@@ -124,12 +125,12 @@ class Worker:
 
     @property
     def is_taken(self) -> bool:
-        """Whether a live process has shown itself to be the rank, so that no child can take its place."""
+        """Whether a live process has joined a group or made a step, so that no child can replace it."""
         return bool(self.connection and (self.joining or self.pace.tick.step))
 
     @property
     def is_leaving(self) -> bool:
-        """Whether its probe has ended, which has then sent better evidence than can be had from outside."""
+        """Whether its probe has ended. Its last snapshot is then better than any taken from outside."""
         return (self.probed and not self.connection) or bool(self.error and "exiting" in self.on_save)
 
     @property
@@ -139,7 +140,7 @@ class Worker:
         return self.rank_pid != self.pid and (self.below_a_python or not has_peers)
 
     def greet(self, connection: socket.socket, hello: Hello, shared: list[BinaryIO], now: float) -> None:
-        """Makes this process the rank. It may also be the same one, connecting again."""
+        """Records this process as the rank. It may also be the same process, connecting again."""
         if self.probed and hello.pid != self.rank_pid:
             self.pace, self.joining, self.ending, self.taken = Pace(now), None, None, None
             self.last_words, self.fault_output, self.aborting = [], "", False

@@ -1,1 +1,1 @@
-"""What `watch` and `attach` share: they observe a job that another launcher runs. Imports no torch."""
+"""Holds what `watch` and `attach` share, which observe another launcher's job. It imports no torch."""

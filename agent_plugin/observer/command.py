@@ -1,4 +1,4 @@
-"""What a launcher's command line says of its job. Nothing else of it is recorded: it may hold secrets."""
+"""Reads a job's settings from its launcher's command line. The rest may hold secrets, and is not logged."""
 
 import os
 import socket

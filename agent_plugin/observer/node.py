@@ -1,4 +1,4 @@
-"""An observer's part in the log. With no rendezvous of their own, nodes find each other there."""
+"""Logs an observer's node and its rounds. Having no rendezvous, such nodes find each other in the log."""
 
 import contextlib
 import threading
@@ -43,7 +43,7 @@ def round_to_join(latest: Round | None, own: int, world: World, pids: Mapping[in
     return latest.number if fits else latest.number + 1
 
 
-def _within(seconds: float, ask: Callable[[], T]) -> T | None:
+def _call_with_timeout(seconds: float, ask: Callable[[], T]) -> T | None:
     """Returns what `ask` returns, or None if that takes longer than `seconds`."""
     answer: Future[T] = Future()
     threading.Thread(target=lambda: answer.set_result(ask()), name="elasticboard-log", daemon=True).start()
@@ -90,7 +90,7 @@ class ObserverNode:
 
     def moment(self) -> Moment | None:
         """Returns the job as the log has it now, or None if the log does not answer in time."""
-        return _within(LOG_TIMEOUT, lambda: self._reporter.moment(patience=LOG_TIMEOUT))
+        return _call_with_timeout(LOG_TIMEOUT, lambda: self._reporter.moment(patience=LOG_TIMEOUT))
 
     def join(self, world: World, alone: bool, key: str | None = None) -> Moment | None:
         """Settles the job's id for a new round, and returns the job as the log has it.
@@ -106,7 +106,7 @@ class ObserverNode:
             return None
         place = global_address(world.master) or self._name
         stale, self._world_key = self._world_key, launch_key(self._mode, place, world.run_id, world.size)
-        _within(
+        _call_with_timeout(
             LOG_TIMEOUT, lambda: self._claim(release=[stale] if stale and stale != self._world_key else [])
         )
         if not self._recorder.job:  # the log hangs, and this node is to be diagnosed from memory
@@ -124,7 +124,7 @@ class ObserverNode:
         self._left = True
         self._recorder.attach(self._job)
         self._recorder.emit(exited)
-        _within(1.0, lambda: self._claim(release=self._keys))
+        _call_with_timeout(1.0, lambda: self._claim(release=self._keys))
         return self._recorder.flush(LAST_WRITES)
 
     @property

@@ -1,4 +1,4 @@
-"""What a launcher's environment variables say of a process's place in the job."""
+"""Reads a process's rank and world size from its launcher's environment variables."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -30,7 +30,10 @@ class BackwardPasses:
         self.on_backward: Callable[[tuple[Any, ...]], Finish | None] | None = None  # the `Meter`'s
 
     def watch(self, autograd: ModuleType) -> None:
-        """Wraps the call into the engine. TorchScript and torch.compile know `backward` by its identity."""
+        """Wraps the call into the autograd engine.
+
+        `backward` itself cannot be wrapped, since TorchScript and torch.compile recognise it by its identity.
+        """
         observe(autograd.graph, torch_compat.RUN_BACKWARD, self._beginning, self._channel)
         setattr(autograd, torch_compat.RUN_BACKWARD, getattr(autograd.graph, torch_compat.RUN_BACKWARD))
         self.count = 0

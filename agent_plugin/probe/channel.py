@@ -1,4 +1,4 @@
-"""The probe's line to the node monitor. Nothing here ever waits for the monitor."""
+"""Connects the probe to the node monitor. Nothing here ever waits for the monitor."""
 
 import contextlib
 import json
@@ -58,7 +58,7 @@ class Channel:
         self.dropped = 0
 
     def connect(self, path: str, hello: Message, descriptors: Sequence[int] = ()) -> bool:
-        """Calls the monitor, and passes it these descriptors."""
+        """Connects to the monitor, and passes it these file descriptors."""
         self._path, self._hello, self._unsent = path, hello, b""
         self._unread = b""
         try:

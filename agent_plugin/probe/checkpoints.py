@@ -20,8 +20,8 @@ from .wrapping import Finish, observe
 
 # A dataset may call torch.load for every sample. Past the burst, one load in this many seconds is reported.
 # Every save is: the monitor thins those, and keeps the newest.
-LOAD_BURST = 200
-LOAD_REFILL = 5.0
+LOAD_BURST = 200  # loads
+LOAD_REFILL = 5.0  # seconds until one more load may be reported
 REMEMBERED = 256  # paths whose renames and deletions are followed
 BUFFER_LIFETIME = 30.0  # seconds in which a file that is opened for writing is taken to be the buffer's
 SERIES_GAP = 5.0  # seconds between a background thread's saves of one checkpoint, at most
@@ -44,10 +44,10 @@ class Load(NamedTuple):
     path: str  # without symbolic links; for a distributed checkpoint, that of its `.metadata`
     content: str
     step: int | None  # what it has under a key such as `step`
-    modified: float
+    modified: float  # the file's time of change, in seconds since the epoch
 
 
-class _ByHand(NamedTuple):
+class _BufferWrite(NamedTuple):
     """A buffer that the script is writing to a file."""
 
     operation: _Operation
@@ -92,7 +92,7 @@ class Checkpoints:
         self._ids = itertools.count(1)
         self._loads_allowed = float(LOAD_BURST), monotonic()
         self._buffers: dict[int, _Buffer] = {}  # by thread
-        self._by_hand: dict[int, _ByHand] = {}
+        self._by_hand: dict[int, _BufferWrite] = {}
         self._saved: dict[
             str, tuple[int, EventFields]
         ] = {}  # the id and the facts of each recent path's save
@@ -123,7 +123,10 @@ class Checkpoints:
         self._watch_load(module, "load_file", "safetensors", _argument(0, "filename"))
 
     def _is_the_scripts_call(self) -> bool:
-        """torch calls these itself, to pickle a tensor or to write one part of a larger checkpoint."""
+        """Whether the script has made this call.
+
+        torch also makes it, to pickle a tensor or to write one part of a larger checkpoint.
+        """
         return self._channel.open and not in_torch(calling_file())
 
     def _watch_save(self, module: ModuleType, name: str, api: str, saved: Argument, target: Argument) -> None:
@@ -138,7 +141,7 @@ class Checkpoints:
         observe(module, name, saving, self._channel)
 
     def note_folder_save(self, api: str, folder: str) -> Finish | None:
-        """Notes a framework's call that writes a whole checkpoint, through other saves and by hand."""
+        """Notes a framework's call that writes a whole checkpoint folder, with saves and plain writes."""
         if not self._channel.open:
             return None
         operation = self._begin("save", api, path_of(folder), {"content": "folder"})
@@ -213,7 +216,7 @@ class Checkpoints:
         observe(module, name, loading, self._channel)
 
     def _begin_load(self, api: str, path: str, least: int) -> _Operation | None:
-        """None unless at least so many loads may still be reported."""
+        """Notes the start of a load, or returns None if the rate limit leaves fewer than `least` loads."""
         (allowed, then), now = self._loads_allowed, monotonic()
         allowed = min(LOAD_BURST, allowed + (now - then) / LOAD_REFILL)
         if allowed < least:
@@ -289,13 +292,16 @@ class Checkpoints:
         return bool(self._buffers)
 
     def copying(self, source: object) -> None:
-        """A copy of a saved file is a save too, which `opened` then sees."""
+        """Notes that a saved file is being copied, so that `opened` counts the copy as a save too."""
         path = path_of(source)
         if saved := self._saved.get(path):
             self._buffers[get_ident()] = _Buffer(self._size(path) or 0, monotonic(), saved[1])
 
     def opened(self, target: object, flags: int) -> None:
-        """Lightning, and many scripts, save into memory and then write the bytes to a file themselves."""
+        """Notes a file that is opened for writing as a save, if the thread has just saved into memory.
+
+        Lightning and many scripts save into a buffer, and then write the bytes to a file themselves.
+        """
         if flags & os.O_APPEND or not flags & (os.O_WRONLY | os.O_RDWR):
             return
         path = path_of(target)
@@ -306,7 +312,7 @@ class Checkpoints:
             self.poll()
             operation = self._begin("save", "torch.save", path, buffer.facts | {"size": buffer.size})
             blocking = get_ident() == self._progress.steps.thread and not self.blocked_since
-            self._by_hand[operation.id] = _ByHand(operation, buffer.size, time() if blocking else None)
+            self._by_hand[operation.id] = _BufferWrite(operation, buffer.size, time() if blocking else None)
 
     def _end_by_hand(self, id: int) -> None:
         if not (written := self._by_hand.pop(id, None)):
@@ -344,7 +350,7 @@ class Checkpoints:
             )
 
     def poll(self, final: bool = False) -> None:
-        """Nothing tells when a file is closed, so this looks."""
+        """Ends the saves whose files the script has closed. No hook reports that, so it has to be polled."""
         for operation, size, _ in list(self._by_hand.values()):
             whole = (self._size(operation.path) or 0) >= size
             settled = monotonic() - operation.began > 1  # the note comes before the opening

@@ -1,4 +1,4 @@
-"""What a saved or loaded object is: training state, or something else such as a batch or predictions.
+"""Tells whether a saved or loaded object is training state, or something else such as a batch.
 
 Only keys and types are looked at, so no code of the script's runs and no tensor is read.
 """
@@ -47,7 +47,7 @@ def _attributes(item: object) -> dict[str, object]:
 
 
 def content(item: object) -> str:
-    """One of `elasticboard.events.Content`."""
+    """Returns the kind of a saved or loaded object, as one of `elasticboard.events.Content`."""
     parts = _holds(item, DEPTH)
     if len(parts) == 2:
         return "state"
@@ -55,7 +55,7 @@ def content(item: object) -> str:
 
 
 def step_in(item: Any) -> int | None:
-    """The number that a dictionary has under a key such as `step`."""
+    """Returns the number that a dictionary has under a key such as `step`."""
     if not issubclass(type(item), dict):
         return None
     values = (dict.get(item, key) for key in STEP_KEYS)

@@ -1,4 +1,4 @@
-"""What the probe and the node monitor agree on.
+"""Defines the variables, file names and signals that the probe and the node monitor share.
 
 They talk in lines of JSON over a Unix socket. `messages.py` defines what the probe sends, and
 `requests.py` what the monitor does.

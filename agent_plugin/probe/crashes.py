@@ -1,4 +1,4 @@
-"""Stacks on a fatal signal, and time for evidence when gloo aborts."""
+"""Writes the stacks on a fatal signal, and delays gloo's aborts so that a snapshot can be taken."""
 
 import contextlib
 import ctypes
@@ -32,7 +32,7 @@ def _threads() -> set[int]:
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _on_abort(number: int) -> None:
-    """Holds one of gloo's own threads, without which no collective completes. Any other ends at once."""
+    """Delays an abort on one of gloo's threads, so that no collective completes. Others abort at once."""
     if get_native_id() in _gloo_threads:
         sleep(HOLD)
     _libc["raise"](number)
@@ -53,7 +53,7 @@ class CrashReport:
         self._wanted: Callable[[], None] | None = None  # the script's own call of `enable`
 
     def patch(self) -> None:
-        """Lets the script go on using faulthandler as if it had it to itself."""
+        """Wraps faulthandler, so that the script can use it as if the probe did not."""
         self._patched = True
         self._wanted = (lambda: _enable(2)) if _is_enabled() else None  # as by `-X faulthandler`
         observe(faulthandler, "enable", self._enabling, self._channel)
@@ -89,13 +89,16 @@ class CrashReport:
             file.close()
 
     def creating_group(self, only_gloo: bool) -> Callable[[], None]:
-        """Is called before a process group is created, and its result afterwards."""
+        """Prepares for a new process group, and returns the function to call once it has been created."""
         self._hold_gloo_aborts(only_gloo)
         before = _threads()
         return lambda: _gloo_threads.update(_threads() - before)
 
     def _hold_gloo_aborts(self, hold: bool) -> None:
-        """gloo aborts on a message of the wrong size, which would take the Flight Recorder with it."""
+        """Turns the delay of gloo's aborts on or off.
+
+        gloo aborts on a message of the wrong size, which would destroy the Flight Recorder's entries.
+        """
         if hold == self._holding or not (file := self._file) or not hasattr(_libc, "sysv_signal"):
             return
         if signal.getsignal(signal.SIGABRT) != signal.SIG_DFL:  # the script handles it
@@ -133,7 +136,7 @@ class CrashReport:
         self.disarm()
 
     def _note_handler(self, number: object = 0, *_: object) -> None:
-        """Makes way for a script that is about to handle aborts itself."""
+        """Removes our handler of aborts if the script is about to install its own."""
         if number == signal.SIGABRT:
             self._hold_gloo_aborts(False)
 

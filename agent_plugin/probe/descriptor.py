@@ -1,4 +1,4 @@
-"""File descriptors in a process whose script may close any of them, and open others in their place."""
+"""Keeps file descriptors safe in a process whose script may close any of them and reuse its number."""
 
 from fcntl import F_DUPFD_CLOEXEC, fcntl
 from os import O_APPEND, O_CREAT, O_WRONLY, close, fstat, sysconf

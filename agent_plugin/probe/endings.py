@@ -1,4 +1,4 @@
-"""How the script ends: by an exception, by a call of `exit`, or by a signal to itself."""
+"""Reports how the script ends: by an exception, by a call of `exit`, or by a signal to itself."""
 
 import os
 import sys
@@ -77,7 +77,7 @@ class Endings:
         return follow
 
     def _exit_dropped(self, _: object) -> None:
-        """The SystemExit is gone. If no code of the script's is running, Python itself has taken it."""
+        """Reports the exit once its SystemExit is freed, if Python and not the script has caught it."""
         self._in_flight = None
         if self._channel.open and not calling_file() and get_ident() == self._main_thread:
             with self._channel.harmless("an exit"):
@@ -100,7 +100,7 @@ class Endings:
             self.script_ended()
 
     def uncaught(self, error: BaseException) -> None:
-        """Python is about to print an exception. Native code may print one and go on."""
+        """Reports an exception that Python is about to print, unless native code prints it and goes on."""
         if not calling_file():
             self._tell_error(self._ownership.error(error))
             if self.before_failing:

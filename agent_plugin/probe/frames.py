@@ -1,4 +1,4 @@
-"""Stacks as plain data, and whose code each frame is."""
+"""Turns stacks into plain data, and tells the user's frames from those of libraries."""
 
 import os
 import re

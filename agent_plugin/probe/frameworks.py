@@ -1,4 +1,4 @@
-"""The steps and checkpoint folders of Transformers' Trainer, and Lightning's steps.
+"""Observes the steps and checkpoint folders of Transformers' Trainer, and Lightning's steps.
 
 This file has every name of those two that the probe uses.
 """
@@ -33,7 +33,10 @@ def watch_trainer_steps(module: ModuleType, steps: Steps, channel: Channel) -> N
 
 
 def watch_trainer_saves(module: ModuleType, checkpoints: Checkpoints, channel: Channel) -> None:
-    """The Trainer cannot resume without the JSON file that it writes last, so the whole call is the save."""
+    """Counts the Trainer's whole `_save_checkpoint` as one save.
+
+    The Trainer cannot resume without the JSON file that it writes last.
+    """
 
     def saving(trainer: Any, model: object = None, trial: object = None, **_: object) -> Finish | None:
         folder = os.path.join(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")

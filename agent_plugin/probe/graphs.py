@@ -1,4 +1,4 @@
-"""CUDA graphs. A replay moves no counter of torch's, and reading the recorder can break a capture."""
+"""Observes CUDA graphs. A replay moves none of torch's counters, and reading them can break a capture."""
 
 import contextlib
 from _thread import RLock

@@ -6,7 +6,7 @@ GroupKey = tuple[str, int]  # a recorder, and its number for a group
 
 
 class GroupNames:
-    """Each backend numbers its groups in the order of their creation, and an entry has number and name.
+    """Maps a backend's group numbers to names, by the recorder's entries and the order of creation.
 
     Groups that torch makes unseen, by splitting or for debugging, shift the later numbers up.
     """

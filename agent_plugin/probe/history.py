@@ -1,4 +1,4 @@
-"""What was true at the time of a recorder entry, which has only its time to go by."""
+"""Remembers a value's recent changes, so that a recorder entry can be matched to it by its time."""
 
 from bisect import bisect_right
 from collections import deque

@@ -1,4 +1,4 @@
-"""Under `watch`: what a foreign launcher has told a process, and what it does to its ranks.
+"""Reads, under `watch`, the rank that another launcher has assigned, and notes its exits and signals.
 
 The watcher is not the ranks' parent, so it learns exit codes and who sent a signal from the probe in the
 launcher. That adds a line to the rank's exit file, which only ranks have.

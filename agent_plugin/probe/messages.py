@@ -1,4 +1,4 @@
-"""The shapes of what the probe sends. `monitor/messages.py` decodes them, and a test compares the two.
+"""Defines what the probe sends. `monitor/messages.py` decodes it, and a test compares the two.
 
 The worker's Python may be older than the agent's, so optional keys use `total=False`, not `NotRequired`.
 """
@@ -253,7 +253,7 @@ class Saving(TypedDict):
     survivor_saves: bool
     start: int
     certainty: int
-    duration: float
+    duration: float  # seconds
     files: dict[str, float]
 
 
@@ -307,7 +307,7 @@ class EventFields(TypedDict, total=False):
     background: bool
     attempt: str
     outcome: str
-    duration: float
+    duration: float  # seconds
     inode: int
     error: Error | str
     counted: int

@@ -1,4 +1,4 @@
-"""Everything that the probe changes in a worker. `ELASTICBOARD_PROBE_OFF=NAME,NAME` leaves patches out.
+"""Lists everything that the probe patches in a worker. `ELASTICBOARD_PROBE_OFF=NAME,NAME` omits patches.
 
 docs/probe.md has the same table, and a test compares the two.
 """

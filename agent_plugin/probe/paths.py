@@ -1,4 +1,4 @@
-"""Paths of checkpoints, and what the file system says of them."""
+"""Finds the paths and sizes of checkpoint files."""
 
 import contextlib
 import itertools
@@ -15,7 +15,7 @@ _NUMBER = re.compile(r"\d+")
 
 
 def path_of(target: object) -> str:
-    """The absolute path of a name or an open file. Empty if it has none."""
+    """Returns the absolute path of a name or an open file, or an empty string if it has none."""
     name = target if isinstance(target, str | bytes | os.PathLike) else getattr(target, "name", None)
     if isinstance(name, int):  # as after `os.fdopen`
         with contextlib.suppress(OSError):
@@ -31,12 +31,15 @@ def path_of(target: object) -> str:
 
 
 def pattern_of(path: str) -> str:
-    """The path with `#` for each number, which is equal for one file of successive checkpoints."""
+    """Returns the path with `#` for each number, which is equal for one file of successive checkpoints."""
     return "#".join(_NUMBER.split(path))
 
 
 def size_of(path: str, rank: int) -> int | None:
-    """Of a distributed checkpoint, this rank's part: listing the folder would cost every rank all files."""
+    """Returns the bytes of a file, or of this rank's part of a distributed checkpoint.
+
+    The folder is not listed, since every rank would then pay for all ranks' files.
+    """
     try:
         status = stat(path)
     except (OSError, ValueError):
@@ -51,7 +54,7 @@ def size_of(path: str, rank: int) -> int | None:
 
 
 def folder_size(path: str) -> int | None:
-    """The size of a folder's files, unless they are so many that asking would hold training up."""
+    """Returns the bytes of a folder's files, unless they are so many that asking would hold training up."""
     try:
         names = listdir(path)
         return sum(stat(f"{path}/{name}").st_size for name in names) if len(names) <= MOST_FILES else None

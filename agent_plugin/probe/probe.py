@@ -66,7 +66,7 @@ def _output_file(descriptor: int) -> tuple[str, int] | None:
 
 
 class Probe:
-    """Lives in every Python process below a worker, but only a rank connects and starts the thread."""
+    """Observes one process. Every Python below a worker has one, but only a rank's is started."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder

@@ -1,4 +1,4 @@
-"""Process groups, sends and receives. Collectives are not wrapped: torch records those."""
+"""Observes process groups, sends and receives. Collectives need no wrapper, since torch records them."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The shapes of what the monitor asks a probe for."""
+"""Defines the requests that the monitor sends to a probe."""
 
 from typing import Literal, TypedDict
 
@@ -56,13 +56,13 @@ class SaveOrder(TypedDict):
 
 
 class HoldersRequest(TypedDict):
-    """Find the script's variables that grow from step to step."""
+    """Asks the probe to find the script's variables that grow from step to step."""
 
     type: Literal["holders"]
 
 
 class ProfileOrder(TypedDict):
-    """Record the next steps with torch.profiler."""
+    """Asks the probe to record the next steps with torch.profiler."""
 
     type: Literal["profile"]
     command: str  # its id

@@ -40,7 +40,7 @@ def _without_pause(*calls: Callable[[], object]) -> None:
 
 
 def _entry(table: Callable[[], dict[int, Any]], thread: int) -> Iterator[Any]:
-    """An iterator over the thread's entry, if it has one. The table is read when that is consumed."""
+    """Returns an iterator over the thread's entry, if it has one. The table is read when that is consumed."""
     return filter(None, map(methodcaller("get", thread), starmap(table, [()])))
 
 
@@ -54,7 +54,7 @@ def _place(description: str) -> Place:
 
 
 def stack_of(thread: int) -> list[Place]:
-    """A thread's stack without the probe's own frames, innermost first."""
+    """Returns a thread's stack without the probe's own frames, innermost first."""
     frames: list[FrameType] = []
     descriptions: list[str] = []
     _without_pause(
@@ -97,7 +97,7 @@ def variable(thread: int, endings: tuple[str, ...], scope: str, name: str, kinds
 
 
 def threads() -> list[int]:
-    """The ids of the threads that run Python code."""
+    """Returns the ids of the threads that run Python code."""
     ids: list[list[int]] = []
     _without_pause(functools.partial(ids.extend, map(list, starmap(sys._current_frames, [()]))))
     return ids[0]
@@ -110,13 +110,13 @@ def _read(table: Callable[[], dict[int, Any]], thread: int) -> Any:
 
 
 def handled_exception(thread: int) -> BaseException | None:
-    """The exception that a thread is handling. The caller must drop it at once."""
+    """Returns the exception that a thread is handling. The caller must drop it at once."""
     handled = _read(sys._current_exceptions, thread)
     error: BaseException | None = handled[1] if isinstance(handled, tuple) else handled  # until Python 3.12
     return error
 
 
 def blocked_frame(thread: int) -> FrameType | None:
-    """The innermost frame of a thread that is known to be blocked. The caller must drop it at once."""
+    """Returns the innermost frame of a thread known to be blocked. The caller must drop it at once."""
     frame: FrameType | None = _read(sys._current_frames, thread)
     return frame

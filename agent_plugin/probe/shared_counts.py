@@ -1,4 +1,4 @@
-"""Counts in memory that the monitor can read while the rank holds the GIL, and after a SIGKILL."""
+"""Keeps counts in shared memory, which the monitor can read while the GIL is held and after a SIGKILL."""
 
 import ctypes
 import os

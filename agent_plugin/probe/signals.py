@@ -1,4 +1,4 @@
-"""The main thread's stack on a signal. The handler needs no GIL."""
+"""Writes the main thread's stack on a signal, with a handler that needs no GIL."""
 
 import contextlib
 import signal
@@ -12,7 +12,10 @@ from .wrapping import observe
 
 
 class StackRequests:
-    """Forked children inherit the handler. The monitor signals only a process that has the file open."""
+    """Installs the handler that writes the stack.
+
+    Forked children inherit it. The monitor signals only a process that has the file open.
+    """
 
     def __init__(self) -> None:
         self._file: Descriptor | None = None
@@ -38,7 +41,7 @@ class StackRequests:
                 self.answer(self._path)
 
     def _note_handler(self, number: object = 0, *_: object) -> None:
-        """Gives the signal up to a script that is about to handle it itself."""
+        """Removes our handler if the script is about to install its own for that signal."""
         if number == STACK_SIGNAL and self._file:
             self._file.close()
             self._file = None

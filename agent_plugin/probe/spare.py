@@ -1,4 +1,4 @@
-"""A warm spare: imports torch, touches no GPU, and waits to become a worker."""
+"""Runs a warm spare, which imports torch, touches no GPU, and waits to become a worker."""
 
 import sys
 

@@ -33,7 +33,7 @@ class StepTimes:
 
     @property
     def training(self) -> float:
-        """Seconds, in all."""
+        """The seconds spent in training so far."""
         return self._measured + self._estimated + self._usual
 
     @property

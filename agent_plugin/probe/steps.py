@@ -26,7 +26,7 @@ FRAMEWORK_SILENT = 256  # optimizer steps without one of the framework's, after 
 
 
 class Steps:
-    """A step is one of the optimizers', one that GradScaler skips, or what a framework calls one."""
+    """Counts steps: those of the optimizers, those that GradScaler skips, or a framework's own."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -158,7 +158,7 @@ class Steps:
         return finish
 
     def _note_optimizer(self, optimizer: object, skipped: bool) -> None:
-        """Counts a step when an optimizer comes round again, since several may make one step together."""
+        """Counts a step when the same optimizer is called again, since several may share one step."""
         key = id(optimizer)
         takes_over = key not in self._known and self.count > 1  # as after unfreezing a layer
         begins_step = not self._stepped or key in self._stepped or takes_over
@@ -202,7 +202,7 @@ class Steps:
         self._channel.send_event("step_numbered", {"counted": self.count, "step": step, "source": source})
 
     def framework_began(self, step: int, source: str) -> None:
-        """From now on, only the framework's own count moves ours."""
+        """Switches to a framework's own count of steps, which begins at `step`."""
         self.framework_step, self._unconfirmed = step, 0
         self._tell_number(step, source)
 

@@ -1,4 +1,4 @@
-"""A thread that the script cannot notice."""
+"""Starts a thread that the script cannot notice."""
 
 import re
 import signal
@@ -22,7 +22,7 @@ def filter_fork_warning(has_thread: bool) -> None:
 
 
 class HiddenThread:
-    """`threading` does not list it, so a script that joins all its threads does not wait for it.
+    """A thread that `threading` does not list, so that a script which joins all threads does not wait for it.
 
     It takes no signal, which a script may have blocked in order to `sigwait` for it.
     """

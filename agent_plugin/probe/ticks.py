@@ -1,4 +1,4 @@
-"""What the probe tells the monitor a few times a second, and when."""
+"""Builds the ticks that the probe sends a few times a second, and times them."""
 
 import functools
 from time import monotonic
@@ -18,7 +18,7 @@ INNER_FRAMES, OUTER_FRAMES = 2, 6  # of the user's, in a tick; the outer ones ha
 
 
 def _instant(number: int) -> float:
-    """Returns the time of a tick. It drifts through a whole TICK and back, so every phase is sampled."""
+    """Returns the time of a tick. It drifts through a whole TICK and back, to sample every part of a step."""
     offset = abs(number * DRIFT % 2 - 1)
     return (number + offset) * TICK
 

@@ -1,4 +1,4 @@
-"""Every private name of torch that the worker's side uses."""
+"""Wraps every private name of torch that the probe uses."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Wrappers that let the probe see a call, and that the script cannot tell from the function itself."""
+"""Wraps functions so that the probe sees their calls, and the script sees no difference."""
 
 import ctypes
 import functools
@@ -73,7 +73,7 @@ def observe(owner: object, name: str, observer: Observer, channel: Channel) -> N
 
 
 def like_builtin(builtin: Callable[..., object], function: Callable[..., object]) -> Any:
-    """Gives `function` the manners of a builtin: it binds no `self` in a class, and is pickled by name."""
+    """Makes `function` behave like a builtin: it binds no `self` in a class, and is pickled by name."""
 
     class Builtin:
         __call__ = staticmethod(function)

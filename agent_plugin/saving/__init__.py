@@ -1,4 +1,4 @@
-"""The agent's side of `eb.on_save`: the nodes agree on who calls the script's save function, and when."""
+"""Lets the agents agree on which ranks call the function given to `eb.on_save`, and when."""
 
 from agent_plugin.saving.round import RoundSaves
 from agent_plugin.saving.series import SaveSettings

@@ -1,4 +1,4 @@
-"""One attempt to save: by all ranks at one step, or by one survivor.
+"""Carries out one attempt to save: by all ranks at one step, or by one survivor.
 
 All ranks together, in three stages:
 
@@ -28,9 +28,8 @@ from elasticboard.events.text import format_duration
 
 ANSWER_PATIENCE = 5.0  # seconds for every probe to tell its count; some ranks stand still meanwhile
 OFFER_PATIENCE = 15.0  # seconds for a survivor to halt, and for a save of the script's own to finish
-BLOCKED_PATIENCE = (
-    3.0  # seconds in one collective, after which a rank is not waited for if one can save alone
-)
+# Seconds in one collective, after which a rank is not waited for if one can save alone.
+BLOCKED_PATIENCE = 3.0
 FAILURE_PATIENCE = 5.0  # seconds in one collective of the save function, once that has failed on another rank
 ORDER_MARGIN = 4 * LATE  # seconds by which an order outlasts its stage, until the next one comes
 UNNUMBERED = "the step that the script resumed from is not known; pass it as `eb.on_save(save, step=…)`"
@@ -80,7 +79,7 @@ class Attempt:
 
     @property
     def longest_rescue(self) -> float:
-        """The seconds that `by_survivor` can take."""
+        """The most seconds that `by_survivor` can take."""
         return OFFER_PATIENCE + self.timeout + 2 * LATE
 
     def _order(self, stage: SaveStage, seconds: float, step: int = 0, only: int | None = None) -> None:

@@ -1,4 +1,4 @@
-"""The save between the nodes' decision to end a round and the stop of its workers."""
+"""Makes a round's last save, between the decision to end the round and the stop of its workers."""
 
 import time
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ class FinalSave:
         series.conclude(attempt, result, self.occasion)
 
     def _without_store(self, members: Sequence[int]) -> None:
-        """Leaves the save to the first node that is left. The others learn from the log when it is over."""
+        """Lets the first surviving node save when the store is lost. The others wait for it in the log."""
         series, attempt = self.series, self.series.attempt("alone")
         if self.node == members[0]:
             series.voting.alone = True

@@ -24,7 +24,7 @@ def _is_gone(worker: Worker) -> bool:
     return not worker.connection or worker.status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
 
-def _obstacle(worker: Worker, stage: SaveStage) -> Vote | None:
+def _vote_if_unable(worker: Worker, stage: SaveStage) -> Vote | None:
     """Returns the vote of a rank that is known to be unable to take part in a stage."""
     rank, registered = worker.rank, worker.on_save.get("registered")
     if stage == "offer" and not worker.final_counts()[0]:
@@ -43,7 +43,7 @@ def _obstacle(worker: Worker, stage: SaveStage) -> Vote | None:
 def _vote_of(worker: Worker, stage: SaveStage, token: str) -> Vote | None:
     is_gone, rank = _is_gone(worker), worker.rank  # first, since its answer may be its last word
     answer: Saving | None = worker.on_save.get(stage)
-    if obstacle := _obstacle(worker, stage):
+    if obstacle := _vote_if_unable(worker, stage):
         return obstacle
     if not answer or answer.token != token or (is_gone and stage not in _CALLS):
         return Vote(f"rank {rank} is not running", broken=True, rank=rank) if is_gone else None

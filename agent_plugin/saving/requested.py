@@ -1,4 +1,4 @@
-"""The saves after which training goes on: on a command, and before Slurm's time limit."""
+"""Makes the saves after which training goes on: on a command, and before Slurm's time limit."""
 
 import os
 import queue

@@ -1,4 +1,4 @@
-"""A round's saves, as the agent sees them."""
+"""Runs a round's saves for the agent."""
 
 import contextlib
 import threading
@@ -80,7 +80,7 @@ class RoundSaves:
 
     @property
     def awaits_failure(self) -> bool:
-        """Whether a worker was kept from ending, and its end tells why the round or the job has failed."""
+        """Whether a worker was kept alive for a save, and its exit will tell why the round has failed."""
         job_fails = bool(self.session.decision and self.session.decision.action == "fail")
         was_terminated = self._has_failed and bool(self._ranks.that_said("terminated"))
         return was_terminated or (job_fails and bool(self._ranks.that_said("exiting")))

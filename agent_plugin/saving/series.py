@@ -1,4 +1,4 @@
-"""Begins each of a round's attempts to save, and draws the consequences of its result."""
+"""Starts each of a round's attempts to save, and then keeps or undoes its files."""
 
 import zlib
 from dataclasses import dataclass
@@ -65,7 +65,7 @@ class Series:
             self.earlier = self.settings.last = told
 
     def settle(self, result: Result) -> None:
-        """Undoes a save that went wrong, unless that has to wait until the workers are dead."""
+        """Confirms a good save, or undoes a bad one unless that has to wait until the workers are dead."""
         if result.outcome == "saved":
             self.ranks.confirm_files()
             if result.step is not None:

@@ -1,4 +1,4 @@
-"""What ranks and nodes say at each stage of a save, and how that adds up."""
+"""Defines what ranks and nodes answer at each stage of a save, and combines their answers."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ class Vote(Struct, frozen=True, omit_defaults=True):
     count: int = 0  # of steps in this round
     start: tuple[int, int] = (0, 0)  # a `numbering.Start`
     survivor_saves: bool = False
-    duration: float = 0.0
+    duration: float = 0.0  # seconds in the save function
     # Those that were loaded, or after a call those that were written, as in `requests.LastSave`.
     files: dict[str, tuple[float, float]] = {}
 
@@ -36,7 +36,7 @@ def _files_of(votes: Sequence[Vote]) -> dict[str, tuple[float, float]]:
 
 
 def of_all(votes: Sequence[Vote]) -> Vote:
-    """Adds up the votes of a stage that needs every rank. A loss comes first: it causes other trouble."""
+    """Combines the votes of a stage that needs every rank. A lost rank comes first, as it causes the rest."""
     worst = max(votes, key=lambda vote: (vote.broken, bool(vote.trouble) and not vote.stuck, vote.stuck))
     return Vote(
         trouble=worst.trouble,

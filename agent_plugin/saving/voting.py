@@ -1,4 +1,4 @@
-"""Brings the nodes of a round to one result for each stage of a save, through the rendezvous store."""
+"""Lets a round's nodes vote on each stage of a save, through the rendezvous store."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -21,10 +21,10 @@ class Abandoned(Exception):
 
 
 class Voting:
-    """Each node posts a vote, and whoever posts the last one adds them up. The first result stands."""
+    """Collects a vote from each node. The last to vote adds them up, and the first result stands."""
 
     def __init__(self, session: Session, poll: float, dead: Callable[[], Collection[int]]) -> None:
-        """`dead` gives the group ranks of the nodes that this one knows to be gone."""
+        """Sets the voting up. `dead` returns the group ranks of the nodes that this one knows to be gone."""
         self._session = session
         self._records = session.records.under("save")
         self._poll = poll
@@ -59,7 +59,7 @@ class Voting:
                 self.overruled = self._records.get(f"{stage}/{me}", Vote) not in (None, own)
                 return result
             is_late = waited.elapsed > seconds + LATE
-            votes = self._for_the_absent(voters, is_late)
+            votes = self._votes_for_absent_nodes(voters, is_late)
             if own is None and me in voters and (vote := voter(waited.elapsed >= seconds)):
                 own = votes[me] = replace(vote, node=me)
             if veto and (reason := veto()):
@@ -79,7 +79,7 @@ class Voting:
             time.sleep(self._poll)
         raise Abandoned
 
-    def _for_the_absent(self, voters: Sequence[int], is_late: bool) -> dict[int, Vote]:
+    def _votes_for_absent_nodes(self, voters: Sequence[int], is_late: bool) -> dict[int, Vote]:
         """Returns a vote for each dead node, or for all once it is late. A node's own vote stands."""
         names = self._session.roster.nodes if self._session.roster else self._session.assignment.ids
         absent, how = (voters, "did not answer") if is_late else (set(voters) & set(self._dead()), "was lost")
@@ -89,11 +89,11 @@ class Voting:
         self._records.put(flag, True)
 
     def is_raised(self, flag: str) -> bool:
-        """Whether any node has raised it."""
+        """Whether any node has raised this flag."""
         return bool(self._records.get(flag, bool))
 
     def is_first(self, claim: str) -> bool:
-        """Whether this node is the one to do what all could."""
+        """Claims a task that only one node should do, and returns whether this node has got it."""
         return self.alone or self._records.propose(claim, self._session.rank + 1) == self._session.rank + 1
 
     def _post(self, stage: str, vote: Vote, decisive: bool) -> bool:

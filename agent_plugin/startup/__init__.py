@@ -1,1 +1,1 @@
-"""The start of `elasticboard run`: its flags, the names of job and node, and the wiring of its parts."""
+"""Starts `elasticboard run`: parses its flags, names the job and the node, and connects its parts."""

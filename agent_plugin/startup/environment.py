@@ -1,4 +1,4 @@
-"""The only flags and variables of an agent's that reach the log. `probe/setup.py` lists those of a rank."""
+"""Lists the agent's flags and variables that may be logged. `probe/setup.py` lists those of a rank."""
 
 import argparse
 from collections.abc import Mapping

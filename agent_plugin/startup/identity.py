@@ -1,4 +1,4 @@
-"""Which job a node belongs to, and what the node is called."""
+"""Finds the id of the job that a node belongs to, and the node's name."""
 
 import contextlib
 import hashlib

@@ -24,7 +24,7 @@ class Ports:
     """Opens listening sockets, on the ports of a range in turn or else on any that the kernel picks."""
 
     def __init__(self, allowed: range | None = None, reserved: int | None = None) -> None:
-        """`reserved` is the rendezvous's port, which must stay free for whichever node hosts it next."""
+        """Takes the range of ports. `reserved` is the rendezvous's, which stays free for its next host."""
         self._allowed = allowed
         self._numbers = [number for number in allowed if number != reserved] if allowed else [0]
         # An agent that is started again should not answer on the ports that its peers knew it by.

@@ -1,4 +1,4 @@
-"""`elasticboard run`: one node, with torchrun's flags and exit codes."""
+"""Implements `elasticboard run`, which runs one node with torchrun's flags and exit codes."""
 
 import argparse
 import atexit
@@ -62,7 +62,7 @@ from elasticboard.system.stderr import warn
 
 
 def _one_of(choices: tuple[str, ...], text: str) -> str:
-    """Unlike `choices`, a type also checks a value from the environment."""
+    """Checks a value against its choices. argparse's own `choices` skips values from the environment."""
     if text not in choices:
         raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}")
     return text
@@ -136,7 +136,10 @@ def parser() -> argparse.ArgumentParser:
 
 
 def parse(argv: list[str], flags: argparse.ArgumentParser | None = None) -> argparse.Namespace:
-    """argparse would take the script's own `--b` for the start of one of our flags, so it sees none."""
+    """Parses the command line up to the script, and passes the rest on to the script.
+
+    argparse must not see the script's arguments: it would take `--b` for the start of one of our flags.
+    """
     flags, is_value = flags or parser(), False
     switches = [name for action in flags._actions if action.nargs == 0 for name in action.option_strings]
     for index, word in enumerate(argv):
@@ -237,7 +240,7 @@ class _Launch:
         )
 
     def _handle_signals(self, node: Node) -> None:
-        """torch installs its handlers with the first workers; a node that is still waiting needs them too."""
+        """Installs signal handlers at once. torch does so only when the first workers start."""
 
         def handle(number: int, frame: FrameType | None) -> None:
             if number == signal.SIGTERM and self._args.drain_on_sigterm and not node.drained:

@@ -263,7 +263,7 @@ class BoardAgent(LocalElasticAgent):
         return report
 
     def _with_part(self, report: Report) -> Report:
-        """Adds that this node takes part in the round's last save and signal, if it has workers."""
+        """Adds to a report that this node takes part in the round's last save and stop, if it has workers."""
         return replace(report, stopping=True, saving=self.saves.registered) if self.saves else report
 
     def _leave_to_park(self, session: Session) -> None:
@@ -422,7 +422,7 @@ class BoardAgent(LocalElasticAgent):
                 self._see_round_out(self._workers, self.saves)
 
     def _see_round_out(self, workers: Workers, saves: RoundSaves) -> None:
-        """Takes part in the last save of the round that this node leaves."""
+        """Takes part in the last save of the round that this node is leaving."""
         session, waited = saves.session, Stopwatch()
         patience = SAVING_PATIENCE if saves.registered else LEAVING_PATIENCE
         while session.cause and not session.decision and waited.elapsed < patience:

@@ -108,7 +108,7 @@ class Commands:
                 self._node.agent.membership.parked = self._name in command.parks
 
     def _is_on_own_standing(self, command: Command) -> bool:
-        """Whether it excludes or readmits this node. That outlasts an agent, so the new one answers it."""
+        """Whether a command excludes or readmits this node. A node's new agent answers those too."""
         fresh = self._node.recorder.clock.now() <= command.expires
         return fresh and command.verb in ON_STANDING and command.node == self._name
 
@@ -119,14 +119,14 @@ class Commands:
         return session if session and session.roster and not session.decision else None
 
     def _take_stacks(self, asked: float) -> None:
-        """Takes a snapshot of the workers. One answers all the requests that were read before it."""
+        """Takes a snapshot of the workers, which answers all the requests that were read before it."""
         if self._stacks_taken < asked:
             time.sleep(max(0.0, self._stacks_taken + STACKS_APART - time.monotonic()))
             self._node.monitor.take_evidence("request", EVIDENCE_DEADLINE)
             self._stacks_taken = time.monotonic()
 
     def _profile(self, command: Command) -> None:
-        """Has the ranks here record that the command names. Only their nodes read the log for it."""
+        """Starts the profile on those of this node's ranks that the command names."""
         monitor = self._node.monitor
         is_named = any(worker.rank in command.ranks for worker in monitor.workers)
         moment = self._node.reporter.moment() if is_named else None

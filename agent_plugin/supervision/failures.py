@@ -1,4 +1,4 @@
-"""Sorts a worker's failure by whose fault it may be, for the nodes' joint decision."""
+"""Classifies a worker's failure by whose fault it may be, for the nodes' joint decision."""
 
 import re
 
@@ -37,7 +37,7 @@ def _may_be_the_node(error: Error, known: KnownFailure | None) -> bool:
 
 
 def failure_by_error(error: Error, text: str) -> Failure | None:
-    """Returns the failure that an exception or a library's last words tell of, or None for an effect."""
+    """Returns the failure behind an exception or a fatal message, or None if that is only an effect."""
     known, signature = look_up(error), _signature(error)
     if known and known.proves_hardware:
         return Failure("hardware", signature, text)

@@ -1,4 +1,4 @@
-"""Warm spares: the next round's workers, waiting with torch already imported."""
+"""Keeps warm spares: the next round's workers, which wait with torch already imported."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Signals to workers' process groups, and the wait for them to end."""
+"""Signals the workers' process groups, and waits for them to end."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Tells a worker that a hung file server holds from one that its own node holds."""
+"""Tells a worker that is stuck on a hung file server from one that is stuck on its own node."""
 
 import contextlib
 from collections.abc import Collection, Iterator

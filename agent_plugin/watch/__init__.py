@@ -1,1 +1,1 @@
-"""`elasticboard watch`: full probes in a job that another launcher starts. Imports no torch."""
+"""Implements `elasticboard watch`, which puts probes into another launcher's job. It imports no torch."""

@@ -1,4 +1,4 @@
-"""How a watched round and a watched job ended, read from what the launcher did next."""
+"""Infers how a watched round or job ended from what its launcher did next."""
 
 from collections.abc import Collection
 

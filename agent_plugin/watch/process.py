@@ -1,4 +1,4 @@
-"""A process whose probe has connected: which rank it is, and how it ended."""
+"""Tracks a process whose probe has connected: which rank it is, and how it ended."""
 
 import contextlib
 import os

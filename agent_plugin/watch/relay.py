@@ -1,4 +1,4 @@
-"""Runs the command as if nothing stood between it and its caller: stdio, signals and the exit code."""
+"""Runs the watched command, and passes its stdio, signals and exit code through unchanged."""
 
 import contextlib
 import os

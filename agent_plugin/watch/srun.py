@@ -1,4 +1,4 @@
-"""`watch -- srun …` becomes `srun … watch -- …`: a watcher must be on the host of its ranks."""
+"""Rewrites `watch -- srun …` as `srun … watch -- …`, since a watcher must be on its ranks' host."""
 
 import re
 import shutil

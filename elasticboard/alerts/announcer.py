@@ -20,7 +20,7 @@ LAST_LOOK = 5.0  # seconds by which reading the log may hold up an exit
 
 
 class Announcer:
-    """Calls `look` on a thread of its own until `close`. `look` passes what is `due` to `send`."""
+    """Calls `look`, which passes the messages that are `due` to `send`, on a thread until `close`."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Announcer:
             self._recorder.emit(notice.record)
 
     def close(self, last_look: Callable[[], None]) -> None:
-        """Takes a last look and lets the messages out. Returns within seconds, whatever the log does."""
+        """Checks the job once more and sends what is left. Returns within seconds, whatever the log does."""
         self._closed.set()
 
         def look() -> None:

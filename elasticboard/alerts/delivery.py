@@ -53,7 +53,7 @@ class _Outbox:
             self._changed.wait_for(lambda: not self._unsettled, deadline - time.monotonic())
 
     def overtake(self) -> None:
-        """Sends the newest message now, past the one that is stuck."""
+        """Sends the newest message now, without waiting for the one that is stuck."""
         with self._changed:
             if self._waiting:
                 threading.Thread(target=self._deliver, args=(self._waiting.pop(),), daemon=True).start()
@@ -112,7 +112,7 @@ class Courier:
             self._outboxes[receiver].put(message)
 
     def close(self, timeout: float = EXIT_WAIT) -> None:
-        """Waits up to `timeout` seconds for what is queued. From half-time, the newest message goes first."""
+        """Waits up to `timeout` seconds for the queued messages. After half, the newest goes first."""
         began, outboxes = time.monotonic(), self._outboxes.values()
         for outbox in outboxes:
             outbox.hurry()

@@ -1,4 +1,4 @@
-"""Sends alerts on every job of some logs from outside, and so also notices one that has died whole."""
+"""Sends alerts on every job of some logs from outside the jobs, and so also when all nodes have died."""
 
 import threading
 import time
@@ -27,7 +27,7 @@ AFTER_END = 30.0  # seconds for which a job is read on for word of either
 
 @dataclass(frozen=True)
 class _Held:
-    """A message that is kept back, because the job itself should send the like to this receiver."""
+    """A message that is held back, because the job itself should send a similar one to this receiver."""
 
     record: ev.AlertSent
     message: Message
@@ -53,7 +53,7 @@ def _senders(job: Job, receiver: Receiver) -> set[str]:
 
 
 def _is_covered(record: ev.AlertSent, told: list[ev.AlertSent]) -> bool:
-    """Whether a job that has `told` these messages has taken the matter of `record` in hand.
+    """Whether the messages that a job has sent itself, `told`, already cover the subject of `record`.
 
     Once it has told of a trouble, the repeats and the resolution are its own to time.
     """
@@ -67,7 +67,7 @@ def _is_covered(record: ev.AlertSent, told: list[ev.AlertSent]) -> bool:
 
 
 def _must_send(held: _Held, moment: Moment) -> bool:
-    """Whether the job will not send a message itself: it cannot, or the node whose turn it was has not."""
+    """Whether a held message must be sent from here, because the job cannot send it or has not in time."""
     senders = _senders(moment.job, held.receiver)
     if not senders or any(trouble.subject == JOB_LOST for trouble in held.record.troubles):
         return True
@@ -76,7 +76,7 @@ def _must_send(held: _Held, moment: Moment) -> bool:
 
 
 class LogAlerter:
-    """Follows the jobs that are live or start later. What was over before it started is not told."""
+    """Sends alerts on the jobs that are live or start later. It ignores what was over before it started."""
 
     def __init__(self, listing: Listing, receivers: Sequence[Receiver], board_url: str = "") -> None:
         self.board_url = board_url
@@ -128,7 +128,7 @@ class LogAlerter:
         self._problems = problems
 
     def _look_at(self, job: str, check_dormant: bool) -> None:
-        """Tells what one job is due. One that has long been silent is dormant: only its clock is checked."""
+        """Sends the alerts that are due for one job. Of a long silent job, only the clock is read."""
         log = self._listing.log_of(job)
         if job not in self._jobs:
             is_idle = activity(log, job).is_idle

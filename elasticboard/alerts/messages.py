@@ -1,4 +1,4 @@
-"""Words a notice for a person who is away from the terminal."""
+"""Writes the text of an alert, for a person who is away from the terminal."""
 
 import re
 import shlex
@@ -13,9 +13,8 @@ from elasticboard.events.text import format_duration, format_ranks, plural, prin
 from elasticboard.reading.feed import Moment
 
 MAX_LINE_LENGTH = 300  # characters; an exception's message can be long
-MAX_BODY_LENGTH = (
-    1_400  # characters between the title and the job's id; Discord refuses more than 2,000 in all
-)
+# Characters between the title and the job's id; Discord refuses more than 2,000 in all.
+MAX_BODY_LENGTH = 1_400
 MAX_LISTED = 4  # nodes or findings
 
 _NO_WIDTH = "\u200b"

@@ -1,4 +1,4 @@
-"""Decides which messages a job is due. It does no I/O and reads no clock."""
+"""Decides which alerts are due for a job. It does no I/O and reads no clock."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -35,8 +35,8 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class _Telling:
-    """One trouble in one past message."""
+class _Mention:
+    """One mention of a problem in a message that has been sent."""
 
     occasion: ev.Occasion
     at: float
@@ -44,7 +44,7 @@ class _Telling:
 
 
 def subject_of(finding: ev.Finding) -> str:
-    """Returns a name that is equal for the same trouble in another round, where ranks are dealt anew."""
+    """Returns a name that stays the same when a problem recurs in another round, where ranks may differ."""
     traits, detail = traits_of(finding.kind), ""
     if traits.scope == "node":
         detail = ", ".join(finding.nodes[:8])
@@ -84,7 +84,7 @@ def _first_failure(round: Round) -> float | None:
 
 
 def _is_final(error: ev.Finding, moment: Moment) -> bool:
-    """Whether an error's evidence is complete. The first word of a crash may name a victim."""
+    """Whether an error's evidence is complete. A crash's first report may name the wrong rank."""
     round = moment.job.round
     if not round or error.round != round.number:
         return True
@@ -114,16 +114,16 @@ class _Past:
         alarms = [record.at for record in ordered if record.occasion in ("incident", "repeated")]
         self.last_alarm = max(alarms, default=0.0)
         self.crowded = sum(now - at < MEMORY for at in alarms) >= CROWDED_FROM
-        self.tellings: dict[str, list[_Telling]] = {}  # by subject, oldest first
+        self.tellings: dict[str, list[_Mention]] = {}  # by subject, oldest first
         for record in ordered:
             for trouble in record.troubles:
-                telling = _Telling(record.occasion, record.at, trouble)
+                telling = _Mention(record.occasion, record.at, trouble)
                 self.tellings.setdefault(trouble.subject, []).append(telling)
         self.last = {subject: own[-1].trouble for subject, own in self.tellings.items()}
         self.open = [subject for subject, own in self.tellings.items() if own[-1].occasion != "resolved"]
 
     def has_told(self, finding: ev.Finding, present: set[tuple[str, int]]) -> bool:
-        """Whether this very incident has been told. `present` has the subject and round of every finding."""
+        """Whether this incident has had an alert. `present` has the subject and round of every finding."""
         subject = subject_of(finding)
         for told in self.last.values():
             # Diagnosis gives a round one cause, so one that has vanished has turned into this one.
@@ -232,7 +232,7 @@ class Policy:
         return notices
 
     def _resolved(self, moment: Moment, findings: list[ev.Finding], past: _Past, over: bool) -> Notice | None:
-        """Returns one message for all the open incidents that the job has got over."""
+        """Returns one message for all the open incidents from which the job has recovered."""
         now, round, trains = moment.now, moment.job.round_number, _trains(moment)
         latest = {subject_of(item): item for item in sorted(findings, key=lambda item: item.round)}
         gone = [subject for subject in past.open if subject not in self._active_since]

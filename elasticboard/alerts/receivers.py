@@ -1,4 +1,4 @@
-"""The places that get messages, and one try at sending to each kind.
+"""Parses the URLs that receive alerts, and sends a message to each kind of receiver.
 
 A receiver's URL is a secret. Libraries put it into their exceptions and logs, so none of those is passed on.
 """
@@ -61,7 +61,7 @@ class Receiver(Struct, frozen=True):
 
     @property
     def fingerprint(self) -> str:
-        """Enough to tell a few receivers apart, and too little to confirm a guess at a password."""
+        """A short hash of the URL. It tells a few receivers apart, but cannot confirm a guessed password."""
         return _fingerprint(self.url)
 
     def send(self, message: "Message") -> Failure | None:
@@ -148,7 +148,7 @@ def _notify(url: str, message: "Message") -> Failure | None:
     return Failure("the service did not take it")
 
 
-def _complaint(receiver: Receiver) -> str:
+def _problem_with(receiver: Receiver) -> str:
     """Returns what is wrong with a URL, or nothing. It contacts nobody."""
     if not receiver.scheme:
         return "is not a URL. It must begin with https:// or with one of Apprise's schemes, such as slack://"
@@ -179,7 +179,7 @@ def receivers_of(urls: str | Iterable[str] | None) -> tuple[Receiver, ...]:
     unique = dict.fromkeys(filter(None, apart))
     receivers = tuple(Receiver(url, number) for number, url in enumerate(unique, 1))
     for receiver in receivers:
-        if complaint := _complaint(receiver):
+        if complaint := _problem_with(receiver):
             raise BadReceiver(f"The {receiver} {complaint}.")
     return receivers
 

@@ -106,7 +106,7 @@ class BaseCluster(Handle):
 
     @property
     def job(self) -> Job:
-        """For findings, DataFrames and views. It stays readable after `close`."""
+        """The cluster's `Job`, for findings, DataFrames and views. It stays readable after `close`."""
         return Job(self._feed, owner=self)
 
     def dashboard(self, *, height: int = 720, proxy: bool | str | None = None) -> Page:

@@ -1,4 +1,4 @@
-"""A job as pandas DataFrames. Each has the same columns and types whether it has rows or not."""
+"""Turns a job into pandas DataFrames. Each has the same columns and types whether it has rows or not."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""A function as a training script: pickled into a folder, beside a few lines that call it."""
+"""Turns a function into a training script, by pickling it into a folder with a few lines that call it."""
 
 import io
 import linecache

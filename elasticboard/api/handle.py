@@ -1,4 +1,4 @@
-"""What a `Job` and a `LocalCluster` share: commands, waiting and display."""
+"""Provides what a `Job` and a cluster share: commands, waiting and display."""
 
 import operator
 import time
@@ -30,7 +30,7 @@ class Handle:
     """
 
     def __init__(self, feed: Feed, past: float | None = None, owner: "Handle | None" = None) -> None:
-        """`owner` is the cluster or job that this one comes from. It is kept alive, and has the dashboard."""
+        """Wraps a job's feed. `owner` is the cluster or job that it comes from, which has the dashboard."""
         self._feed = feed
         self._past = past
         self._owner = owner

@@ -1,4 +1,4 @@
-"""Views in a notebook's output. One thread updates them all: a kernel's own loop stops while a cell runs."""
+"""Shows live views in a notebook. One thread updates them all, since a running cell blocks the kernel."""
 
 import logging
 import secrets

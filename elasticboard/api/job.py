@@ -1,4 +1,4 @@
-"""Any job in a log, live or finished."""
+"""Provides `Job`, which reads any job in a log, live or finished."""
 
 import datetime
 import operator

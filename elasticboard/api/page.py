@@ -1,4 +1,4 @@
-"""The full page in a notebook: a frame onto a server process, so it works while the kernel is busy."""
+"""Shows the full board in a notebook, from a server process, so that it works while the kernel is busy."""
 
 import importlib.util
 import os

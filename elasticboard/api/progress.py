@@ -1,4 +1,4 @@
-"""One line that says how a job is doing while somebody waits for it."""
+"""Prints one line on how a job is doing while somebody waits for it."""
 
 import sys
 

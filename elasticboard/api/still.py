@@ -1,4 +1,4 @@
-"""A view's first picture as plain output, which shows until Panel has drawn the live view.
+"""Renders a view as static output, which shows until Panel has drawn the live view.
 
 Panel's scripts are in another cell's output. If that was cleared, a reloaded notebook has only this.
 """

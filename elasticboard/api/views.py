@@ -1,4 +1,4 @@
-"""`job.views`: each part of the board alone."""
+"""Provides `job.views`, which shows each part of the board alone."""
 
 import operator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The command line: parsing and printing. What is heavy is imported by the command that needs it."""
+"""Parses the command line and runs its command. Each command imports the heavy libraries that it needs."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""The command that lists jobs, and the word on other jobs that `diagnose` adds."""
+"""Implements `elasticboard jobs`, and the note on other jobs that `diagnose` adds."""
 
 import argparse
 import contextlib

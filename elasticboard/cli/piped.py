@@ -49,7 +49,7 @@ def _is_wrapper(command: list[str]) -> bool:
 
 
 def _origin(stdin: os.stat_result) -> Literal["pipeline", "inherited", "unknown"]:
-    """Tells how we came by our stdin, looking through wrappers such as `uv run` and `time`.
+    """Finds out where our stdin comes from, looking through wrappers such as `uv run` and `time`.
 
     In a shell's pipeline, another child of our caller writes to it. One that our caller reads too is that
     script's own input, or the script itself. Under ssh, a server holds it open and may never write.

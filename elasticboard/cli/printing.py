@@ -1,4 +1,4 @@
-"""Tables, times and JSON on a terminal."""
+"""Prints tables, times and JSON on a terminal."""
 
 import sys
 import time

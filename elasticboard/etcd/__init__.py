@@ -1,4 +1,4 @@
-"""Talking to etcd v3, for the log and for the rendezvous. Importing this does not import gRPC."""
+"""Talks to etcd v3, for the log and for the rendezvous. Importing this does not import gRPC."""
 
 from elasticboard.etcd.address import parse_address
 from elasticboard.etcd.client import Client, under

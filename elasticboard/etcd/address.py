@@ -1,4 +1,4 @@
-"""Where an etcd cluster is, and how to log in to it."""
+"""Parses the address of an etcd cluster, and the credentials for it."""
 
 import os
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""One etcd cluster: fail-over between its members, logging in, and errors that name their cause."""
+"""Sends requests to an etcd cluster, with log-in, fail-over between members, and errors that name a cause."""
 
 import contextlib
 import re
@@ -52,7 +52,7 @@ class Client:
     """
 
     def __init__(self, address: Address, retry_for: float) -> None:
-        """`retry_for` is the seconds for which a call goes round the endpoints. Connects to nothing yet."""
+        """Connects to nothing yet. `retry_for` is the seconds for which a call keeps trying the endpoints."""
         self.address = address
         self.retry_for = retry_for
         self._etcd3 = load_etcd3()

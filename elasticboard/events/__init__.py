@@ -1,4 +1,4 @@
-"""The typed vocabulary of the log: events, pulses and commands."""
+"""Defines the typed records of the log: events, pulses and commands."""
 
 from elasticboard.events.alerts import AlertFailed, AlertsEnabled, AlertSent, Occasion, Trouble
 from elasticboard.events.base import Event, Record, order

@@ -1,4 +1,4 @@
-"""What a job's own processes have told the user through `--alert`. No record holds a URL."""
+"""Defines the records of the alerts that a job's own processes have sent. No record holds a URL."""
 
 from typing import Literal
 
@@ -10,7 +10,7 @@ Occasion = Literal["incident", "repeated", "resolved", "ended", "test"]
 
 
 class Trouble(Value, frozen=True):
-    """As much of a finding as is needed not to tell of it twice."""
+    """The part of a finding that is needed to avoid a second alert on it."""
 
     subject: str  # equal for the same trouble in another round
     round: int

@@ -12,7 +12,10 @@ order = operator.attrgetter("time", "writer", "seq")
 
 
 class Value(Struct, frozen=True, omit_defaults=True, gc=False):
-    """A part of a record. It forms no cycle, and the collector would spend seconds on a large job's."""
+    """The base of a record's parts.
+
+    The garbage collector skips these: they form no cycles, and a large job's would cost it seconds.
+    """
 
 
 def _kind(class_name: str) -> str:
@@ -42,5 +45,5 @@ class Event(Record, kw_only=True, frozen=True):
     """Something that happened once, kept for good."""
 
     def describe(self) -> str:
-        """One line for a person."""
+        """Returns the event as one line for a person."""
         raise NotImplementedError

@@ -35,7 +35,7 @@ class CheckpointEnded(Event, frozen=True):
     op: Literal["save", "load"]
     path: str
     outcome: Literal["ok", "failed", "interrupted"]
-    duration: float = 0.0
+    duration: float = 0.0  # seconds
     size: int | None = None
     inode: int = 0  # tells one file on a shared mount from equal paths on local disks
     error: str = ""

@@ -46,7 +46,7 @@ def encode_lines(records: list[Record]) -> bytes:
 
 
 def decode(line: bytes) -> list[Record]:
-    """The records on one or more lines; none for one line of a kind that only a later version knows."""
+    """Returns the records on one or more lines. A single line of a kind that is too new gives none."""
     try:
         records = _decoder().decode_lines(line)
     except _UNREADABLE as error:

@@ -1,4 +1,4 @@
-"""What a person can ask of a job: a verb and its target, never code."""
+"""Defines the commands that a person can send to a job. Each is a verb and its target, never code."""
 
 from typing import Literal
 

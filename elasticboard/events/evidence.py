@@ -188,14 +188,14 @@ class Snapshot(Event, frozen=True):
 
 
 class StallBegan(Event, frozen=True):
-    """An operation has waited unusually long. That is a fact, not yet a fault."""
+    """An operation has waited unusually long, which need not be a fault."""
 
     group: str
     op: str
     position: int
     arrived: tuple[int, ...] = ()
     missing: tuple[int, ...] = ()
-    waited: float = 0.0
+    waited: float = 0.0  # seconds
     expected: bool = False  # the missing ranks are saving or evaluating
 
     def describe(self) -> str:
@@ -209,7 +209,7 @@ class StallEnded(Event, frozen=True):
     group: str
     op: str
     position: int
-    lasted: float = 0.0
+    lasted: float = 0.0  # seconds
     resumed: bool = True  # False: the round ended instead
 
     def describe(self) -> str:

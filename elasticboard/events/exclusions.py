@@ -37,7 +37,7 @@ class NodeKept(Event, frozen=True):
 
 
 class NodeReadmitted(Event, frozen=True):
-    """What was held against a node is dropped."""
+    """A node is let back into the job, and its faults are forgotten."""
 
     target: str
 

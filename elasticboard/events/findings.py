@@ -1,4 +1,4 @@
-"""What diagnosis concludes, and the record of having told the user."""
+"""Defines the findings of diagnosis, and the events that record when one was reported or cleared."""
 
 from html import escape
 from typing import Literal, get_args
@@ -85,7 +85,7 @@ class Finding(Struct, frozen=True, kw_only=True):
 
     @property
     def key(self) -> str:
-        """Equal for the same trouble at another time."""
+        """A value that is equal for the same problem at another time."""
         traits = traits_of(self.kind)
         if traits.tied_to_node:
             return " ".join(filter(None, (self.kind, *(self.nodes[:1] or [format_ranks(self.culprits)]))))
@@ -116,7 +116,7 @@ class Finding(Struct, frozen=True, kw_only=True):
 
 
 class FindingRaised(Event, frozen=True):
-    """A node reported this finding. Passing trouble is remembered by this, since its evidence moves on."""
+    """A node has reported this finding. That keeps a passing problem known once its evidence is gone."""
 
     finding: Finding
 
@@ -128,7 +128,7 @@ class FindingCleared(Event, frozen=True):
     """Training went on, and the finding no longer holds."""
 
     key: str
-    lasted: float = 0.0
+    lasted: float = 0.0  # seconds
 
     def describe(self) -> str:
         return f"Cleared after {format_duration(self.lasted)}: {self.key}"

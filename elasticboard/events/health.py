@@ -135,7 +135,7 @@ class HardwareFault(Event, frozen=True):
 
     @property
     def text(self) -> str:
-        """`GPU 3 fell off the bus (Xid 79)`"""
+        """The fault in words, such as `GPU 3 fell off the bus (Xid 79)`."""
         return f"GPU {self.gpu} {self.what}"
 
     def describe(self) -> str:

@@ -1,4 +1,4 @@
-"""What only foreign files tell: Flight Recorder dumps and text logs."""
+"""Defines the events that come only from imported files: Flight Recorder dumps and text logs."""
 
 from typing import Literal
 
@@ -74,7 +74,7 @@ class RanksAwaited(Event, frozen=True):
 
     by: Literal["Horovod", "monitored_barrier"]
     missing: dict[int, tuple[str, ...]]  # rank -> the operations that it has not submitted
-    waited: float = 0.0
+    waited: float = 0.0  # seconds
     gave_up: bool = False
 
     def describe(self) -> str:

@@ -1,4 +1,4 @@
-"""The lives of nodes, rounds and workers."""
+"""Defines the events on the start and end of nodes, rounds and workers."""
 
 from typing import Literal
 
@@ -70,7 +70,7 @@ class NodeLost(Event, frozen=True):
     target: str
     pid: int
     detail: str
-    silent_for: float = 0.0
+    silent_for: float = 0.0  # seconds
 
     def describe(self) -> str:
         return f"{self.target} was lost: {self.detail}"
@@ -163,7 +163,7 @@ class RoundStarted(Event, frozen=True):
     nodes: int
     world_size: int
     ranks: tuple[int, ...]
-    duration: float = 0.0  # of the rendezvous, as this node lived it
+    duration: float = 0.0  # seconds that this node spent in the rendezvous
     restarts: int = 0  # of the job-wide budget, spent so far
     master: str = ""
     members: tuple[str, ...] = ()  # by group rank; only group rank 0 lists them

@@ -1,4 +1,4 @@
-"""A node's latest state, about once a second."""
+"""Defines the pulse, in which a node reports its latest state about once a second."""
 
 from typing import Literal
 
@@ -91,7 +91,10 @@ class Pulse(Record, frozen=True):
     fingerprints: tuple[Fingerprint, ...] = ()  # the latest few; the history has them with `measured`
 
     def for_history(self) -> "Pulse":
-        """Without output. Where none of the ranks is held up, each place is named by the first rank there."""
+        """Returns the pulse in the smaller form that the history keeps, without output and timings.
+
+        Where none of the ranks is held up, a source line is named only by the first rank that is at it.
+        """
         calm = all(rank.waiting is not None and rank.busy_at for rank in self.ranks)
         places = [rank.busy_at for rank in self.ranks]
         ranks = (

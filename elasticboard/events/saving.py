@@ -41,7 +41,7 @@ class JustInTimeSave(Event, frozen=True):
     outcome: SaveOutcome
     step: int | None = None  # the job's, as the function was given it; None if it is not known
     survivor: int | None = None  # the rank that saved alone; None where all ranks were to call the function
-    duration: float = 0.0  # of the function, on the slowest rank
+    duration: float = 0.0  # seconds in the function, on the slowest rank
     detail: str = ""  # a clause on why it was not made
     command: str = ""  # the id of the `save` that asked for it
     attempt: str = ""  # names it; the checkpoint events of its function have the same

@@ -1,4 +1,4 @@
-"""Snapshots that are taken together go on one line, which holds what they have in common once."""
+"""Stores snapshots that were taken together on one line, with what they have in common only once."""
 
 import itertools
 
@@ -23,7 +23,7 @@ _LARGE = (
 
 
 class Snapshots(Record, frozen=True):
-    """Only a form of storage: readers get the snapshots."""
+    """Several snapshots as they are stored. Readers get them one by one."""
 
     of: tuple[Snapshot, ...] = ()
     # For each: a field that is left out, and the earlier one that has it. An `init` differs in its rank.

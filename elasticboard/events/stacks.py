@@ -17,12 +17,12 @@ class Frame(Value, frozen=True):
 
     @property
     def place(self) -> str:
-        """`train.py:26`"""
+        """The file's name and the line, such as `train.py:26`."""
         return f"{self.file.rpartition('/')[2]}:{self.line}"
 
 
 def user_frame(frames: Sequence[Frame]) -> Frame | None:
-    """The innermost frame of the user's own code."""
+    """Returns the innermost frame of the user's own code."""
     return next((frame for frame in frames if frame.user), None)
 
 

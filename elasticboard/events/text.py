@@ -1,4 +1,4 @@
-"""Rank lists, durations and sizes as people read them."""
+"""Formats lists of ranks, durations and sizes for people."""
 
 import re
 from collections.abc import Iterable
@@ -24,12 +24,12 @@ def _runs(ranks: list[int], strided: bool) -> list[str]:
 
 
 def pack_ranks(ranks: Iterable[int]) -> str:
-    """A group's members in their order, such as `0-7` or `0-1024:8,2047`."""
+    """Returns a group's members in their order as short text, such as `0-7` or `0-1024:8,2047`."""
     return ",".join(_runs(list(ranks), strided=True))
 
 
 def unpack_ranks(packed: str) -> list[int]:
-    """The inverse of `pack_ranks`. Parts that make no sense are left out."""
+    """Returns the ranks in a text from `pack_ranks`. Parts that make no sense are left out."""
     ranks: list[int] = []
     for part in packed.split(","):
         if match := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?", part):
@@ -40,7 +40,7 @@ def unpack_ranks(packed: str) -> list[int]:
 
 
 def format_ranks(ranks: Iterable[int], most: int = 8) -> str:
-    """`rank 1`, `ranks 0, 2-63` or `no rank`."""
+    """Returns ranks in words: `rank 1`, `ranks 0, 2-63` or `no rank`."""
     ordered = sorted(set(ranks))
     if not ordered:
         return "no rank"
@@ -74,5 +74,5 @@ def plural(count: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Users' text with control characters spelled out, so that it cannot drive a terminal."""
+    """Returns users' text with control characters escaped, so that it cannot control a terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

@@ -1,4 +1,4 @@
-"""Foreign files to events: Flight Recorder dumps and text logs. See docs/importing.md."""
+"""Turns Flight Recorder dumps and text logs into events. See docs/importing.md."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Find the files, tell what they are by their content, and open them however they are packed."""
+"""Finds the files to import, tells their kind by their content, and decompresses them."""
 
 import bz2
 import contextlib
@@ -38,13 +38,13 @@ class File:
     name: str  # as it is cited
     kind: Kind
     size: int = 0
-    modified: float = 0.0
+    modified: float = 0.0  # seconds since the epoch
     trouble: str = ""  # why it is left out; completes a sentence that begins with its name
 
 
 @contextlib.contextmanager
 def unpacked(path: Path) -> Iterator[tuple[io.BufferedIOBase, io.BufferedReader]]:
-    """The content, and the file on disk, whose position tells the progress."""
+    """Yields a file's decompressed content, and the file on disk, whose position shows the progress."""
     with path.open("rb") as disk:
         start = disk.peek(8)
         opener = next((opener for magic, opener in _PACKERS if re.match(magic, start)), None)
@@ -92,7 +92,7 @@ def _inspect(path: Path, name: str) -> File:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Its files; for a job in a log of ours, the job's folder instead."""
+    """Yields a folder's files. For a job in an elasticboard log, it yields the job's folder instead."""
 
     def refuse(error: OSError) -> None:
         if error.filename == str(folder):
@@ -114,7 +114,7 @@ def _natural(name: str) -> list[str]:
 
 
 def find_files(paths: Sequence[Path]) -> list[File]:
-    """In the order of their names, however they were given."""
+    """Returns the files at and below these paths, in the order of their names."""
     found: dict[str, Path] = {}
     for given in paths:
         if not os.path.exists(given):

@@ -1,4 +1,4 @@
-"""Whose code a frame is, judged by its path alone: the files are on another machine."""
+"""Tells the user's frames from libraries' by their paths alone, since the files are on another machine."""
 
 import re
 

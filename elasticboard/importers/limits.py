@@ -1,4 +1,4 @@
-"""How much the importers take. docs/importing.md lists the same figures."""
+"""Sets the limits on what can be imported. docs/importing.md lists the same figures."""
 
 MAX_FILES = 50_000
 MAX_FOLDER_DEPTH = 5  # torchrun's own log folders are four deep

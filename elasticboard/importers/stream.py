@@ -22,7 +22,7 @@ class Stream:
         self._clocks: dict[str, float] = {}
 
     def add(self, event: Event, node: str, round: int, time: float, read_from: str = "") -> None:
-        """Without `read_from`, the event is inferred from others."""
+        """Adds an event. `read_from` names its source, and is empty for one that is inferred from others."""
         time = self._clocks[node] = max(time if time < LATEST_TIME else 0.0, self._clocks.get(node, 0.0))
         seq = len(self._events) + 1
         self._events.append(

@@ -1,4 +1,4 @@
-"""Clusters: a supervisor that runs agents on this machine or through a scheduler, and outlives each."""
+"""Runs clusters. A supervisor starts agents on this machine or through a scheduler, and outlives them."""
 
 from elasticboard.launcher.cluster import Cluster, LaunchError
 from elasticboard.launcher.demo import DEFAULT_SCENARIO, scenario_plan

@@ -7,7 +7,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from elasticboard import events as ev
+from elasticboard.launcher.agent_command import LAST_CALL as LAST_CALL  # released under this module
+from elasticboard.launcher.local.process import NodeProcess as NodeProcess  # the same
 from elasticboard.launcher.polling import Poll, Poller
+from elasticboard.launcher.rendezvous import LIVE_NODES_KEY as LIVE_NODES_KEY  # the same
 from elasticboard.launcher.scheduler import NodeStatus, Refused, Scheduler, Unreachable
 from elasticboard.log import Recorder
 from elasticboard.state import Job, WriterState, scheduled_nodes

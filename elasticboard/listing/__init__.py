@@ -1,4 +1,4 @@
-"""The jobs of one or more logs, each in a line, those in trouble first."""
+"""Lists the jobs of one or more logs, with those in trouble first."""
 
 from elasticboard.listing.jobs import Listing
 from elasticboard.listing.summary import Only, Summary, matching, summarise

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from elasticboard.log import DirectoryLog, Log
 from elasticboard.log.clock import FARTHEST, posted_time
 
-IDLE_AFTER = (
-    600.0  # seconds without a write after which a job is not live, unless its clock is that far behind
-)
+# Seconds without a write after which a job is not live, unless its clock is that far behind.
+IDLE_AFTER = 600.0
 
 
 @dataclass(frozen=True)
 class Activity:
-    """The outward signs of a job's writers."""
+    """The signs of a job's activity that can be seen without reading its records."""
 
     stamp: str  # changes with every write; empty where the log offers nothing of the kind
     is_idle: bool  # False proves nothing

@@ -79,7 +79,7 @@ class Listing:
             return self._feeds.setdefault(job, feed)
 
     def let_go(self, job: str) -> None:
-        """Makes the next `feed` of a job a new one, unless the job is kept open as a live one."""
+        """Forgets a job's feed, so that `feed` makes a new one, unless it is kept open as a live job."""
         with self._opening:
             if job not in self._open:
                 self._feeds.pop(job, None)

@@ -1,4 +1,4 @@
-"""A job in one line, and the order and filters of a list of them."""
+"""Summarises a job in one line, and sorts and filters such lines."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -27,12 +27,12 @@ class Summary(Struct, frozen=True, kw_only=True):
     round: int = 0
     world_size: int = 0
     name: str = ""
-    started: float
+    started: float  # seconds since the epoch
     heard: float = 0.0  # the time of its newest record
     seconds: float = 0.0  # from its first record to that one
     restarts: int = 0
     step: int = 0
-    goodput: float | None = None
+    goodput: float | None = None  # a share, from 0 to 1
     severity: Severity | None = None  # of its trouble
     kind: str | None = None  # of the finding that the trouble is
     trouble: str | None = None

@@ -1,4 +1,4 @@
-"""The job's clock, which is that of its first writer. All times in a log are on it.
+"""Keeps the job's clock, which is that of its first writer. All times in a log are on it.
 
 One writer keeps posting the time in the log. Whoever disagrees with it watches it tick, and so learns its
 own offset. File times would not do: on Lustre and GPFS they come from the client's clock, and etcd has none.

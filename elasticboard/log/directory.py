@@ -1,4 +1,4 @@
-"""The log as a directory of JSON Lines files, one writer a file. See docs/log-format.md."""
+"""Stores the log as a directory of JSON Lines files, one for each writer. See docs/log-format.md."""
 
 import contextlib
 import copy

@@ -1,4 +1,4 @@
-"""The log in etcd, for clusters with no shared file system. See docs/log-format.md."""
+"""Stores the log in etcd, for clusters with no shared file system. See docs/log-format.md."""
 
 import re
 import secrets

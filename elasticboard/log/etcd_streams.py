@@ -1,4 +1,4 @@
-"""Writing and following one job's keys in etcd."""
+"""Writes and follows one job's keys in etcd."""
 
 import contextlib
 import re

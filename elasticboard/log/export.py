@@ -1,4 +1,4 @@
-"""Copying a job from any log to a folder."""
+"""Copies a job from any log to a folder."""
 
 import os
 import shutil

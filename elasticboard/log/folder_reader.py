@@ -1,4 +1,4 @@
-"""Following one job's folder. Of a large job, it can leave out what no overview needs."""
+"""Follows one job's folder. For a large job, it can leave out what no overview needs."""
 
 import contextlib
 import os

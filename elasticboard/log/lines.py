@@ -1,4 +1,4 @@
-"""Following a file of lines that another process, perhaps on another host, appends to."""
+"""Follows a file of lines that another process, perhaps on another host, appends to."""
 
 import codecs
 import json
@@ -18,7 +18,7 @@ class LineFollower(Generic[T]):
     """Decodes the lines that are appended to a file, and counts and skips damaged ones."""
 
     def __init__(self, path: str, decode: Callable[[bytes], list[T]], offset: int = 0) -> None:
-        """`decode` takes one line, and may take several at once."""
+        """Takes a file to follow. `decode` is called with one line, or with several at once."""
         self._path = path
         self._decode = decode
         self._offset = offset

@@ -1,4 +1,4 @@
-"""Which file system a path is on, found without touching that file system."""
+"""Finds the file system that a path is on, without touching that file system."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Job ids and writers' names, which become parts of paths and keys."""
+"""Makes and checks job ids and writers' names, which become parts of paths and keys."""
 
 import re
 import secrets

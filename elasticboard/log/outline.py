@@ -1,4 +1,4 @@
-"""A writer's outline: a second copy of the few records from which a long job's overview is drawn.
+"""Keeps a writer's outline: a second copy of the few records from which a long job's overview is drawn.
 
 It has what a node says of itself, rank 0's checkpoints, any save that went wrong, each round's last pulse,
 and a sparse series of rank 0's pulses. What every rank says, in every round, is left to the events file.
@@ -34,8 +34,8 @@ class Outliner:
     _sampled: float = 0.0
     _saving: dict[tuple[int, int], ev.CheckpointBegan] = field(default_factory=dict)  # by rank and id
 
-    def _spoiled_save(self, record: ev.Record) -> list[ev.Record]:
-        """Returns both events of another rank's save that has gone wrong, which spoils rank 0's part too."""
+    def _failed_save(self, record: ev.Record) -> list[ev.Record]:
+        """Returns both events of a failed save by a rank other than 0, which spoils the whole checkpoint."""
         if isinstance(record, ev.CheckpointBegan) and record.rank and record.op == "save":
             self._saving[record.rank, record.id] = record
         elif isinstance(record, ev.CheckpointEnded):
@@ -54,7 +54,7 @@ class Outliner:
                 picked.append(self._last)
                 self._last = None
             if not isinstance(record, ev.Pulse):
-                picked += [record] if _is_outlined(record) else self._spoiled_save(record)
+                picked += [record] if _is_outlined(record) else self._failed_save(record)
             elif record.ranks and record.ranks[0].rank == 0 and record.time - self._sampled >= SERIES_EVERY:
                 picked.append(record)
                 self._last, self._sampled = None, record.time

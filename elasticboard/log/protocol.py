@@ -1,4 +1,4 @@
-"""What any place that holds logs must offer."""
+"""Defines the interface that every kind of log implements."""
 
 import time
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class Header(msgspec.Struct):
 
     format: str
     version: float
-    created: float = 0.0
+    created: float = 0.0  # seconds since the epoch
 
     def check(self, job: str) -> None:
         """Raises LogError if the job is in a format that is too new to read."""
@@ -76,7 +76,7 @@ class JobEntry:
     """One job in a log's listing."""
 
     id: str
-    created: float
+    created: float  # seconds since the epoch
 
 
 @dataclass
@@ -122,7 +122,7 @@ class Log(Protocol):
 
     @property
     def location(self) -> str:
-        """What opens this log again. Never to be shown, logged or put on a command line."""
+        """The path or URL that opens this log again. Never show it, log it or put it on a command line."""
 
     def jobs(self) -> list[JobEntry]:
         """Returns the jobs, newest first."""

@@ -1,4 +1,4 @@
-"""One writer's latest records in bounded memory, from which a job is diagnosed while its log fails."""
+"""Keeps one writer's latest records in bounded memory, so that a job can be diagnosed while its log fails."""
 
 from collections import deque
 

@@ -1,4 +1,4 @@
-"""Writing to a log without ever waiting for it."""
+"""Writes to a log from a background thread, so that callers never wait for it."""
 
 import secrets
 import shlex

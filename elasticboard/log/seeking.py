@@ -1,4 +1,4 @@
-"""Finding a time in a stream's file, whose lines are in the order of their times."""
+"""Finds a time in a stream's file, whose lines are in the order of their times."""
 
 import contextlib
 import math

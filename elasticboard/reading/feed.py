@@ -1,4 +1,4 @@
-"""Follows one job: reads its log once for all viewers, hands out moments, and passes commands on."""
+"""Follows one job: reads its log once for all viewers, gives them its state, and sends their commands."""
 
 import gc
 import secrets
@@ -45,7 +45,7 @@ class Moment:
     """A job at one time. It never changes, so any thread may use it."""
 
     job: Job
-    now: float
+    now: float  # on the job's clock
     follower: Follower | None = field(default=None, compare=False, repr=False)  # has what `job` leaves out
 
     @cached_property
@@ -132,7 +132,7 @@ class Feed:
     """
 
     def __init__(self, log: Log, job: str, detail: Detail = "overview", *, replays: bool = True) -> None:
-        """Without `replays` it keeps no past pulses or snapshots, as befits a process on a training node."""
+        """Follows a job. Without `replays` it keeps no past pulses or snapshots, to save memory on a node."""
         self.log = log
         self.job_id = job
         self._follower = Follower(log, job, detail, replays)

@@ -34,7 +34,7 @@ def _writers(round: Round) -> set[str]:
     return {placement.writer for placement in round.placements.values()}
 
 
-def _opening(reader: FolderReader, round: Round, until: float) -> list[ev.Record]:
+def _opening_events(reader: FolderReader, round: Round, until: float) -> list[ev.Record]:
     """Returns the workers' starts and the checkpoint loads from the beginning of a round.
 
     A load whose end lies beyond it is left out, or it would seem to go on for ever.
@@ -56,7 +56,9 @@ def _opening(reader: FolderReader, round: Round, until: float) -> list[ev.Record
 def _details(
     reader: FolderReader, round: Round, since: float, until: float, stalls_since: float
 ) -> list[ev.Record]:
-    return _opening(reader, round, since) + reader.events_between(_writers(round), since, until, stalls_since)
+    return _opening_events(reader, round, since) + reader.events_between(
+        _writers(round), since, until, stalls_since
+    )
 
 
 class Follower:

@@ -1,4 +1,4 @@
-"""What a job's workers have printed: whole from a folder's files, and otherwise the tails in its records."""
+"""Reads what a job's workers have printed: in full from a folder, or else the tails in its records."""
 
 import heapq
 import re
@@ -34,7 +34,7 @@ class Pattern:
     """A search for a regular expression."""
 
     def __init__(self, pattern: str | re.Pattern[str]) -> None:
-        """Raises ValueError if it is none."""
+        """Compiles the expression. Raises ValueError if it is not valid."""
         try:
             self._pattern = re.compile(pattern)
         except (re.error, OverflowError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""One node's earlier health readings, which a thinned job no longer holds."""
+"""Reads one node's earlier health readings, which a large job no longer holds in memory."""
 
 import threading
 import time

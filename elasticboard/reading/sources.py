@@ -1,4 +1,4 @@
-"""Opens whatever a user names: a log of ours, or dumps and text logs behind the same protocol."""
+"""Opens whatever a user names as a log: an elasticboard log, or dumps and text logs."""
 
 import contextlib
 import functools

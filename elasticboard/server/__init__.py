@@ -1,1 +1,1 @@
-"""The board as a web page: access control, sessions and /metrics. Importing this loads no Panel."""
+"""Serves the board as a web page, with access control and /metrics. Importing this loads no Panel."""

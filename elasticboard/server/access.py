@@ -1,4 +1,4 @@
-"""Who may look and who may press. These are only the rules; `gate` applies them to every request."""
+"""Decides who may view the board and who may send commands. `gate` applies these rules to every request."""
 
 import hashlib
 import hmac
@@ -42,7 +42,7 @@ def _is_listed(host: str, allowed: Collection[str]) -> bool:
 
 @dataclass(frozen=True)
 class Visit:
-    """What a request says of itself."""
+    """The parts of a request that decide whether it is let in."""
 
     host: str
     origin: str | None = None

@@ -1,4 +1,4 @@
-"""Every name of Bokeh's and Panel's that the board needs and that they do not promise to keep.
+"""Wraps every name of Bokeh's and Panel's that the board needs and that they do not promise to keep.
 
 `panel serve` offers no hook for the address, for extra routes or for a check on every request.
 """

@@ -1,4 +1,4 @@
-"""The bundled scenario that a browser has asked for: at most one runs at a time."""
+"""Runs the bundled scenario that a browser has asked for, one at a time."""
 
 import contextlib
 import threading

@@ -1,4 +1,4 @@
-"""The check in front of every route: pages, web sockets, static files and /metrics alike."""
+"""Checks access in front of every route: pages, web sockets, static files and /metrics alike."""
 
 import inspect
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The live and the newest jobs of the logs, for Prometheus."""
+"""Exports the live and the newest jobs of the logs as Prometheus metrics."""
 
 import time
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The board's server as a child process, which stays responsive whatever its owner is doing."""
+"""Runs the board's server as a child process, which stays responsive whatever its owner is doing."""
 
 import importlib.util
 import os

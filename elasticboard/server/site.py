@@ -1,4 +1,4 @@
-"""The logs on one server: what `panel serve elasticboard` and `elasticboard serve` both set up."""
+"""Sets up the logs of one server, for both `panel serve elasticboard` and `elasticboard serve`."""
 
 import asyncio
 import functools

@@ -1,4 +1,4 @@
-"""The board's own server. Run as a module, this is the child process of a `Dashboard`."""
+"""Runs the board's own server. Run as a module, this is the child process of a `Dashboard`."""
 
 import asyncio
 import errno

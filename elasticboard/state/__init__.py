@@ -1,4 +1,4 @@
-"""Folds events and pulses into a `Job`. It does no I/O and reads no clock: `now` is an argument."""
+"""Builds a `Job` from events and pulses. It does no I/O and reads no clock: `now` is an argument."""
 
 from elasticboard.state.accounting import TimeSplit, goodput, time_split
 from elasticboard.state.checkpoint_sets import (

@@ -31,7 +31,7 @@ class TimeSplit:
         return dict(zip(names, astuple(self), strict=True))
 
 
-def _redone(job: Job) -> float:
+def _redone_seconds(job: Job) -> float:
     """Returns the seconds spent in steps that were lost when a later round resumed from an earlier step."""
     seconds, kept_until = 0.0, float("inf")
     for round in reversed(job.rounds):
@@ -89,7 +89,7 @@ def time_split(job: Job) -> TimeSplit:
 
     down = take(length(outages))
     startup = take(length([*outages, (job.started, begun_at)]) - down)
-    redone = take(_redone(job))
+    redone = take(_redone_seconds(job))
     training = take(sum(round_time(round).training for round in trained) - redone)
     saves = take(sum(round_time(round).saves for round in job.rounds))
     stalled = take(length(outages + stalls) - down)

@@ -220,7 +220,7 @@ def _with_folder_moves(saves: list[Checkpoint]) -> list[Checkpoint]:
     return moved
 
 
-def _in_turns(saves: list[Checkpoint]) -> list[list[Checkpoint]]:
+def _split_into_checkpoints(saves: list[Checkpoint]) -> list[list[Checkpoint]]:
     """Splits saves into successive checkpoints where no step count sets them apart.
 
     A rank has begun its next checkpoint when it writes a similar name again, or into the next folder.
@@ -272,7 +272,7 @@ def _group(round: Round, habits: Habits) -> list[Files]:
     found = []
     for step, saves in sorted(by_step.items()):
         saves = _with_folder_moves(saves)
-        turns = [saves] if step else _in_turns(saves)
+        turns = [saves] if step else _split_into_checkpoints(saves)
         groups = [members for turn in turns if (members := _members(turn, habits))]
         found += [Files(step, tuple(members), members is not groups[-1]) for members in groups]
     return found

@@ -52,7 +52,7 @@ class CheckpointSet:
         return self.files.finished
 
 
-def _expected(files: Files, earlier: list[Files]) -> dict[int, set[str]] | None:
+def _expected_names(files: Files, earlier: list[Files]) -> dict[int, set[str]] | None:
     """Returns the names that each rank has written for the checkpoints before.
 
     None if there were none like it.
@@ -67,7 +67,7 @@ def _expected(files: Files, earlier: list[Files]) -> dict[int, set[str]] | None:
 
 
 def _has_gone_on(round: Round, rank: int, files: Files) -> bool:
-    """Whether a rank has got past the saves of that step."""
+    """Whether a rank has continued past the saves of that step."""
     ended = round.exits.get(rank)
     finished = round.ending is not None and round.ending.reason == "finished"
     done = files.superseded or finished or (ended is not None and ended.code == 0)
@@ -87,7 +87,7 @@ def _awaits_rename(files: Files, earlier: list[Files]) -> bool:
 
 def _lacks_files(round: Round, files: Files, earlier: list[Files], only_rank_0: bool) -> bool:
     """Whether some rank has yet to write a file that this checkpoint should have."""
-    expected = _expected(files, earlier)
+    expected = _expected_names(files, earlier)
     if expected is not None:
         return any(
             not names <= files.names_by_rank.get(rank, set()) and not _has_gone_on(round, rank, files)
@@ -113,7 +113,7 @@ def _was_resumed_from(job: Job, round: Round, files: Files) -> bool:
 
 
 def _is_an_export(round: Round, files: Files, earlier: list[Files]) -> bool:
-    """Whether it has less than the job's real checkpoints. What a finished job ends with needs no more."""
+    """Whether it holds less than the job's real checkpoints. A finished job's last save needs no more."""
     final = round.ending is not None and round.ending.reason == "finished" and files.counted == round.steps
     return files.is_weights_only and not final and not all(other.is_weights_only for other in earlier)
 

@@ -1,4 +1,4 @@
-"""One save or load, put together from its events."""
+"""Puts one save or load together from its events."""
 
 from dataclasses import dataclass
 from typing import Literal

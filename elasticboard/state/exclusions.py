@@ -1,11 +1,11 @@
-"""Which nodes are excluded, and which stay in the job in spite of a fault."""
+"""Finds the nodes that are excluded, and those that stay in the job in spite of a fault."""
 
 from elasticboard import events as ev
 from elasticboard.state.job import Job
 
 
 def _latest(job: Job) -> dict[str, ev.NodeExcluded | ev.NodeKept]:
-    """Returns the last word on each node that has not been readmitted since."""
+    """Returns the latest event on each node that has not been readmitted since."""
     events: list[ev.NodeExcluded | ev.NodeKept | ev.NodeReadmitted]
     events = [*job.all(ev.NodeExcluded), *job.all(ev.NodeKept), *job.all(ev.NodeReadmitted)]
     latest = {event.target: event for event in sorted(events, key=ev.order)}

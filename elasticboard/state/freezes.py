@@ -1,4 +1,4 @@
-"""Which nodes of an embedded cluster are frozen."""
+"""Finds the frozen nodes of an embedded cluster."""
 
 from elasticboard import events as ev
 from elasticboard.state.job import Job

@@ -1,4 +1,4 @@
-"""The interruptions of a job's training, and where their seconds went."""
+"""Finds the interruptions of a job's training, and splits each into detection, rendezvous and restart."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -27,9 +27,9 @@ class Incident:
     detail: str
     spent: bool  # it cost one of --max-restarts
     time: float  # of the fault
-    to_detect: float  # all of a freeze that ended no round
-    to_rendezvous: float | None  # from detection; None: there is no new round yet
-    to_first_step: float | None  # from the new round's start
+    to_detect: float  # seconds; all of a freeze that ended no round
+    to_rendezvous: float | None  # seconds from detection; None: there is no new round yet
+    to_first_step: float | None  # seconds from the new round's start
     steps_lost: int | None
 
     @property
@@ -39,7 +39,7 @@ class Incident:
         return self.to_detect + self.to_rendezvous + self.to_first_step
 
 
-def _noticed(round: Round) -> float:
+def _detected_at(round: Round) -> float:
     """Returns when the reason for ending the round was detected."""
     return round.ending.time - round.ending.noticed_ago if round.ending else round.last_progress
 
@@ -54,7 +54,7 @@ def _first_failure(round: Round) -> float | None:
 
 def _fault_time(round: Round) -> float:
     """Returns when the trouble that ended the round began, which may be long before it was detected."""
-    noticed, reason = _noticed(round), round.ending.reason if round.ending else "node_lost"
+    noticed, reason = _detected_at(round), round.ending.reason if round.ending else "node_lost"
     if reason in _PLANNED:
         return noticed
     failed = _first_failure(round)
@@ -75,7 +75,7 @@ def _is_cut_short(job: Job, round: Round) -> bool:
 def _ended_round(job: Job, index: int) -> Incident:
     """Returns the incident that ended the round at `index`."""
     round, later = job.rounds[index], job.rounds[index + 1 :]
-    ending, noticed, fault = round.ending, _noticed(round), _fault_time(round)
+    ending, noticed, fault = round.ending, _detected_at(round), _fault_time(round)
     to_first_step = steps_lost = None
     if later and later[0].first_step:
         to_first_step = max(0.0, later[0].first_step - later[0].started)

@@ -1,4 +1,4 @@
-"""A job, folded from its records."""
+"""Builds the state of a job from its records."""
 
 import bisect
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The state of one process that writes to the log, from its start to its end."""
+"""Tracks the state of one process that writes to the log, from its start to its end."""
 
 from operator import attrgetter
 from typing import Literal
@@ -29,7 +29,7 @@ class WriterState(Struct, frozen=True, gc=False):
     started: ev.NodeStarted | None = None
     exited: ev.NodeExited | None = None
     waiting: ev.RendezvousWaiting | None = None
-    waiting_since: float = 0.0
+    waiting_since: float = 0.0  # on the job's clock
     round: int = 0
     heard: float = 0.0  # the time of its newest record
     dropped: int = 0  # observations that it could not log

@@ -1,4 +1,4 @@
-"""What a round's workers loaded before their first step."""
+"""Finds what a round's workers loaded before their first step."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""What one round's workers did with their time."""
+"""Works out how one round's workers spent their time."""
 
 from typing import NamedTuple
 

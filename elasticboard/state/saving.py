@@ -5,7 +5,7 @@ from elasticboard.state.job import Job
 
 
 def save_registration(job: Job, round: int | None = None) -> ev.SaveRegistered | None:
-    """Returns the last word on the save function of a round, by default the latest, or None if it has none.
+    """Returns the latest report on a round's save function, or None. The default is the latest round.
 
     With one, a planned stop saves first. With its `survivor_saves`, so does a fault.
     """

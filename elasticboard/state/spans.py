@@ -1,4 +1,4 @@
-"""Stretches of time that may overlap."""
+"""Merges, clips and measures stretches of time that may overlap."""
 
 from collections.abc import Iterable
 

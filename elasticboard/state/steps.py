@@ -1,4 +1,4 @@
-"""The job's step, as the script would number it. A worker itself counts from 0 in every round."""
+"""Works out the job's step as the script numbers it. A worker itself counts from 0 in every round."""
 
 from elasticboard.events import StepNumbered
 from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY

@@ -1,4 +1,4 @@
-"""A job along the time axis: what each node was doing, what happened, and how fast it trained."""
+"""Lays a job out over time: what each node was doing, what happened, and how fast it trained."""
 
 import bisect
 import itertools
@@ -91,7 +91,7 @@ def _training_began(job: Job, round: Round, node: str) -> float | None:
     return grew[0] if grew else round.under_way_since
 
 
-def _changes(
+def _phase_changes(
     job: Job,
     started: ev.NodeStarted,
     ends: dict[int, float],
@@ -187,7 +187,7 @@ def lanes(job: Job, now: float, nodes: Sequence[str], findings: Sequence[ev.Find
         for started in starts[node]:
             changes = [change for change in changes if change[0] < started.time]
             own = [wait for wait in waits if wait.writer == started.writer]
-            changes += _changes(job, started, ends, own, last)
+            changes += _phase_changes(job, started, ends, own, last)
         times = [*itertools.accumulate((change[0] for change in changes), max), last]
         segments = _joined(
             Segment(phase, start, end, number)

@@ -99,7 +99,7 @@ def _aborted(round: Round) -> bool:
 
 
 def alignments(job: Job, round: Round) -> list[Alignment]:
-    """One for each process group, those with a difference or a pending operation first."""
+    """Returns an alignment for each process group, those with a difference or a pending operation first."""
     key = f"alignments {bool(round.open_stall)} {_aborted(round)}"
     if key not in round.evidence_memo:
         round.evidence_memo[key] = _alignments(round_evidence(job_evidence(job, job.heard), round))

@@ -1,4 +1,4 @@
-"""A grid of cells as a picture, one pixel a cell: 16,384 elements would cost a browser most of a second."""
+"""Draws a grid of cells as a PNG, since 16,384 HTML elements would cost a browser most of a second."""
 
 import base64
 import io

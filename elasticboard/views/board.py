@@ -1,4 +1,4 @@
-"""How the views are put together: the whole board, or one view alone."""
+"""Puts the views together, as the whole board or as one view alone."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Charts over time as plain data, so that a view can describe them, and a test read them, without Bokeh.
+"""Describes charts as plain data, so that views can make them and tests read them without Bokeh.
 
 A view with charts puts `slot()` into its HTML and has a function in `board.CHARTS`. `figures.py` draws them
 with Bokeh, and `still_charts.py` as SVG for the report.

@@ -1,4 +1,4 @@
-"""The last good checkpoint, the work at risk since, and a row for each checkpoint."""
+"""Shows the last good checkpoint, the work at risk since, and a row for each checkpoint."""
 
 from collections import defaultdict
 

@@ -1,4 +1,4 @@
-"""Recent collectives side by side: a row for each position in a group, a column for ranks that agree."""
+"""Shows recent collectives in a table, with a row for each position and a column for ranks that agree."""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,7 +18,7 @@ LISTED = 200  # groups in the menu; the pages reach the rest
 
 
 def signature(call: Collective) -> str:
-    """The types and shapes of its tensors."""
+    """Returns the types and shapes of a collective's tensors."""
     shapes = ["×".join(map(str, size)) for size in call.sizes[:2]]
     kinds = [*call.dtypes, "", ""]
     more = ", …" if len(call.sizes) > 2 else ""
@@ -30,12 +30,12 @@ def _name(group: str) -> str:
 
 
 def _difference(item: Alignment, cited: int | None) -> int | None:
-    """None also where it comes after the collective that the verdict cites, and so is its effect."""
+    """Returns the position of the first difference, or None if it follows the one that the verdict cites."""
     return None if cited and item.difference and item.difference > cited else item.difference
 
 
 def _positions(item: Alignment, cited: int | None) -> list[int]:
-    """The rows: those around the one that matters most, and the first difference wherever that is."""
+    """Returns the positions to show: those around the most relevant one, and the first difference."""
     recorded = item.recorded
     centre = cited or item.difference or next(iter(item.pending), recorded[-1])
     before = [position for position in recorded if position < centre][2 - ROWS :]
@@ -44,7 +44,7 @@ def _positions(item: Alignment, cited: int | None) -> list[int]:
 
 
 def _unrecorded(side: Side, position: int) -> str:
-    """What a rank's other entries tell of one that is not among them."""
+    """Returns the state of a collective that a rank has no entry for, judged by its other entries."""
     if not side.whole:
         return "not recorded"
     if position > side.reached:
@@ -108,13 +108,13 @@ def _group_picker(scene: Scene, found: list[Alignment]) -> Html:
 
 
 def _cited_position(item: Alignment, cited: dict[str, int | None]) -> int | None:
-    """None also where it belongs to another group of the same name."""
+    """Returns the position that a finding cites, or None if it is in another group of the same name."""
     position = cited.get(item.group)
     return position if position in item.recorded else None
 
 
 def collectives(scene: Scene, round: Round, findings: Sequence[Finding]) -> Html:
-    """The groups that `findings` name come first, then those of their culprits."""
+    """Returns the groups' tables. Those that `findings` name come first, then those of their culprits."""
     cited: dict[str, int | None] = {}
     for finding in findings:
         for group, position in finding.groups.items():

@@ -1,4 +1,4 @@
-"""The buttons, and what became of the commands that they sent."""
+"""Shows the buttons, and the results of the commands that they sent."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The log's events: filtered, searched, paged and exported."""
+"""Shows the log's events, and filters, searches, pages and exports them."""
 
 import csv
 import datetime

@@ -29,7 +29,7 @@ return `${value.toLocaleString("en", { maximumSignificantDigits: 4 })} ${unit}`
 """
 
 
-def _shape(chart: Chart) -> Hashable:
+def _figure_layout(chart: Chart) -> Hashable:
     """Returns all that a figure is built from. The rest is in its data source."""
     return chart.heading, chart.top, tuple((line.label, line.css_colour) for line in chart.lines)
 
@@ -168,11 +168,11 @@ class Figures:
             self._begin(charts)
         if charts.marks != self._marks:
             self._marks, self._mark_source.data = charts.marks, _mark_data(charts.marks, self._shift)
-        self._drawn = {_shape(chart): self._draw(chart) for chart in charts.charts}
+        self._drawn = {_figure_layout(chart): self._draw(chart) for chart in charts.charts}
         self.layout.children = [drawn.plot for drawn in self._drawn.values()] or [self._nothing]
 
     def _draw(self, chart: Chart) -> _Drawn:
-        if drawn := self._drawn.get(_shape(chart)):
+        if drawn := self._drawn.get(_figure_layout(chart)):
             if chart != drawn.chart:
                 drawn.chart, drawn.source.data = chart, _chart_data(chart, self._shift)
             return drawn

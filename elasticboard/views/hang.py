@@ -1,4 +1,4 @@
-"""Who waits for whom, the collectives that led there, and everybody's stack."""
+"""Shows which ranks wait for which, the collectives that led there, and every rank's stack."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ STACKS = 6  # groups on one page
 
 
 def incident_rounds(scene: Scene) -> list[int]:
-    """The rounds whose evidence a hang or a failure rests on, the most important first."""
+    """Returns the rounds that hold the evidence of a hang or a failure, the most important first."""
     kept = {round.number for round in scene.job.rounds if round.snapshots} | scene.job.outlined
     grave = (item for item in scene.moment.findings if _is_incident(item) and item.round in kept)
     return list(dict.fromkeys(item.round for item in grave))
@@ -34,7 +34,7 @@ def _is_incident(finding: Finding) -> bool:
 
 
 def default_round(scene: Scene) -> int:
-    """The round of the present trouble or of requested stacks, else that of the gravest past incident.
+    """Returns the round of the present trouble or of requested stacks, else that of the worst past incident.
 
     The latest round with stacks would not do: workers that are slow to start leave stacks too.
     """
@@ -51,7 +51,7 @@ def default_round(scene: Scene) -> int:
 
 
 def _findings(scene: Scene, round: Round) -> list[Finding]:
-    """Those that the round's evidence bears on."""
+    """Returns the findings that the round's evidence supports."""
     return [
         item for item in scene.moment.findings if item.round == round.number and (item.active or round.ending)
     ]
@@ -67,7 +67,7 @@ def _party(scene: Scene, round: Round, tone: Tone, ranks: Sequence[int]) -> Html
 
 
 def _arrows(scene: Scene, round: Round) -> list[Html]:
-    """From the wait graph where it has edges, else from what was concluded or logged."""
+    """Returns the arrows from waiting to awaited ranks, by the wait graph or else by findings and events."""
     findings = [item for item in _findings(scene, round) if item.blocking]
     culprits = {rank for item in findings for rank in item.culprits}
     graph = wait_graph(round_evidence(job_evidence(scene.job, scene.now), round))
@@ -119,7 +119,7 @@ def _waits(scene: Scene, round: Round) -> Iterator[Html]:
 
 
 def _stack_groups(scene: Scene, round: Round) -> list[tuple[Tone, StackGroup]]:
-    """Ranks with the same stack and the same part in the verdict, the culprits first."""
+    """Groups the ranks that have the same stack and the same part in the verdict, the culprits first."""
     findings = _findings(scene, round)
     tones: dict[int, Tone] = {rank: "wait" for item in findings for rank in item.waiting}
     tones |= {rank: "fault" for item in findings if item.severity != "info" for rank in item.culprits}

@@ -1,4 +1,4 @@
-"""The job's name, state and headline figures, and whatever makes the picture less than current."""
+"""Shows the job's name, state and main figures, and warns if they are out of date."""
 
 from elasticboard.events.text import format_duration, plural
 from elasticboard.state import current_step, goodput, skipped_steps, step_rate

@@ -1,4 +1,4 @@
-"""A node's health as named numbers, for the charts, `job.health()` and /metrics alike."""
+"""Turns a node's health into named numbers, for the charts, `job.health()` and /metrics alike."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The list of jobs, and what to do when there is none."""
+"""Shows the list of jobs, or how to start one if there is none."""
 
 import shlex
 

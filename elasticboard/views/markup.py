@@ -1,4 +1,4 @@
-"""Building HTML so that text stays text: whatever is not `Html` is escaped."""
+"""Builds HTML in which text stays text: whatever is not `Html` is escaped."""
 
 from collections.abc import Iterable
 from typing import TypeAlias

@@ -1,4 +1,4 @@
-"""One node's health over time."""
+"""Charts one node's health over time."""
 
 from collections import defaultdict
 from collections.abc import Iterator

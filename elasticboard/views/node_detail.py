@@ -1,4 +1,4 @@
-"""One node's latest reading: its host, GPUs and ports."""
+"""Shows one node's latest reading: its host, GPUs and ports."""
 
 from collections.abc import Iterator
 

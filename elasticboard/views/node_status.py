@@ -1,4 +1,4 @@
-"""Each node's condition in a word, and what is held against it."""
+"""Sums up each node's condition in a word, with its faults."""
 
 from collections import defaultdict
 from dataclasses import dataclass

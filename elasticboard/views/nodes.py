@@ -1,4 +1,4 @@
-"""Every node's state and health, the troubled ones first, and one of them in detail."""
+"""Shows every node's state and health, the troubled ones first, and one of them in detail."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -119,7 +119,7 @@ def _table(scene: Scene, page: list[NodeStatus], chosen: NodeStatus | None) -> H
     return table(("Node", "State", "Runs", *columns, "Trouble", ""), rows)
 
 
-def _standing_by(scene: Scene) -> Html:
+def _spares_line(scene: Scene) -> Html:
     """Returns a line that names the spares, or nothing if none waits."""
     waiting = [name for name, state in scene.job.node_states(scene.now).items() if state == "spare"]
     if not waiting or scene.over:
@@ -143,7 +143,7 @@ def _list(scene: Scene, statuses: list[NodeStatus]) -> Html:
         "nodes",
         ("Nodes", tag("small", tally)),
         _table(scene, statuses[first : first + size], chosen_node(statuses, scene.focus.node)),
-        len(statuses) > size and _standing_by(scene),
+        len(statuses) > size and _spares_line(scene),
         tools=(finder, pager(scene, "offset", first, size, len(statuses), "nodes")),
     )
 
@@ -213,5 +213,5 @@ def nodes(scene: Scene) -> Html:
 
 def spares(scene: Scene) -> Html:
     """Returns the overview's card on spares, or nothing if none waits."""
-    line = _standing_by(scene)
+    line = _spares_line(scene)
     return line and tag("section.card", line, data_key="spares")

@@ -1,4 +1,4 @@
-"""The small pieces that views share, so that a state or a link looks the same everywhere."""
+"""Provides the small pieces that views share, so that a state or a link looks the same everywhere."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""One job as all its viewers see it: the same moment, and for the same focus the same picture."""
+"""Caches a job's state and its rendered views, so that all its viewers share them."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""What a button asks before it sends its command, and what the command would lose."""
+"""Words a button's confirmation dialog, which says what work the command would lose."""
 
 from elasticboard.events import Verb
 from elasticboard.state import Job, current_step, just_in_time_saves, save_registration, unsaved_work

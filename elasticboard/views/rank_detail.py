@@ -1,4 +1,4 @@
-"""One rank: where it is, what it last sent, what it uses and what it printed."""
+"""Shows one rank's stack, recent collectives, resources and output."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Every rank at a glance: labelled tiles for a few, a bitmap for thousands."""
+"""Shows every rank at a glance: as labelled tiles for a few, or as a bitmap for thousands."""
 
 import heapq
 import math

@@ -1,4 +1,4 @@
-"""Each rank's condition in a word and a few numbers."""
+"""Sums up each rank's condition in a word and a few numbers."""
 
 from dataclasses import dataclass
 from typing import Literal

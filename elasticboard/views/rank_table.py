@@ -1,4 +1,4 @@
-"""The numbers behind the rank grid, for the ranks that stand out first."""
+"""Shows the numbers behind the rank grid, with the ranks that stand out first."""
 
 from elasticboard.events.text import format_bytes, format_duration
 from elasticboard.state import Round

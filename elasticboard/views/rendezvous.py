@@ -1,4 +1,4 @@
-"""Each rendezvous version: why it happened, who came and went, and its rank map."""
+"""Shows each rendezvous version: why it happened, which nodes joined and left, and its rank map."""
 
 from collections.abc import Iterator, Sequence
 

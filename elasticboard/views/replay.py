@@ -1,4 +1,4 @@
-"""The slider that takes every view back in time."""
+"""Shows the slider that takes every view back in time."""
 
 import math
 

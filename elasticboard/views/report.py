@@ -1,4 +1,4 @@
-"""A job in one HTML file that needs no server, no network and no script."""
+"""Writes a job as one HTML file that needs no server, no network and no script."""
 
 from dataclasses import replace
 from importlib.resources import files

@@ -1,4 +1,4 @@
-"""The search of the events view: each term must fit an event."""
+"""Searches the events for the events view. An event must fit every term."""
 
 import re
 import time

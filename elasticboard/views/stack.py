@@ -1,4 +1,4 @@
-"""A stack with the user's own lines in view and the libraries' folded away."""
+"""Shows a stack with the user's own lines in view and the libraries' folded away."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""Where the job's wall time has gone, as one bar and its legend."""
+"""Shows where the job's wall time has gone, as one bar and its legend."""
 
 from elasticboard.events.text import format_duration
 from elasticboard.state import time_split as split_of

@@ -1,4 +1,4 @@
-"""A lane for each node, with step rate and world size on the same axis."""
+"""Shows a lane for each node, with the step rate and the world size on the same time axis."""
 
 import math
 import time
@@ -79,7 +79,7 @@ def _visible(axis: _Axis, segments: Sequence[Segment]) -> list[Segment]:
     return [item for item in segments if item.end >= axis.start and item.start <= axis.end]
 
 
-def _dominant(axis: _Axis, segments: Sequence[Segment]) -> list[Segment]:
+def _visible_segments(axis: _Axis, segments: Sequence[Segment]) -> list[Segment]:
     """Returns the segments to draw.
 
     Where there are too many to see, each column gets the phase that fills most of it.
@@ -101,7 +101,7 @@ def _dominant(axis: _Axis, segments: Sequence[Segment]) -> list[Segment]:
     return found
 
 
-def _longest(axis: _Axis, overlays: Sequence[Segment]) -> list[Segment]:
+def _visible_overlays(axis: _Axis, overlays: Sequence[Segment]) -> list[Segment]:
     """Returns the overlays to draw.
 
     Where there are too many, the longest of each kind stands for its neighbours.
@@ -216,8 +216,8 @@ def timeline(scene: Scene) -> Html:
     rows = (
         _row(
             tag("span", lane.node, data_tip=lane.node),
-            _bars(axis, _dominant(axis, lane.segments)),
-            _bars(axis, _longest(axis, lane.overlays)),
+            _bars(axis, _visible_segments(axis, lane.segments)),
+            _bars(axis, _visible_overlays(axis, lane.overlays)),
             _marks(axis, [marker for marker in found if marker.node == lane.node and marker.kind == "fault"]),
             key=lane.node,
         )

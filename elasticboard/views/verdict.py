@@ -1,4 +1,4 @@
-"""What is wrong, how we know, and what to press; and below, what went wrong before."""
+"""Shows what is wrong, how we know and which button helps, with past incidents below."""
 
 from elasticboard.events import Finding, Kind, Location
 from elasticboard.events.findings import RETRY_WORDS
@@ -48,7 +48,7 @@ def reason_text(reason: str, detail: str) -> str:
 
 
 def _prose(text: str) -> Html:
-    """Findings quote code in backticks."""
+    """Returns a finding's text as HTML, with what it quotes in backticks as code."""
     pieces = text.split("`")
     if len(pieces) % 2 == 0:
         return join(text)
@@ -60,7 +60,7 @@ def _is_guilty(finding: Finding, at: Location) -> bool:
 
 
 def _place(scene: Scene, finding: Finding, at: Location, first: Location) -> Html:
-    """`first` is the place at the top of its column, whose ranks need not be named again."""
+    """Returns one source location of a finding, without its ranks if they are those of `first`."""
     guilty, named = _is_guilty(finding, at), bool(at.ranks) and (at is first or at.ranks != first.ranks)
     tone: Tone = "fault" if guilty else "wait" if finding.blocking else "idle"
     role = "culprit" if guilty else "waiting" if at.ranks and set(at.ranks) <= set(finding.waiting) else ""
@@ -77,7 +77,7 @@ def _place(scene: Scene, finding: Finding, at: Location, first: Location) -> Htm
 
 
 def _buttons(scene: Scene, finding: Finding) -> list[Html]:
-    """The commands that fit, the most fitting first."""
+    """Returns the buttons of the commands that may help, the most fitting first."""
     if scene.over or not finding.active:
         return []
     states, launcher = scene.job.node_states(scene.now), scene.job.launcher
@@ -197,8 +197,8 @@ def _finding(scene: Scene, finding: Finding) -> Html:
     )
 
 
-def _calm(scene: Scene) -> tuple[str, str]:
-    """A headline and a sentence for a job with no active finding."""
+def _healthy_summary(scene: Scene) -> tuple[str, str]:
+    """Returns a headline and a sentence for a job with no active finding."""
     job, state = scene.job, scene.moment.state
     round, step = job.round, current_step(job)
     waiting = next((life.waiting for life in job.nodes.values() if life.waiting), None)
@@ -258,7 +258,7 @@ def _first_and_others(scene: Scene, findings: list[Finding], title: str) -> Html
 
 def verdict(scene: Scene) -> Html:
     if not scene.active:
-        tone, (headline, sentence) = STATE_TONES[scene.moment.state], _calm(scene)
+        tone, (headline, sentence) = STATE_TONES[scene.moment.state], _healthy_summary(scene)
         body = _headline(tone, headline), tag("p.calm", sentence)
         calm = tag(f"section.card.verdict.{tone}", body, data_key="verdict")
         held = [finding for finding in scene.moment.findings if finding.held_to_end]
@@ -267,7 +267,7 @@ def verdict(scene: Scene) -> Html:
 
 
 def alarm(scene: Scene) -> Html:
-    """The verdict in one line, for the other tabs."""
+    """Returns the verdict in one line, for the other tabs."""
     if not scene.active or scene.active[0].severity == "info":
         return Html()
     tone = SEVERITY_TONES[scene.active[0].severity]

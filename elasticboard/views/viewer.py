@@ -1,4 +1,4 @@
-"""One person's board: keeps what they look at, draws it, and carries out what they press."""
+"""Runs one person's board: keeps what they look at, draws it, and sends the commands that they press."""
 
 import bisect
 import logging

@@ -18,7 +18,10 @@ def fit_to_time(reports: Reports) -> list[str]:
 
 
 def judge(reports: Reports, known: Problem | None = None) -> Result:
-    """Returns the result. `known` is why this node was checked alone, if it was meant to meet others."""
+    """Runs all checks on the reports, and returns the result.
+
+    `known` is why this node was checked alone, if it was meant to meet others.
+    """
     checks = [nodes.check(reports, known), *(module.check(reports) for module in _BEFORE_TIMING)]
     if not reports.logs:  # nobody got that far
         checks = checks[:1]

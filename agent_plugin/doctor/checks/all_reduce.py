@@ -1,4 +1,4 @@
-"""Does an all_reduce work between the nodes, and is one of them slow?"""
+"""Checks that an all_reduce works between the nodes, and that none of them is slow."""
 
 import statistics
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _LOOK_AT = {
 
 
 def check(reports: Reports, timed: list[str]) -> Check:
-    """`timed` are the nodes that had no problem that rules an all_reduce out."""
+    """Judges the timings. `timed` are the nodes that had no problem that rules an all_reduce out."""
     left_out = [node for node in reports.came if node not in timed]
     untimed = f"The problems above keep {node_names(left_out)} from being timed." if left_out else ""
     speeds = Speeds.of(reports)

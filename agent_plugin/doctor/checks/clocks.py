@@ -1,4 +1,4 @@
-"""Do the nodes' clocks agree?"""
+"""Checks that the nodes' clocks agree."""
 
 from agent_plugin.doctor.reports import ClockOffset, Reports
 from agent_plugin.doctor.result import Check, Problem

@@ -36,6 +36,6 @@ def verb(nodes: Collection[str], singular: str, plural: str) -> str:
 
 
 def always_in_trouble(bad: Iterable[Sequence[str]], good: Iterable[Sequence[str]]) -> list[str]:
-    """Returns the nodes that are in no good pair, and in a bad one with a node that is."""
+    """Returns the nodes that work with no partner, and have failed with one that works with others."""
     cleared = {node for pair in good for node in pair}
     return sorted({node for pair in bad if cleared.intersection(pair) for node in pair} - cleared)

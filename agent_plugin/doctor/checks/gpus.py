@@ -1,4 +1,4 @@
-"""Has every node enough GPUs, of the same kind and without faults?"""
+"""Checks that every node has enough GPUs, of the same kind and without faults."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -73,7 +73,7 @@ def _too_few(surveys: dict[str, Survey]) -> Iterator[Problem]:
 
 
 def _unusable(surveys: dict[str, Survey]) -> Iterator[Problem]:
-    """NVML shows GPUs, but torch finds none."""
+    """Yields a problem for the nodes on which NVML shows GPUs but torch finds none."""
     builds = {
         node: survey.versions.get("CUDA", "")
         for node, survey in surveys.items()

@@ -1,4 +1,4 @@
-"""Can every node write the log, and is it the same one for all?"""
+"""Checks that every node can write the log, and that it is the same log for all."""
 
 from collections.abc import Iterator
 

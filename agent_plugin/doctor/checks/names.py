@@ -1,4 +1,4 @@
-"""Do the nodes' names lead to them, and will gloo and NCCL choose an interface that others can reach?"""
+"""Checks that the nodes' names resolve, and that gloo and NCCL will choose a reachable interface."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,12 +15,12 @@ def check(reports: Reports) -> Check:
     if not reports.spans_machines:
         if_well = "Enough for a job on one machine."
         hostname = next((survey.network.hostname for survey in reports.surveys.values()), None)
-        if hostname and (flaw := _flaw(hostname)):
+        if hostname and (flaw := _name_problem(hostname)):
             if_well += f" For one on several, mind that {hostname.name} {flaw}."
     return Check.of("names", [*_master_names(reports), *interface_problems(reports)], if_well)
 
 
-def _flaw(resolution: Resolution) -> str:
+def _name_problem(resolution: Resolution) -> str:
     """Returns why a name is of no use to another machine, or nothing."""
     if resolution.error:
         return f"does not resolve ({resolution.error})"
@@ -33,12 +33,17 @@ def _flaw_seen_by(node: str, reach: Reach, reports: Reports) -> str:
     if reports.share_a_machine(node, reach.peer) and not resolution.error:
         return ""
     if reach.address and reach.address not in resolution.addresses:
-        return _flaw(resolution) or f"resolves to {resolution.addresses[0]}, where it does not answer,"
-    return _flaw(resolution)
+        return (
+            _name_problem(resolution) or f"resolves to {resolution.addresses[0]}, where it does not answer,"
+        )
+    return _name_problem(resolution)
 
 
 def _master_names(reports: Reports) -> Iterator[Problem]:
-    """Any node can get rank 0, and all workers then connect to the name that it has for itself."""
+    """Yields a problem for each node whose own name does not lead the others to it.
+
+    Any node can get rank 0, and all workers then connect to the name that it has for itself.
+    """
     seen_by: dict[tuple[str, str], list[str]] = defaultdict(list)
     for node, reaches in reports.reaches.items():
         for reach in reaches:
@@ -84,7 +89,7 @@ def _nccl_matches(setting: str, interfaces: tuple[str, ...]) -> list[str]:
 
 def _gloo_flaw(network: Network, spans_machines: bool) -> str:
     if not (setting := network.gloo_interfaces):
-        if spans_machines and (flaw := _flaw(network.hostname)):
+        if spans_machines and (flaw := _name_problem(network.hostname)):
             return f"the host's own name {flaw}, so gloo listens where no other machine can reach it"
         return ""
     if not set(setting.split(",")) <= set(network.interfaces):

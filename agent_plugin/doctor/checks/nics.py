@@ -1,4 +1,4 @@
-"""Has every node as many InfiniBand ports up as the others, and as fast?
+"""Checks that every node has as many active InfiniBand ports as the others, at the same speed.
 
 Ports that nobody uses are often down, so a node is judged only against the rest.
 """

@@ -1,4 +1,4 @@
-"""Have all nodes come, with flags that agree, and stayed to the end?"""
+"""Checks that all nodes have joined, with flags that agree, and have stayed to the end."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Can the nodes connect to each other, on a port that is chosen freely as the workers' are?"""
+"""Checks that the nodes can connect to each other on a freely chosen port, as the workers will."""
 
 from collections import defaultdict
 from collections.abc import Iterator

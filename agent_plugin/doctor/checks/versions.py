@@ -1,4 +1,4 @@
-"""Do all nodes run the same software?"""
+"""Checks that all nodes run the same software."""
 
 from collections.abc import Iterator
 

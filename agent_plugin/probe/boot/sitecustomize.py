@@ -1,4 +1,4 @@
-"""Loads the probe into every Python that has this folder on its path, then steps aside.
+"""Loads the probe into every Python that has this folder on its path.
 
 The worker's Python may be another than the agent's, so the probe is loaded by path.
 """

@@ -202,7 +202,7 @@ class Boundaries:
             self._before_change()
 
     def forward_begins(self) -> None:
-        """Takes a forward pass for the next step's, unless a regular scheduler or the like is still due."""
+        """Counts a forward pass as the next step's start, unless a scheduler or the like is still due."""
         count = self._steps.count
         regular = min(2, count - self._registered_at - 1)
         if not any(item.step == count - 1 and item.in_a_row >= regular for item in self._followers.values()):

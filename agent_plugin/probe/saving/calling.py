@@ -1,4 +1,4 @@
-"""One call of the script's save function, with a journal of the files that it changes."""
+"""Calls the script's save function once, and keeps a journal of the files that it changes."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ MOST_FILES = 16  # that are reported of one rank, by which the next round knows 
 
 class Called(NamedTuple):
     trouble: str  # empty if the function has succeeded
-    duration: float
+    duration: float  # seconds
     files: dict[str, float]  # with the times of their last change
 
 

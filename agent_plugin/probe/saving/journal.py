@@ -31,7 +31,7 @@ def _is_tree(path: str) -> bool:
 
 
 def _link(source: str, target: str) -> None:
-    """Gives a file a second name, or a folder a twin with the same files."""
+    """Makes a hard link to a file, or a copy of a folder with hard links to its files."""
     if not _is_tree(source):
         os.link(source, target, follow_symlinks=False)
         return
@@ -87,7 +87,7 @@ class Journal:
     """Follows the files that a call of the save function changes, on its thread and on new ones."""
 
     def __init__(self, file: str, token: str) -> None:
-        """`token` is the same on all ranks, so that those who write one path share its hidden name."""
+        """Begins a journal. All ranks have one `token`, so the writers of a path share its hidden name."""
         self._file = file
         self._token = token
         self._ignored = set(sys._current_frames()) - {get_ident()}  # threads
@@ -115,7 +115,7 @@ class Journal:
         with FileIO(self._file, "a") as file:
             file.write(json.dumps([path, earlier]).encode() + b"\n")
 
-    def _sweep(self, path: str) -> None:
+    def _delete_leftovers(self, path: str) -> None:
         """Deletes the hidden names that a node has left beside this path by dying in an earlier save."""
         folder, name = split(path)
         for other in os.listdir(folder):
@@ -134,7 +134,7 @@ class Journal:
         partial = _hidden(path, f"{self._token}-{os.getpid()}-twin")
         self._append(path, earlier)
         try:
-            self._sweep(path)
+            self._delete_leftovers(path)
             if _is_tree(path):  # half a twin must never be put back
                 self._append(partial, "")
                 _link(path, partial)
@@ -160,7 +160,7 @@ class Journal:
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT, mode))
 
     def audit(self, event: str, args: tuple[Any, ...]) -> None:
-        """Is told of each audit event before it happens."""
+        """Handles an audit event, which Python raises before the operation happens."""
         if event == "open":
             self._opening(args[0], args[2])
         elif event == "os.rename" and args[2] in _NO_DESCRIPTOR and args[3] in _NO_DESCRIPTOR:

@@ -1,4 +1,4 @@
-"""Lets a survivor call a save function that was written for rank 0 of a whole job."""
+"""Lets any surviving rank call a save function that was written for rank 0, by making it look like rank 0."""
 
 import contextlib
 import os

@@ -151,7 +151,7 @@ class Saver:
         return order is not None and order["stage"] == stage and monotonic() < self._until
 
     def _park(self, first: Callable[[], None] | None = None) -> None:
-        """Does what the agent orders, until it releases this rank or falls silent."""
+        """Holds the calling thread, and runs the agent's orders until it releases it or falls silent."""
         self._parked = True
         try:
             if first:
@@ -168,7 +168,7 @@ class Saver:
     # For the probe's thread.
 
     def poll(self) -> None:
-        """Is called at every tick."""
+        """At each tick, reports the save function, and delivers a deferred SIGTERM if the agent is silent."""
         self._tell_function()
         received_at = self._sigterm.received_at
         if received_at and monotonic() > max(received_at + EXIT_PATIENCE, self._until):  # the agent is silent
@@ -276,7 +276,7 @@ class Saver:
         return frames
 
     def _offer(self, order: SaveOrder) -> None:
-        """Brings training to a halt, and tells whether this rank could save alone."""
+        """Stops training, and tells the agent whether this rank could save alone."""
         replica = self._replica
         doubt = replica.passing_doubt() if replica.doubt is None else replica.lasting_doubt()
         doubt = doubt or self._halt()

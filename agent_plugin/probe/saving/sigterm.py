@@ -14,7 +14,7 @@ class DeferredSigterm:
     """Handles SIGTERM where the script does not, until the agent stops the worker."""
 
     def __init__(self, tell: Callable[[], bool]) -> None:
-        """`tell` passes the signal on to the agent, and returns whether that could be reached."""
+        """Takes `tell`, which passes the signal on to the agent and returns whether that could be reached."""
         self._tell = tell
         self.received_at: float | None = None
 

@@ -1,4 +1,4 @@
-"""Flight Recorder dumps, as one round in which every rank was asked once what it waits for."""
+"""Turns Flight Recorder dumps into the events of one round, with one snapshot for each rank."""
 
 import functools
 from collections import defaultdict
@@ -20,7 +20,7 @@ NCCL_TIMEOUT = 600.0  # seconds; torch's default, for dumps that do not record t
 
 
 def _members(dumps: Mapping[int, Digest]) -> tuple[dict[str, Sequence[int]], int, bool]:
-    """Each group's members, the world size, and whether the dumps state it."""
+    """Returns each group's members, the world size, and whether the dumps state it."""
     stated = {name: ranks for dump in dumps.values() for name, ranks in dump.groups.items() if ranks}
     world = 1 + max(*dumps, 0, *map(max, stated.values()))
     seen: dict[str, list[int]] = defaultdict(list)  # gloo does not record members

@@ -1,4 +1,4 @@
-"""Which rank wrote which dump. A dump does not say; its name and its groups do."""
+"""Works out which rank wrote each dump. A dump does not say, but its file name and its groups show it."""
 
 import functools
 import re
@@ -15,19 +15,26 @@ _Reading = list[tuple[str, int] | None]  # for each dump: its name without the r
 
 
 @functools.lru_cache(maxsize=16)
-def _in_all(*groups: tuple[int, ...]) -> frozenset[int]:
-    """Where the groups are large, all ranks have the same ones."""
+def _common_ranks(*groups: tuple[int, ...]) -> frozenset[int]:
+    """Returns the ranks that are in all these groups. Cached, since most ranks have the same groups."""
     return frozenset(groups[0]).intersection(*groups[1:])
 
 
-def _possible(dump: Digest) -> frozenset[int] | None:
-    """A rank knows only the groups that it is in. gloo files every group under the empty name."""
+def _possible_ranks(dump: Digest) -> frozenset[int] | None:
+    """Returns the ranks that can have written a dump, or None if its groups do not tell.
+
+    A rank knows only the groups that it is in. gloo lists every group under the empty name.
+    """
     groups = sorted((members for name, members in dump.groups.items() if name and members), key=len)
-    return _in_all(*groups[:8]) or None if groups else None
+    return _common_ranks(*groups[:8]) or None if groups else None
 
 
 def _readings(dumps: Sequence[Digest]) -> Iterator[_Reading]:
-    """Each number in the names, the last first; also without leading digits that belong to the prefix."""
+    """Yields each way to read ranks from the file names.
+
+    It tries each number in the names, the last first, and also without leading digits that all have in
+    common.
+    """
     names = [_PACKED.sub("", dump.file.name) for dump in dumps]
     runs = [list(_DIGITS.finditer(name))[::-1] for name in names]
     for place in range(min(8, max(map(len, runs)))):
@@ -42,8 +49,8 @@ def _readings(dumps: Sequence[Digest]) -> Iterator[_Reading]:
             ]
 
 
-def _merit(reading: _Reading, possible: list[frozenset[int] | None]) -> tuple[int, bool]:
-    """How many ranks it tells apart without contradicting their groups, and whether they start low."""
+def _score(reading: _Reading, possible: list[frozenset[int] | None]) -> tuple[int, bool]:
+    """Scores a reading by how many distinct ranks fit their groups, and whether they start low."""
     ranks = {
         item[1]
         for item, own in zip(reading, possible, strict=True)
@@ -53,10 +60,10 @@ def _merit(reading: _Reading, possible: list[frozenset[int] | None]) -> tuple[in
 
 
 def by_rank(dumps: Sequence[Digest], notes: list[str]) -> dict[int, Digest]:
-    """Where a rank has several dumps, those of the newest series of names count."""
-    possible = [_possible(dump) for dump in dumps]
+    """Returns each rank's dump. Where a rank has several, those of the newest series of file names count."""
+    possible = [_possible_ranks(dump) for dump in dumps]
     unnamed: _Reading = [None] * len(dumps)
-    reading = max(_readings(dumps), key=lambda item: _merit(item, possible), default=unnamed)
+    reading = max(_readings(dumps), key=lambda item: _score(item, possible), default=unnamed)
     series: dict[str, dict[int, Digest]] = defaultdict(dict)
     for dump, item, own in zip(dumps, reading, possible, strict=True):
         if item and item[1] < MAX_WORLD and (own is None or item[1] in own):

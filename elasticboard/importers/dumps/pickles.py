@@ -1,4 +1,4 @@
-"""Load a pickle of plain data, and nothing else.
+"""Loads a pickle of plain data, and refuses anything else.
 
 Refusing imports is not enough: a few bytes can make Python's unpickler allocate gigabytes for its memo, or
 hash a tuple so deep that the C stack overflows. So every opcode is checked first, against a list of those
@@ -55,7 +55,10 @@ def _end_of_plain(data: bytes, start: int) -> int:
 
 
 def _checked(data: bytes) -> tuple[bytearray, bool]:
-    """The opcodes, each tuple followed by a call of `persistent_load`, and whether the last one is there."""
+    """Returns the checked opcodes, and whether the pickle is whole.
+
+    A call of `persistent_load` is inserted after each tuple.
+    """
     safe, start, stops = bytearray(), 0, 0
     while (end := _end_of_plain(data, start)) < len(data):
         safe += data[start:end]
@@ -81,7 +84,7 @@ def _checked(data: bytes) -> tuple[bytearray, bool]:
 
 
 def _salvaged(safe: bytearray) -> dict[object, object]:
-    """The outer dictionary as far as it goes, with the whole items of the list that was being written."""
+    """Returns what a truncated pickle has of its outer dictionary, and its last list's whole entries."""
     loader = _Loader(safe + (pickle.LIST + pickle.BINPERSID) * MAX_NESTING + pickle.STOP)
     try:
         loader.load()
@@ -97,7 +100,7 @@ def _salvaged(safe: bytearray) -> dict[object, object]:
 
 
 def load(data: bytes) -> tuple[object, bool]:
-    """The value, and whether the pickle is whole."""
+    """Returns the pickle's value, and whether the pickle is whole."""
     safe, whole = _checked(data)
     try:
         return _Loader(safe).load() if whole else _salvaged(safe), whole

@@ -1,4 +1,4 @@
-"""How far each rank has come in each group, also where its dump has no entry of that group.
+"""Works out how far each rank has come in each group, also where its dump has no entry of that group.
 
 A dump may hold only unfinished operations, so the rank that the others wait for often has none. Its
 counters remain, but under numbers that only its own process knew the names of.

@@ -1,4 +1,4 @@
-"""One dump file as typed records, whichever version of torch wrote it."""
+"""Reads one dump file into typed records, whichever version of torch wrote it."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Text logs: torchelastic's agent, tracebacks, NCCL's watchdog, gloo, Horovod and Slurm."""
+"""Turns text logs into events: those of torchrun, Python, NCCL's watchdog, gloo, Horovod and Slurm."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""What has been read from one writer's log so far, sorted into its attempts at running the workers."""
+"""Holds what has been read from one writer's log, sorted into its attempts at running the workers."""
 
 from collections import deque
 from dataclasses import dataclass, field, fields
@@ -92,7 +92,7 @@ class WatchdogReport:
     position: int = 0  # of the operation that timed out; 0 if none did
     op: str = ""
     elements: int | None = None
-    waited: float = 0.0
+    waited: float = 0.0  # seconds
     enqueued: int | None = None
     completed: int | None = None
     frames: list[Frame] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Finds out quickly which clues a block of a log may have."""
+"""Finds out quickly which of the phrases that mark a message may occur in a block of a log."""
 
 from collections.abc import Iterable
 

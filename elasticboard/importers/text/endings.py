@@ -1,4 +1,4 @@
-"""Reads the end of a log for what no launcher says: that the script trained on, or came to its end."""
+"""Reads the end of a log for signs that the script kept training or finished, which no launcher prints."""
 
 import re
 from typing import NamedTuple
@@ -38,7 +38,7 @@ class TailLine(NamedTuple):
 
 
 def _last_lines(tail: str) -> list[TailLine]:
-    """Returns them the last first, without prefixes, redrawn bars and the failures of finalizers."""
+    """Returns the last lines in reverse, without prefixes, redrawn progress bars and finalizers' failures."""
     end = "\n".join(
         line[-MAX_LINE:] for line in tail.removesuffix("\n").rsplit("\n", LAST_LINES)[-LAST_LINES:]
     )

@@ -93,9 +93,9 @@ def of_other_jobs(files: Sequence[File], writers: Sequence[Writer], notes: list[
     telling = [file for file in files if file.name in by_file or _SLURM_FILE.search(file.name)]
     newest_first = sorted(telling, key=lambda file: (file.name in by_file, file.modified))[::-1]
     identities = {file.name: _identity(file, by_file.get(file.name, [])) for file in newest_first}
-    if len(_joined(identities, only_related=False)) == len(identities):
+    if len(_same_job_files(identities, only_related=False)) == len(identities):
         return set()
-    kept = _joined(identities, only_related=True)
+    kept = _same_job_files(identities, only_related=True)
     others = sorted(identities.keys() - set(kept))
     notes.append(
         f"These logs are of several jobs, so only the newest was read: {_listed(kept)}. "
@@ -104,7 +104,7 @@ def of_other_jobs(files: Sequence[File], writers: Sequence[Writer], notes: list[
     return set(others)
 
 
-def _joined(identities: Mapping[str, _Identity], only_related: bool) -> list[str]:
+def _same_job_files(identities: Mapping[str, _Identity], only_related: bool) -> list[str]:
     """Returns the first file, and those that fit it."""
     job, kept = _Identity(), []
     for name, identity in identities.items():

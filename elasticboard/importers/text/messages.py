@@ -1,4 +1,4 @@
-"""A table of one-line messages: the words that give one away, its pattern, and what it changes."""
+"""Keeps a table of one-line messages, each with a phrase that marks it, a pattern and a handler."""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Streams the logs through the messages' table, keeping only what they say."""
+"""Reads text logs as a stream, and keeps only what their recognised lines say."""
 
 import re
 import time
@@ -35,7 +35,7 @@ _FRAME_LINE = re.compile(r'\s*File "[^"]{1,1000}", line \d{1,9}, in ')
 _ATTEMPT_FOLDER = re.compile(r"(?:^|/)attempt_(\d{1,4})/(\d{1,4})/")  # torchrun --log-dir
 
 
-def _weight(attempt: Attempt, counted: set[int]) -> int:
+def _memory_bytes(attempt: Attempt, counted: set[int]) -> int:
     """Returns about how many bytes an attempt takes in memory."""
     weight = 1500 + 400 * sum(map(len, attempt.tables()))
     weight += sum(40 * len(placement.ranks) for placement in attempt.placements.values())
@@ -154,11 +154,11 @@ class Reader:
             self._recognised += 1
         return going_on
 
-    def _weigh(self, file: File) -> None:
+    def _check_memory(self, file: File) -> None:
         """Raises Unreadable if what has been kept takes too much memory."""
         counted: set[int] = set()
         attempts = [attempt for writer in self.writers.values() for attempt in writer.attempts]
-        weight = sum(_weight(attempt, counted) for attempt in attempts)
+        weight = sum(_memory_bytes(attempt, counted) for attempt in attempts)
         if weight > MAX_KEPT:
             raise Unreadable(
                 f"The logs up to {file.name} tell of more failures than fit in {format_bytes(MAX_KEPT)}. "
@@ -206,7 +206,7 @@ class Reader:
                         if self._line(line, origin):
                             attentive_until = origin.line + ATTENTION
                     if self._recognised > WEIGH_EVERY:
-                        self._weigh(file)
+                        self._check_memory(file)
             number += block.count("\n")
             tail = tail[-TAIL:] + block
         self._read_end(

@@ -111,7 +111,7 @@ def _can_end(raised: Raised, ended: Exit) -> bool:
 
 
 def _mark_last_lines(parts: Sequence[Part], lengths: Mapping[str, int]) -> None:
-    """Decides for each known line whether the job got over it, and drops a cancellation that is an effect."""
+    """Decides whether the job recovered from each known line, and drops cancellations that are effects."""
     attempts = [part.attempt for part in parts]
     exits = [item for one in attempts for table in (one.noticed, one.tasks) for item in table.values()]
     first_exit: dict[str, int] = {}
@@ -139,7 +139,7 @@ def _mark_last_lines(parts: Sequence[Part], lengths: Mapping[str, int]) -> None:
 
 
 def _is_last(line: KnownLine, troubled: bool, finished: bool, length: int) -> bool:
-    """Whether the job did not get over a known line. `troubled`: the logs show some failure besides."""
+    """Whether the job never recovered from a known line. With `troubled`, the logs show a failure too."""
     if line.lost_batch and not finished:
         return troubled or length - line.latest < WENT_ON
     trained_on = line.steps_after >= TRAINED_ON

@@ -67,7 +67,7 @@ def _deepspeed(writer: Writer, found: re.Match[str], line: Line, origin: Origin)
     r"(?:python|torchrun|deepspeed|accelerate)",
 )
 def _shell(writer: Writer, found: re.Match[str], line: Line, origin: Origin) -> None:
-    """Notes a shell's word that a signal has ended the script or its launcher."""
+    """Notes a shell's message that a signal has ended the script or its launcher."""
     if found[1] != "Terminated" and "worker_failed" not in writer.current.remarks:
         writer.remark("worker_failed", origin, f"The shell's command {_ended_with(_ENDS[found[1]])}")
 

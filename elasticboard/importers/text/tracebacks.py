@@ -49,13 +49,13 @@ def _run_together(text: str) -> tuple[str, str, int] | None:
     if (others := _OTHER_NAMES.match(text, first.end())) and name not in others[0]:
         return name, text[others.end() :], 1
     pieces = text[first.end() :].split(name)
-    messages = {_once(piece.strip(": ")) for piece in pieces} - {""}
+    messages = {_without_repeats(piece.strip(": ")) for piece in pieces} - {""}
     if len(pieces) < 2 or (pieces[0].strip(": ") and len(messages) > 1):  # one, which may quote another
         return None
     return name, min(messages, key=len, default=""), len(pieces)
 
 
-def _once(text: str) -> str:
+def _without_repeats(text: str) -> str:
     """Returns `ab` for `ababab`."""
     return text[: (text + text).find(text, 1)]
 
@@ -158,7 +158,9 @@ class Tracebacks:
             self.link = "harmless"
         elif self.last and self.last.together > 1 and not self.last.error.message:
             if origin.line - self.last_line <= self.last.together:  # a line feed came before the message
-                self.last.error = replace(self.last.error, message=_once(text.strip(": "))[:MAX_MESSAGE])
+                self.last.error = replace(
+                    self.last.error, message=_without_repeats(text.strip(": "))[:MAX_MESSAGE]
+                )
         elif self.last:
             continue_message(self.last, text)
         return None
