@@ -74,7 +74,7 @@ def init_call(thread: Thread, placement: Mapping[str, str]) -> InitCall | None:
     launcher = f"{placement.get('MASTER_ADDR', '')}:{placement.get('MASTER_PORT', '')}"
     address = f"{store.text('hostname')}:{store.text('port')}" if store else ""
     if not store and init.text("init_method") == "env://" and placement.get("TORCHELASTIC_RUN_ID"):
-        address = launcher  # it has got through, and under torchrun only the launcher serves a store
+        address = launcher  # init has returned, and under torchrun only the launcher hosts a store
     return InitCall(rank, size, address=address, launcher_address=launcher)
 
 

@@ -26,7 +26,7 @@ class LocalJob:
     launcher: int
     script: str
     name: str
-    size: int | None  # of the world, where any process tells
+    size: int | None  # the world size, if any process shows it
     ranks: dict[int, Python]
     expected: list[int]  # also those that the launcher has started here and that are gone
     local_count: int

@@ -26,7 +26,7 @@ from elasticboard.events.text import format_ranks
 from elasticboard.log import open_log
 from elasticboard.reading.feed import Moment
 
-FIRST_VERDICT_AFTER = 3.0  # seconds of samples after which something is said, be it "nothing found"
+FIRST_VERDICT_AFTER = 3.0  # seconds of samples before the first verdict, even "nothing found"
 FIRST_SAMPLES = 6  # and at least so many samples, which a loaded host is slow to give
 
 

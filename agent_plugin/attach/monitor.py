@@ -29,7 +29,7 @@ EAGER_PAUSE = 0.2  # seconds between samples
 DUTY = 0.1  # the share of the time spent sampling after that
 PAUSE_MOST = 4.0  # seconds; a node that is silent for longer shows as stale
 CALM_IDLE = 5.0  # seconds out of communication before a stack is logged, once the first samples are over
-FIRST_STACK_WITHIN = 20.0  # seconds; the stack of a rank that is importing often comes out torn
+FIRST_STACK_WITHIN = 20.0  # seconds; the stack of a rank that is importing often cannot be read
 SEARCH_EVERY = 2.0  # seconds between searches for ranks that are missing
 
 

@@ -12,7 +12,7 @@ from agent_plugin.monitor.outside import is_alive
 from agent_plugin.observer.errors import CannotObserve
 
 DUMP_TIMEOUT = 5.0  # seconds; a dump takes 0.1 s on an idle core
-ATTEMPTS = 3  # a stack that changes while it is read comes out torn
+ATTEMPTS = 3  # a stack that changes while it is read comes out inconsistent
 _DENIED = re.compile(r"permission denied|operation not permitted|os error (1|13)\b", re.I)
 _CAP_SYS_PTRACE = 19
 

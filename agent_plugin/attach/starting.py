@@ -19,7 +19,7 @@ LONGEST_WAIT = 120.0  # seconds; importing torch from a cold network file system
 AFTER_IMPORTS = 15.0  # seconds for a script to get from its last import to `init_process_group`
 STRAGGLERS = 10.0  # seconds to wait for the other ranks of this host, once one has been found
 YOUNG = 120.0  # seconds; an older process without torch is not about to become a rank
-NEWBORN = 5.0  # seconds in which a new interpreter may have no stack to read
+NO_STACK_FOR = 5.0  # seconds in which a new interpreter may have no stack to read
 PAUSE = 0.5  # seconds between searches
 
 
@@ -32,8 +32,8 @@ def _is_importing(process: psutil.Process) -> bool:
         return False
     try:
         frames = ptrace.dump(process.pid)[0].frames
-    except spy.Unreadable:  # during imports the stack changes so fast that it often comes out torn
-        return _age(process) < NEWBORN or has_torch(process.pid)
+    except spy.Unreadable:  # during imports the stack changes so fast that reading it often fails
+        return _age(process) < NO_STACK_FOR or has_torch(process.pid)
     return any(frame.filename.startswith("<frozen importlib") for frame in frames)
 
 

@@ -86,7 +86,7 @@ class Leader:
             self._ask(Time([group for group in groups if reports.dropped.keys().isdisjoint(group)], backend))
             answers = self._answers(Timing)
             for group in groups:
-                # What a node that has dropped out did to its partner says nothing about the partner.
+                # A timing with a node that has dropped out says nothing about its partner.
                 both = [answers[node] for node in group if node in answers]
                 if len(both) == len(group):
                     reports.timings.append(max(both, key=lambda timing: (timing.error, timing.seconds)))

@@ -32,7 +32,7 @@ from agent_plugin.membership.interruptible import call_interruptibly
 from agent_plugin.membership.records import STORE_ERRORS, Records
 from elasticboard.system.stopwatch import Stopwatch
 
-PARTING = 10.0  # seconds for which the store's host waits for the others to read the result
+LEAVE_TIMEOUT = 10.0  # seconds for which the store's host waits for the others to read the result
 RUN_AGAIN = "Look at the other nodes' output, and run the doctor again."
 
 
@@ -88,12 +88,12 @@ class Member:
         def part() -> None:
             self._records.add("done", 1)
             if self._meeting_store.is_host:
-                wait_until(lambda: self._records.add("done", 0) >= self._readers, PARTING)
+                wait_until(lambda: self._records.add("done", 0) >= self._readers, LEAVE_TIMEOUT)
             elif self._store_will_close:  # the call fails once it has
-                wait_until(lambda: not self._meeting_store.ends_with_check(), 2 * PARTING)
+                wait_until(lambda: not self._meeting_store.ends_with_check(), 2 * LEAVE_TIMEOUT)
 
         with contextlib.suppress(TimeoutError, *STORE_ERRORS):
-            in_background(part).result(2 * PARTING)
+            in_background(part).result(2 * LEAVE_TIMEOUT)
 
     def _attend(self) -> Result:
         everyone = self._meeting_store.records

@@ -12,7 +12,7 @@ from agent_plugin.membership.connect import is_loopback
 
 RESOLVE_WITHIN = 15.0  # seconds; the resolver gives each name server 5 s, and may ask the next
 CONNECT_WITHIN = 5.0  # seconds, in which TCP sends its first packet three times
-MOST_ADDRESSES = 3  # of one name that are tried
+MAX_ADDRESSES = 3  # addresses that are tried for one name
 
 
 def resolve(name: str) -> Resolution:
@@ -50,9 +50,9 @@ def machine_id() -> str:
 def reach(peer: str, network: Network, own: Network, endpoint: str) -> Reach:
     """Connects to a peer's store: by its name, as the job's workers would, and else by its address."""
     resolution = resolve(network.master_name) if network.master_name else None
-    addresses = [*resolution.addresses[:MOST_ADDRESSES]] if resolution else []
+    addresses = [*resolution.addresses[:MAX_ADDRESSES]] if resolution else []
     if network.hosts_rendezvous:  # its route to itself may be loopback, which is of no use to others
-        addresses += resolve(endpoint).addresses[:MOST_ADDRESSES]
+        addresses += resolve(endpoint).addresses[:MAX_ADDRESSES]
     addresses.append(network.address)
     if network.machine == own.machine:
         addresses.append("127.0.0.1")

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 from agent_plugin.doctor.reports import Backend, Reports, Timing
 
-ROUNDS = 3  # with other partners in each; where the number of nodes is odd, each still gets two
+ROUNDS = 3  # each with new partners; with an odd number of nodes, each still gets two partners
 CONFIRMATIONS = 2  # times that a suspect must be slow between fast turns of other nodes
-MOST_RETRIALS = 4  # of the suspects, each followed by a round of the others; noise may spoil one
+MAX_RETRIALS = 4  # of the suspects, each followed by a round of the others; noise may spoil one
 # How many times as long as the typical node a slow one takes. A link at half its rate must be found on
 # GPUs; gloo runs on CPUs, whose speed varies more.
 SLOW_FACTORS: dict[Backend, float] = {"nccl": 1.5, "gloo": 2.5}
@@ -119,7 +119,7 @@ def next_groups(nodes: Sequence[str], rounds_done: int, reports: Reports) -> lis
     speeds = Speeds.of(reports)
     unconfirmed = [node for node in speeds.suspects if not speeds.is_confirmed(node)]
     doubtful = [node for node in dict.fromkeys(speeds.untried + unconfirmed) if node not in reports.dropped]
-    if retrial >= MOST_RETRIALS or not doubtful:
+    if retrial >= MAX_RETRIALS or not doubtful:
         return []
     sound = [node for node in speeds.sound if node not in reports.dropped and node not in doubtful]
     if is_control:

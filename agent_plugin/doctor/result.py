@@ -17,7 +17,7 @@ EXIT_CODES: dict[Verdict, int] = {"fit": 0, "unfit": 1, "incomplete": 2}
 
 class Problem(Struct, frozen=True):
     severity: Severity
-    nodes: list[str]  # where it is to be mended; none if the evidence singles nobody out
+    nodes: list[str]  # the nodes to fix; empty if the evidence singles none out
     summary: str
     advice: str
 

@@ -17,7 +17,7 @@ from agent_plugin.health.mapping import visible_devices
 from agent_plugin.health.reading import Reading, take_reading
 from agent_plugin.membership.connect import own_address
 
-MOST_GPUS = 64  # of one node; the reading tells of faults only for GPUs that a worker would use
+MAX_GPUS = 64  # of one node; the reading tells of faults only for GPUs that a worker would use
 READING_WITHIN = 45.0  # seconds; NVML has its own limit of 30, but sysfs can block too
 
 
@@ -82,7 +82,7 @@ def hardware_of(reading: Reading, cuda: Cuda, visible: str | None) -> Hardware:
 
 def take_survey(options: Options, workers: Workers) -> Survey:
     """Starts the first worker, and returns this node's survey without the parts that need the other nodes."""
-    pending = in_background(lambda: take_reading(MOST_GPUS))
+    pending = in_background(lambda: take_reading(MAX_GPUS))
     own_network, cuda = _network(options), workers.prepare(1)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     try:

@@ -17,9 +17,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-REPEAT_FOR = 0.7  # seconds; the more repetitions, the surer it is that noise spares one
-LEAST_REPEATS = 3
-LONGEST = 5.0  # seconds after which even the least are not finished
+REPEAT_FOR = 0.7  # seconds; more repetitions make it likelier that one is free of noise
+MIN_REPEATS = 3
+LONGEST = 5.0  # seconds after which it stops, even short of the least repetitions
 
 
 def _time_once(data: torch.Tensor) -> float:
@@ -39,7 +39,7 @@ def _repeat(data: torch.Tensor) -> list[float]:
     seconds: list[float] = []
     began = time.perf_counter()
     while True:
-        limit = REPEAT_FOR if len(seconds) >= LEAST_REPEATS else LONGEST
+        limit = REPEAT_FOR if len(seconds) >= MIN_REPEATS else LONGEST
         is_enough = bool(seconds) and time.perf_counter() - began > limit
         stop = torch.tensor([float(is_enough)], device=data.device)
         dist.all_reduce(stop)  # also makes the ranks start together

@@ -9,7 +9,7 @@ from elasticboard.log.failure import CallTracker, Failure
 from elasticboard.reading.following import Follower
 from elasticboard.state import Job
 
-STEP = 0.1  # seconds between checks that a read is getting on
+STEP = 0.1  # seconds between checks that a read is making progress
 RETRY_AFTER = 1.0  # seconds
 
 

@@ -11,7 +11,7 @@ from elasticboard.system.stderr import warn
 FAILED_AFTER = 1.2  # seconds; below the 2 s of the quickest verdict, which is to mention it
 RESTORED_AFTER = 3.0  # seconds without a failure; by then the other nodes have written their backlog too
 TELL_HUNG_AFTER = 5.0  # seconds; a busy file server pauses for less
-LONGEST_STEP = 0.5  # seconds that count of a gap between two checks, in which the node may have been frozen
+LONGEST_STEP = 0.5  # seconds that one gap between checks counts at most; the node may have frozen
 
 
 class Outages:

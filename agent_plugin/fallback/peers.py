@@ -30,7 +30,7 @@ class _Peer:
     contact: Contact
     records: RecentRecords
     seq: int = 0  # of the last record that it has sent
-    behind: float = float("inf")  # seconds, of its clock; the least that any answer has shown
+    behind: float = float("inf")  # seconds by which its clock is behind; the least in any answer
     asking: bool = False
     answers: bool = True  # it did the last time, so it is worth waiting for
 

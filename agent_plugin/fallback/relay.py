@@ -21,9 +21,9 @@ from elasticboard.events.codec import DamagedLine, decode, encode, encode_lines
 from elasticboard.log import Recorder
 
 TIMEOUT = 2.0  # seconds for each step of an exchange
-REQUEST_WITHIN = 1.0  # seconds; less than TIMEOUT, so that a member outwaits a caller that sends nothing
-MOST_REQUEST = 256  # bytes
-MOST_REPLY = 64 << 20  # bytes, before and after compression
+REQUEST_WITHIN = 1.0  # seconds; below TIMEOUT, so a silent caller cannot make a member time out
+MAX_REQUEST = 256  # bytes
+MAX_REPLY = 64 << 20  # bytes, before and after compression
 
 
 class Contact(NamedTuple):
@@ -76,9 +76,9 @@ class Relay:
                 self._answer(caller, secret)
 
     def _answer(self, caller: socket.socket, secret: str) -> None:
-        # A request fits one packet. Reading on would let a slow stranger hold this thread for minutes.
+        # A request fits one packet. Reading more would let a slow client hold this thread for minutes.
         caller.settimeout(REQUEST_WITHIN)
-        request = msgspec.json.decode(caller.recv(MOST_REQUEST), type=_Request)
+        request = msgspec.json.decode(caller.recv(MAX_REQUEST), type=_Request)
         if hmac.compare_digest(request.secret.encode(), secret.encode()):
             caller.settimeout(TIMEOUT)
             caller.sendall(b"%.3f\n" % self._recorder.clock.now())
@@ -93,8 +93,8 @@ def fetch(contact: Contact, after: int, since: float) -> Answer | None:
         with socket.create_connection((contact.host, contact.port), TIMEOUT) as connection:
             connection.sendall(encode(_Request(contact.secret, after, since)) + b"\n")
             with connection.makefile("rb") as stream:
-                its_time, received = float(stream.readline(MOST_REQUEST)), time.monotonic()
-                lines = unpacker.decompress(stream.read(MOST_REPLY), MOST_REPLY).splitlines()
+                its_time, received = float(stream.readline(MAX_REQUEST)), time.monotonic()
+                lines = unpacker.decompress(stream.read(MAX_REPLY), MAX_REPLY).splitlines()
         records = [record for line in lines for record in decode(line)]
     except (OSError, ValueError, zlib.error, DamagedLine):
         return None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from agent_plugin.health.disks import Disk
 from elasticboard import events as ev
 
-MOST_FOLDERS = 4  # of checkpoints that are watched at once
+MAX_FOLDERS = 4  # of checkpoints that are watched at once
 _RESUMES = ("state", "optimizer")  # the contents of a load; weights alone may be a pretrained model's
 
 
@@ -77,7 +77,7 @@ class CheckpointDisks:
         if not self._has_saved and not disk:  # it was expected elsewhere
             self.disks = []
         self._has_saved = True
-        if not disk and len(self.disks) < MOST_FOLDERS:
+        if not disk and len(self.disks) < MAX_FOLDERS:
             disk = self._add(lasting_folder(began.path))
         if disk:
             disk.begin_save(began)

@@ -10,8 +10,8 @@ from elasticboard.events import GpuDevice, GpuHealth, HardwareFault, HealthNotic
 from elasticboard.events.health import Proof, Throttle, Topic
 
 THROTTLED_AFTER = 3.0  # seconds; a GPU at its limits lowers its clocks for a moment now and then
-ERRORS_RECENT = 300.0  # seconds for which a rise of an error counter is news
-XID_RECENT = 60.0  # seconds for which an Xid that proves nothing is
+ERRORS_RECENT = 300.0  # seconds for which a rise of an error counter is reported
+XID_RECENT = 60.0  # seconds for which an Xid that proves no fault is reported
 
 _THROTTLES: dict[int, Throttle] = {
     0x4: "power cap",
@@ -20,7 +20,7 @@ _THROTTLES: dict[int, Throttle] = {
     0x40: "hardware thermal",
     0x80: "power brake",
 }
-_HALVES_CLOCKS = 0x8 | 0x40 | 0x80  # the hardware's own brakes; many a healthy GPU meets the others
+_HALVES_CLOCKS = 0x8 | 0x40 | 0x80  # slowdowns by the hardware; healthy GPUs often have the others
 _DRAIN_AND_RESET = 4
 _RECOVERY_ACTIONS = {
     1: "reset",

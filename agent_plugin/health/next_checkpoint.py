@@ -7,7 +7,7 @@ from itertools import pairwise
 from elasticboard import events as ev
 from elasticboard.state.checkpoint_files import pattern_of
 
-MOST_FILES = 1_000  # of one checkpoint that are remembered
+MAX_FILES = 1_000  # of one checkpoint that are remembered
 
 
 def _has_number(path: str) -> bool:
@@ -36,7 +36,7 @@ class NextCheckpoint:
         self._weights = max(self._weights, weights)
 
     def note_resume(self, loaded: ev.CheckpointEnded) -> None:
-        if len(self._resumed) < MOST_FILES:
+        if len(self._resumed) < MAX_FILES:
             self._resumed[loaded.path] = loaded.size or 0
 
     def begin(self, began: ev.CheckpointBegan, free: int | None) -> None:
@@ -53,7 +53,7 @@ class NextCheckpoint:
 
     def end(self, ended: ev.CheckpointEnded) -> None:
         known = self.under_way.pop((ended.rank, ended.id), None) is not None
-        if known and ended.outcome == "ok" and ended.size and len(self._sizes) < MOST_FILES:
+        if known and ended.outcome == "ok" and ended.size and len(self._sizes) < MAX_FILES:
             self._sizes[ended.path] = ended.size
             self.is_expected = False
 

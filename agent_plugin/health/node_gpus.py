@@ -15,7 +15,7 @@ from elasticboard.events.text import format_duration
 SILENT_AFTER = 8.0  # seconds without a sample, of which there is one every two
 SILENT_AT_START = 30.0  # seconds; without persistence mode, the driver first starts every GPU
 SILENT_TOO_LONG = 60.0  # seconds; a busy driver is slow, and one whose firmware fails takes 45 s a call
-MOST_PROCESSES = 8  # that are named as holding a GPU's memory
+MAX_PROCESSES = 8  # that are named as holding a GPU's memory
 
 
 class NodeGpus:
@@ -125,7 +125,7 @@ class NodeGpus:
         record = max(records, key=lambda item: item.sample.memory_used or 0)
         processes = sorted(record.sample.processes, key=lambda process: -process[1])
         peers = {item.pid: item.rank for item in ranks if item.rank is not None and item is not own}
-        others = [(pid, size) for pid, size in processes if pid != own.pid][:MOST_PROCESSES]
+        others = [(pid, size) for pid, size in processes if pid != own.pid][:MAX_PROCESSES]
         return ev.GpuMemory(
             gpu=record.device.index,
             total=record.device.memory,

@@ -7,8 +7,8 @@ from agent_plugin.health.counters import Increases
 from agent_plugin.health.files import read_number, read_text
 from elasticboard.events import HealthNotice, PortHealth
 
-COUNTERS_EVERY = 5.0  # seconds; each of them is a question to the adapter's firmware
-ERRORS_RECENT = 300.0  # seconds for which a rise of an error counter is news
+COUNTERS_EVERY = 5.0  # seconds; each read of a counter is a call to the adapter's firmware
+ERRORS_RECENT = 300.0  # seconds for which a rise of an error counter is reported
 IN_USE_FROM = 10**6  # bytes sent; the subnet manager's questions alone come to far less
 # Congestion, as in port_xmit_wait, is no error. The last two are the vendor's, and may be missing.
 ERROR_COUNTERS = (

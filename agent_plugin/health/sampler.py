@@ -21,7 +21,7 @@ from typing import Any
 
 import pynvml as nvml
 
-VITALS_EVERY = 0.3  # seconds between looks at what proves a fault
+FAULT_CHECK_EVERY = 0.3  # seconds between looks at what proves a fault
 FIGURES_EVERY = 1.7  # seconds between looks at use, memory, power, temperature and throttling
 LINKS_EVERY = 10.0  # seconds between looks at NVLinks and processes, which take dozens of calls
 XID_WAIT = 0.25  # seconds of one wait for an Xid
@@ -30,7 +30,7 @@ XID_LEAD = 0.06  # seconds for which other news waits, so that the Xid that expl
 PR_SET_PDEATHSIG = 1
 XID_EVENT = 0x8
 RECOVERY_ACTION_FIELD = 230
-MOST_LINKS = 36
+MAX_LINKS = 36
 # Errors in receiving, and recoveries, of one link from NVLink 5 on; replays and recoveries of all before it.
 LINK_ERROR_FIELDS = (208, 215)
 OLD_LINK_ERROR_FIELDS = (52, 59)
@@ -160,7 +160,7 @@ class Gpu:
 
     def read_links(self) -> None:
         states: list[int] = []
-        while len(states) < MOST_LINKS and (state := self.call("GetNvLinkState", len(states))) is not None:
+        while len(states) < MAX_LINKS and (state := self.call("GetNvLinkState", len(states))) is not None:
             states.append(state)
         if not states or len(states) < self._links:  # a call that fails says nothing of the later links
             return
@@ -228,7 +228,7 @@ def sample_for_ever(gpus: list[Gpu], output: Output) -> None:
         if now >= links_due:
             links_due = now + LINKS_EVERY
         words = []
-        if select.select([0], [], [], VITALS_EVERY)[0] and not (words := os.read(0, 65_536).split()):
+        if select.select([0], [], [], FAULT_CHECK_EVERY)[0] and not (words := os.read(0, 65_536).split()):
             return
 
 

@@ -4,7 +4,7 @@ from collections import deque
 
 SPANS = (6.0, 30.0, 150.0, 750.0, 3_750.0)  # seconds over which a trend is looked for
 PARTS = 3  # of a span; the room must shrink from each to the next, so that one jump is no trend
-FORESIGHT = 5  # a trend is believed for so many times its span
+MAX_EXTRAPOLATION = 5  # a trend is extrapolated for at most so many times its span
 LONGEST_FORESIGHT = 3_600.0  # seconds
 SOONEST = 1.0  # seconds; readings are no closer than that
 EVENNESS = 0.5  # the latest fall is at least this share of the largest; less is levelling off
@@ -36,6 +36,6 @@ class Trend:
             if min(falls) <= 0 or falls[-1] < EVENNESS * max(falls) or self._room >= whole[-1][1]:
                 continue
             left = self._room * (whole[-1][0] - whole[0][0]) / sum(falls)
-            if left <= min(FORESIGHT * span, LONGEST_FORESIGHT):
+            if left <= min(MAX_EXTRAPOLATION * span, LONGEST_FORESIGHT):
                 return max(left, SOONEST)
         return None

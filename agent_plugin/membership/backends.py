@@ -44,7 +44,7 @@ class Waiting:
     """The result of a rendezvous step that has not completed a round."""
 
     event: RendezvousWaiting
-    others: frozenset[str] = frozenset()  # nodes that could hold the round up by dying
+    others: frozenset[str] = frozenset()  # nodes that the round waits for, so their death must be noticed
     outside: bool = False  # a round is complete without this node, or it is a spare
 
 

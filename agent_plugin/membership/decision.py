@@ -25,7 +25,7 @@ class Decision(Struct, frozen=True):
     repeated: bool = False  # --stop-on-repeat ends the job
     vetoed: bool = False  # torch's veto does
     judgement: Judgement = _NO_JUDGEMENT
-    stopping: tuple[int, ...] = ()  # these two: the group ranks whose reports say so
+    stopping: tuple[int, ...] = ()  # like `saving`: the group ranks whose reports have that flag set
     saving: tuple[int, ...] = ()
 
 

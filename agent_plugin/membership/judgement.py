@@ -10,7 +10,7 @@ from agent_plugin.membership.ledger import Failure, Fault, Ledger, Strike
 from agent_plugin.membership.reports import Cause, Report
 
 _HANG = "hang"  # the signature of every hang
-ALIKE_FAULTS = 2  # nodes that may leave for one hardware error at one step; chance does not explain a third
+ALIKE_FAULTS = 2  # nodes that may be excluded for one hardware error at one step; a third is no chance
 
 
 class Policy(Struct, frozen=True):

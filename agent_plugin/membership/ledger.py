@@ -43,7 +43,7 @@ class Failure(Struct, frozen=True):
 
     kind: Literal["hardware", "code", "other"]  # whose fault it is; only proof makes it the hardware's
     signature: str  # equal for the same failure on another rank or in another round
-    text: str  # a clause for a person
+    text: str  # a clause that describes it to the user
     suspicious: bool = False  # nothing explains it for certain, and a faulty node could
     step: int | None = None  # the job's, where that is needed and known
     worker_step: int = 0  # how many steps its worker had made in that round

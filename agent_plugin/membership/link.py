@@ -19,7 +19,7 @@ from agent_plugin.membership.vitals import Vitals
 from elasticboard.events import NodeLost
 from elasticboard.log import Recorder
 
-NEWCOMERS_EVERY = 0.2  # seconds; only group rank 0 looks
+NEWCOMERS_EVERY = 0.2  # seconds between checks for new nodes, which only group rank 0 makes
 
 
 class Link:
@@ -79,7 +79,7 @@ class Link:
             except STORE_ERRORS:
                 self.broken = "the connection to it broke"
                 return
-            except Exception as error:  # the agent must learn that nobody watches any more
+            except Exception as error:  # the agent must learn that this thread has stopped watching its peers
                 self.broken = f"{type(error).__name__}: {error}"
                 raise
             if session and self.is_host and time.monotonic() - self.last_answer > self._timing.silence:

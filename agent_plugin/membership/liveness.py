@@ -21,7 +21,7 @@ from agent_plugin.membership.vitals import ASK_AFTER, Address, SilentPeer, Vital
 from agent_plugin.startup.ports import ANY_PORTS, Ports
 
 WATCHED = 2  # successors; doubles with each loss, so that a whole rack is found in a few time-outs
-MOST_CONNECTIONS = 64  # to a liveness port; bounds the descriptors that stale ones can hold
+MAX_CONNECTIONS = 64  # to a liveness port; bounds the descriptors that stale ones can hold
 
 
 class NodeInfo(Struct, frozen=True):
@@ -96,7 +96,7 @@ class LivenessPort:
             while self._listener:
                 self._connections.append(self._listener.accept()[0])
         for age, connection in enumerate(self._connections[::-1]):
-            if age >= MOST_CONNECTIONS or _readable(connection):
+            if age >= MAX_CONNECTIONS or _readable(connection):
                 self._connections.remove(connection)
                 connection.close()
 
@@ -131,7 +131,7 @@ class Liveness:
             self._peers.pop(id).disconnect()
         now = time.monotonic()
         beat = now - self._last_beat >= self._timing.beat
-        # Time in which this node could not look, being frozen or cut off itself, is not held against others.
+        # Time in which this node was itself frozen or cut off does not count as its peers' silence.
         elapsed = min(now - self._last_beat, 2 * max(self._timing.beat, self._timing.idle_poll))
         if beat:
             self._last_beat = now

@@ -24,13 +24,13 @@ class Report(Struct, frozen=True, omit_defaults=True):
     node: str
     state: Literal["here", "left", "lost", "excluded"] = "here"
     detail: str = ""
-    failure: str = ""  # of one of its workers
+    failure: str = ""  # a sentence on the failure of one of its workers
     primary: bool = False  # that failure is no mere effect of a peer's
     witness: str = ""  # makes two watchers' reports differ, so that only one counts as the first
     trained_on: bool = False  # it is lost for its agent's silence, in which its workers went on
     agent: Agent | None = None
     own_failure: Failure | None = None
-    fault: Fault | None = None  # it knows of grounds to exclude it
+    fault: Fault | None = None  # a reason that it knows of to exclude it
     veto: bool = False  # torch forbids it to start workers again
     stopping: bool = False  # it has workers, and waits for the others before it stops them
     saving: bool = False  # they have a save function

@@ -48,7 +48,7 @@ class Standing:
         self._faults = faults
         self._recorder = recorder
         self._accused: tuple[Grounds, str] | None = None
-        self._kept: Grounds | None = None  # what the log says of this node
+        self._kept: Grounds | None = None  # the reason for exclusion that the log last gave for keeping it
         self._lock = threading.Lock()  # never held during a call to the store
         self._records: Records | None = None
         self._standby: Standby | None = None

@@ -6,9 +6,9 @@ from itertools import takewhile
 
 from agent_plugin.membership.ledger import Strike
 
-MOVE_AFTER = 2  # strikes; one failure is no reason to move a rank away from its local files
-EXCLUDE_AFTER = 3  # strikes, at the least
-ODDS = 25  # to 1 against a bug that picks its rank at random; a job of two gets there with six strikes
+MOVE_AFTER = 2  # failures; after only one, a rank is not moved away from its local files
+EXCLUDE_AFTER = 3  # failures, at the least
+ODDS = 25  # to 1 against a bug that hits a random rank; a job of two nodes needs six failures
 
 
 def streak(strikes: Sequence[Strike]) -> list[Strike]:

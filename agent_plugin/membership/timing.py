@@ -12,10 +12,10 @@ POLLS_PER_SECOND = 1_000  # at the store, by all nodes together
 class Timing:
     """Intervals and time-outs, in seconds."""
 
-    poll: float  # between reads of the store while something is expected
-    silence: float  # without a heartbeat, before a node is lost
-    join: float  # for the store to answer, and for a round to form
-    queue: float = 0.0  # more for a round to form, where a scheduler may hold nodes in its queue
+    poll: float  # seconds between reads of the store while something is expected
+    silence: float  # seconds without a heartbeat before a node is lost
+    join: float  # seconds for the store to answer, and for a round to form
+    queue: float = 0.0  # more seconds for a round to form, where nodes may wait in a scheduler's queue
 
     @property
     def for_round(self) -> float:

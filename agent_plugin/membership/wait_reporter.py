@@ -26,7 +26,7 @@ class WaitReporter:
 
     def _is_news(self, waiting: RendezvousWaiting) -> bool:
         if (latest := self.latest) and latest.awaiting == waiting.awaiting == "nodes" and latest != waiting:
-            # In a large job the count changes with every poll, so it takes a tenth more.
+            # In a large job the count changes with every poll, so only a rise by a tenth counts.
             return 10 * abs(latest.present - waiting.present) >= waiting.needed
         return waiting != latest
 

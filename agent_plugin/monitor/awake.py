@@ -13,7 +13,7 @@ EDGE = 0.5  # seconds by which workers may be stopped later, or resumed sooner, 
 
 @dataclass
 class Suspension:
-    began: float  # these two by `time.monotonic`
+    began: float  # like `ended`, a time of `time.monotonic`
     ended: float
     workers_ran: bool = False  # only this process was stopped
 

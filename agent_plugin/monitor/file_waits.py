@@ -17,7 +17,7 @@ from elasticboard.events import FileWait
 from elasticboard.log.mounts import mount_of
 
 LONGEST_PATH = 4096  # bytes
-MOST_LINKS = 40  # as in the kernel
+MAX_LINKS = 40  # as in the kernel
 
 
 class _Call(NamedTuple):
@@ -112,7 +112,7 @@ def _target(path: str) -> str:
 def _resolve_without_hanging(path: str) -> str:
     """Returns a path with its links followed, up to the first part whose file system does not answer."""
     reached, parts, links = "/", path.split("/"), 0
-    while parts and links < MOST_LINKS:
+    while parts and links < MAX_LINKS:
         step = os.path.normpath(os.path.join(reached, parts.pop(0)))
         target = without_hanging(step, partial(_target, step), None)
         if target is None:

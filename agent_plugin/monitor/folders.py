@@ -7,7 +7,7 @@ import re
 from elasticboard import events as ev
 from elasticboard.state.checkpoint_files import is_numbered, pattern_of
 
-MOST_SIBLINGS = 5  # older folders that are looked into
+MAX_SIBLINGS = 5  # older folders that are looked into
 MOST_NAMED = 6  # missing files
 _PATH = re.compile(r"[^\s'\"`(]*/[^\s'\"`),]+")
 _NUMBER = re.compile(r"\d+")
@@ -27,7 +27,7 @@ def _compare(rank: int, folder: str) -> ev.CheckpointInspected | None:
     siblings = [other for other in os.listdir(parent) if pattern_of(other) == pattern_of(name)]
     older = sorted((other for other in siblings if _numbers(other) < _numbers(name)), key=_numbers)
     own = _files(folder)
-    contents = {other: _files(os.path.join(parent, other)) for other in reversed(older[-MOST_SIBLINGS:])}
+    contents = {other: _files(os.path.join(parent, other)) for other in reversed(older[-MAX_SIBLINGS:])}
     # Sizes of the world differ, and with them the number of shards.
     kinds = {other: set(map(pattern_of, files)) for other, files in contents.items()}
     fullest = max(kinds, key=lambda other: len(kinds[other]), default=None)

@@ -16,8 +16,8 @@ from typing import NamedTuple
 # Steps are judged in blocks of at least this many seconds. The host runs ahead in bursts and torch looks for
 # finished collectives every 0.1 s, so the length of one short step says little.
 BLOCK = 0.5
-LEAST_BLOCKS = 3  # behind a figure, so that their median leaves one pause out
-RECENT_BLOCKS = 20  # behind a figure at most
+MIN_BLOCKS = 3  # blocks for one figure at least, so that their median leaves one pause out
+RECENT_BLOCKS = 20  # blocks for one figure at most
 CHANGE = 0.25  # of the step time; a figure from before such a change is withdrawn
 CONFIRM_AFTER = 5.0  # seconds until a new figure is measured again
 REFRESH_EVERY = 60.0  # seconds
@@ -64,7 +64,7 @@ def share_of_steps(marks: Sequence[Mark], collectives: Sequence[Timed], overflow
         busy = sum(collective.duration for collective in ordered[first:last])
         if length > 0:
             shares.append(min(1.0, busy / length))
-    if len(shares) < (1 if overflowed else LEAST_BLOCKS):
+    if len(shares) < (1 if overflowed else MIN_BLOCKS):
         return None
     return Figure(median(shares), ends[-1][0].step - ends[0][0].step, ends[0][0].time)
 
@@ -90,7 +90,7 @@ class GpuShare:
             return
         self._marks.append(Mark(ended, step))
         recent_changes = sum(ended - when < CHANGE_MEMORY for when in self._changes)
-        needed = LEAST_BLOCKS * 2 ** max(0, recent_changes - 2)
+        needed = MIN_BLOCKS * 2 ** max(0, recent_changes - 2)
         latest = list(self._marks)[-needed - 1 :]
         if self.figure and len(latest) > needed and self._has_changed(_step_times(latest)):
             self._changes.append(ended)
@@ -108,7 +108,7 @@ class GpuShare:
         `ended` is the end of the latest step. A block is whole only once a later collective has finished.
         """
         marks = list(self._marks)
-        if now < self._due or len(marks) <= LEAST_BLOCKS or ended <= marks[LEAST_BLOCKS].time:
+        if now < self._due or len(marks) <= MIN_BLOCKS or ended <= marks[MIN_BLOCKS].time:
             return None
         self._due = now + self._retry_after
         self._retry_after = min(2 * self._retry_after, REFRESH_EVERY)

@@ -21,8 +21,8 @@ IMPORT_PATIENCE = 10.0  # seconds; importing torch is no stall
 PAUSE_MEMORY = 600.0  # seconds for which a pause counts towards "recurring"
 ROUTINE_APART = 20.0  # seconds; pauses that are closer together are part of the steps
 ROUTINE_SLACK = 1.5  # times its usual length that a scheduled pause may take
-SET_UP_PATIENCE = 10.0  # seconds after the last import before a script with no steps counts as running
-STEP_TIME_WINDOW = 3.0  # seconds of steps behind `step_time`, and at least four gaps between them
+SET_UP_TIMEOUT = 10.0  # seconds after the last import before a script with no steps counts as running
+STEP_TIME_WINDOW = 3.0  # seconds of steps that `step_time` averages, and at least four gaps between them
 
 
 class Pause(NamedTuple):
@@ -78,7 +78,7 @@ class Pace:
     def uncounted_for(self, now: float) -> float:
         """Returns the seconds for which the script has run with no step to count; 0 until they are many."""
         setting_up = self.tick.time and (self.tick.importing or self.tick.joining)
-        if not self._running_since and now - self.set_up > SET_UP_PATIENCE and not setting_up:
+        if not self._running_since and now - self.set_up > SET_UP_TIMEOUT and not setting_up:
             self._running_since = self.set_up
         return now - self._running_since if self._running_since and not self.tick.step else 0.0
 

@@ -15,7 +15,7 @@ from agent_plugin.monitor.safety import harmless
 from agent_plugin.monitor.worker import Worker
 from agent_plugin.probe.requests import Request
 from elasticboard.events import Command, ProfileProgress
-from elasticboard.events.profiling import STEP_PATIENCE
+from elasticboard.events.profiling import STEP_TIMEOUT
 from elasticboard.events.text import format_bytes
 from elasticboard.log import Recorder, safe_name
 from elasticboard.log.traces import trace_path
@@ -62,7 +62,7 @@ class Profiles:
                     "type": "profile",
                     "command": safe_name(command.id),  # it becomes part of a file's name
                     "steps": command.steps,
-                    "deadline": time.monotonic() + max(STEP_PATIENCE, usual),
+                    "deadline": time.monotonic() + max(STEP_TIMEOUT, usual),
                     "longest_step": max(LONG_STEP, usual),
                     "room": room,
                 },

@@ -6,10 +6,10 @@ from elasticboard import events as ev
 from elasticboard.state.checkpoint_files import pattern_of
 
 BURST = 200  # saves and deletions of one rank that are logged as they come
-REFILL = 5.0  # seconds in which it earns one more
+REFILL = 5.0  # seconds until one more may be logged
 RELEASE_EVERY = 2.0  # seconds between the logging of those that were held back
 KEPT = 2  # the latest of each kind of file: one may be unfinished
-MOST_KINDS = 16  # of files, by their names without numbers
+MAX_KINDS = 16  # of files, by their names without numbers
 
 _Numbered = list[tuple[int, ev.Event]]  # the events of one save or deletion, with their order of arrival
 
@@ -51,7 +51,7 @@ class SaveThrottle:
         if isinstance(event, ev.CheckpointBegan):
             self._by_id[event.id] = latest[-1]
         surplus = [latest.popleft()] if len(latest) > KEPT else []
-        if len(self._held) > MOST_KINDS:
+        if len(self._held) > MAX_KINDS:
             surplus += self._held.pop(next(iter(self._held)))
         for (_, first), *_ in surplus:
             if isinstance(first, ev.CheckpointBegan):

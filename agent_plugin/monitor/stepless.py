@@ -10,7 +10,7 @@ from agent_plugin.probe.frames import Place
 
 STEPLESS_AFTER = 10.0  # seconds without a step
 BURST_GAP = 1.0  # seconds; collectives that are closer together count as one burst
-LEAST_BURSTS = 3  # fewer are the barriers around a save or another pause
+MIN_BURSTS = 3  # fewer are the barriers around a save or another pause
 QUIET_AFTER = 3.0  # seconds without a collective, at least, after which the rank has stalled instead
 RECENT_STACKS = 40  # about the last 10 s
 LOOP_SHARE = 0.7  # of the recent stacks; an epoch's end or a log line may be outside the loop
@@ -52,7 +52,7 @@ class SteplessDetector:
         self._stepped = 0.0  # when its latest step or replay was seen
         self._longest_gap = 0.0
         self._collectives = 0  # since then
-        self._bursts: deque[float] = deque(maxlen=LEAST_BURSTS)  # when the latest ones began
+        self._bursts: deque[float] = deque(maxlen=MIN_BURSTS)  # when the latest ones began
         self._stacks: deque[UserStack] = deque(maxlen=RECENT_STACKS)  # since the latest step
         self._step_stacks: set[UserStack] = set()  # from which steps were made
         self._ordinary_stacks: set[UserStack] = set()  # seen in steps of the usual length
@@ -82,7 +82,7 @@ class SteplessDetector:
     def began(self, now: float) -> float | None:
         """Returns when the current period began, if there is one. Unlike `describe`, it reads no source."""
         stepped, bursts = self._stepped, list(self._bursts)
-        if not stepped or len(bursts) < LEAST_BURSTS or bursts[-1] - stepped < STEPLESS_AFTER:
+        if not stepped or len(bursts) < MIN_BURSTS or bursts[-1] - stepped < STEPLESS_AFTER:
             return None
         usual_gap = min(bursts[-1] - bursts[-2], bursts[-2] - bursts[-3])
         return stepped if now - bursts[-1] <= max(QUIET_AFTER, 2 * usual_gap) else None

@@ -9,11 +9,11 @@ from agent_plugin.monitor.threads import ThreadState
 from agent_plugin.monitor.tick import Tick
 from agent_plugin.probe.frames import Place
 
-WINDOW = 6.0  # seconds of samples behind a share, and at least WINDOW_STEPS steps
+WINDOW = 6.0  # seconds of samples that a share is computed from, and at least WINDOW_STEPS steps
 WINDOW_STEPS = 6
 LONG_WINDOWS = 3  # a small difference between ranks needs this many windows of samples
 WINDOWS_AGREE = 0.15  # the most by which the long window may differ from the short one, or it is out of date
-LEAST_SAMPLES = 16
+MIN_SAMPLES = 16
 
 
 class Share(NamedTuple):
@@ -80,7 +80,7 @@ class WaitSamples:
             return []
         samples = self._since(began)
         longest_step = max(Counter(sample.step for sample in samples).values(), default=0)
-        return samples if len(samples) >= LEAST_SAMPLES and longest_step <= len(samples) / 3 else []
+        return samples if len(samples) >= MIN_SAMPLES and longest_step <= len(samples) / 3 else []
 
 
 def _waiting(samples: list[Sample]) -> float:

@@ -89,7 +89,7 @@ class Worker:
     allocator: Allocator | None = None
     held: deque[Message] = field(default_factory=lambda: deque(maxlen=256))  # until its rank is known
     saving: dict[int, CheckpointBegan] = field(default_factory=dict)  # and loading
-    on_save: dict[SaveStage, Saving] = field(default_factory=dict)  # its latest word of each kind
+    on_save: dict[SaveStage, Saving] = field(default_factory=dict)  # its latest message of each stage
     failed_load: str = ""  # the path of its latest load, if that failed
     throttle: SaveThrottle = field(default_factory=SaveThrottle)
     last_words: list[Message] = field(default_factory=list)  # of a process that may not be the rank

@@ -15,7 +15,7 @@ from .requests import Request
 
 Message = Mapping[str, object]  # a tick, or one of those in messages.py
 
-BACKLOG = 256  # messages that wait while the monitor does not read; the oldest give way
+BACKLOG = 256  # messages that wait while the monitor does not read; the oldest are dropped
 _encoder = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 
 

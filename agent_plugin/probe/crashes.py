@@ -18,7 +18,7 @@ from .messages import Stderr
 from .wrapping import like_builtin, observe
 
 HOLD = 6.0  # seconds at most; the monitor ends the process as soon as it has a snapshot
-SEND_PATIENCE = 0.5  # seconds to wait for the probe's thread, if it is sending at that moment
+SEND_TIMEOUT = 0.5  # seconds to wait for the probe's thread, if it is sending at that moment
 _OTHER_FATAL = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 _SIGACTION_SIZE = 256  # bytes; more than the struct has on any platform
 _enable, _disable, _is_enabled = faulthandler.enable, faulthandler.disable, faulthandler.is_enabled
@@ -143,4 +143,4 @@ class CrashReport:
     def _tell_stderr(self) -> None:
         with contextlib.suppress(OSError):
             self._channel.send(Stderr(type="stderr", path=readlink("/proc/self/fd/2")))
-            self._channel.flush(SEND_PATIENCE)  # the script's very next line may crash
+            self._channel.flush(SEND_TIMEOUT)  # the script's very next line may crash

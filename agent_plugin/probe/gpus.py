@@ -7,7 +7,7 @@ from typing import Any
 from . import messages, torch_compat
 
 LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
-MOST_LOOKS = 60  # for a context, once CUDA is initialised; a call into the driver can hang with the GIL held
+MAX_LOOKS = 60  # for a context, once CUDA is initialised; a call into the driver can hang with the GIL held
 
 
 def initialised_cuda() -> Any:
@@ -33,7 +33,7 @@ class GpuFinder:
     def news(self, has_stepped: bool) -> messages.Gpus | None:
         """Returns a message if it differs from the last one."""
         if cuda := initialised_cuda():
-            if not self._is_final and (has_stepped or (not self._uuids and self._looks < MOST_LOOKS)):
+            if not self._is_final and (has_stepped or (not self._uuids and self._looks < MAX_LOOKS)):
                 self._looks, self._is_final = self._looks + 1, has_stepped
                 devices = torch_compat.devices_in_use(cuda)
                 self._uuids = [str(cuda.get_device_properties(device).uuid) for device in devices] or None

@@ -11,7 +11,7 @@ from .shared_counts import REPLAYS
 from .steps import Steps
 from .wrapping import Finish, observe
 
-LOCK_PATIENCE = 5.0  # seconds that a capture waits for a reading to end; one takes about 50 ms
+LOCK_TIMEOUT = 5.0  # seconds that a capture waits for a reading to end; one takes about 50 ms
 
 
 class Graphs:
@@ -37,7 +37,7 @@ class Graphs:
     @contextlib.contextmanager
     def captures_held_back(self) -> Iterator[bool]:
         """Keeps a capture from beginning within the block. Yields False if one is under way."""
-        locked = self._reading.acquire(timeout=LOCK_PATIENCE)
+        locked = self._reading.acquire(timeout=LOCK_TIMEOUT)
         try:
             yield locked and not self._open
         finally:

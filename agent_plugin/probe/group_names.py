@@ -15,7 +15,7 @@ class GroupNames:
         self._created: Counter[str] = Counter()  # by recorder
         self._by_order: dict[GroupKey, str] = {}
         self._seen: dict[GroupKey, str] = {}
-        self._confirmed: dict[str, int] = {}  # by recorder: the highest number that an entry has borne out
+        self._confirmed: dict[str, int] = {}  # by recorder: the highest number that an entry has confirmed
 
     def created(self, recorder: str, name: str) -> None:
         """Notes a new group of which this rank is a member."""

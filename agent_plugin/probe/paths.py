@@ -10,7 +10,7 @@ from stat import S_ISDIR
 
 from .frames import absolute
 
-MOST_FILES = 256
+MAX_FILES = 256
 _NUMBER = re.compile(r"\d+")
 
 
@@ -57,7 +57,7 @@ def folder_size(path: str) -> int | None:
     """Returns the bytes of a folder's files, unless they are so many that asking would hold training up."""
     try:
         names = listdir(path)
-        return sum(stat(f"{path}/{name}").st_size for name in names) if len(names) <= MOST_FILES else None
+        return sum(stat(f"{path}/{name}").st_size for name in names) if len(names) <= MAX_FILES else None
     except (OSError, ValueError):
         return None
 

@@ -53,7 +53,7 @@ class Steps:
         self._unconfirmed = 0  # optimizer steps since the framework's last
         self.on_optimizer: Callable[[object], None] | None = None  # is told of each call that is counted
         self.scaler: object = None  # the GradScaler whose `step` is under way
-        self.on_step: Callable[[int, float], None] | None = None  # these two are the `Meter`'s
+        self.on_step: Callable[[int, float], None] | None = None  # `Meter` sets this and the next
         self.on_update: Callable[[object, int], None] | None = None
         self.on_framework_step: Callable[[], None] | None = None  # once the framework's callbacks have run
         # What the probe's thread has the training thread do after each step, until it is removed.

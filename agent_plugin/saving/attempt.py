@@ -27,10 +27,10 @@ from elasticboard.events import SaveOutcome
 from elasticboard.events.text import format_duration
 
 ANSWER_PATIENCE = 5.0  # seconds for every probe to tell its count; some ranks stand still meanwhile
-OFFER_PATIENCE = 15.0  # seconds for a survivor to halt, and for a save of the script's own to finish
+OFFER_TIMEOUT = 15.0  # seconds for a survivor to halt, and for a save of the script's own to finish
 # Seconds in one collective, after which a rank is not waited for if one can save alone.
-BLOCKED_PATIENCE = 3.0
-FAILURE_PATIENCE = 5.0  # seconds in one collective of the save function, once that has failed on another rank
+BLOCKED_TIMEOUT = 3.0
+FAILURE_TIMEOUT = 5.0  # seconds in one collective of the save function, once that has failed on another rank
 ORDER_MARGIN = 4 * LATE  # seconds by which an order outlasts its stage, until the next one comes
 UNNUMBERED = "the step that the script resumed from is not known; pass it as `eb.on_save(save, step=…)`"
 
@@ -80,7 +80,7 @@ class Attempt:
     @property
     def longest_rescue(self) -> float:
         """The most seconds that `by_survivor` can take."""
-        return OFFER_PATIENCE + self.timeout + 2 * LATE
+        return OFFER_TIMEOUT + self.timeout + 2 * LATE
 
     def _order(self, stage: SaveStage, seconds: float, step: int = 0, only: int | None = None) -> None:
         self.ranks.order(stage, self.token, step, seconds + ORDER_MARGIN, self.last, only)
@@ -135,7 +135,7 @@ class Attempt:
             return Result("skipped", Vote("the workers had not made a step yet"), is_final=True)
 
         def not_there(worker: Worker, expired: bool) -> Vote | None:
-            if stops and held.survivor_saves and self.monitor.has_waited(worker, BLOCKED_PATIENCE):
+            if stops and held.survivor_saves and self.monitor.has_waited(worker, BLOCKED_TIMEOUT):
                 return Vote(f"rank {worker.rank} is waiting for another rank")
             trouble = f"rank {worker.rank} did not finish a step in {format_duration(self.timeout)}"
             return Vote(trouble) if expired else None
@@ -151,9 +151,7 @@ class Attempt:
 
     def _still_calling(self, worker: Worker, expired: bool) -> Vote | None:
         """Gives up on a rank at the time-out, or when it waits for one on which the function has failed."""
-        if self.monitor.has_waited(worker, FAILURE_PATIENCE) and self.voting.is_raised(
-            f"{self.token}/failed"
-        ):
+        if self.monitor.has_waited(worker, FAILURE_TIMEOUT) and self.voting.is_raised(f"{self.token}/failed"):
             return Vote(
                 f"rank {worker.rank} waited in the save function for a rank that had left it", stuck=True
             )
@@ -167,10 +165,10 @@ class Attempt:
         """Has the best of the ranks that are left save alone, if any can."""
 
         def not_offered(worker: Worker, expired: bool) -> Vote | None:
-            return _unanswered(worker, expired or worker.silent(self.monitor.clock.now()) > BLOCKED_PATIENCE)
+            return _unanswered(worker, expired or worker.silent(self.monitor.clock.now()) > BLOCKED_TIMEOUT)
 
-        self._order("offer", OFFER_PATIENCE)
-        offer = self._agree("offer", not_offered, votes.best_offer, OFFER_PATIENCE)
+        self._order("offer", OFFER_TIMEOUT)
+        offer = self._agree("offer", not_offered, votes.best_offer, OFFER_TIMEOUT)
         if offer.trouble or offer.start[0] == UNKNOWN:
             return Result("skipped", offer if offer.trouble else Vote(UNNUMBERED))
         self._order("stay", self.timeout)

@@ -5,7 +5,7 @@ import queue
 import time
 
 from agent_plugin.membership import Cause, Session
-from agent_plugin.saving.series import FILES_PATIENCE, Occasion, Series
+from agent_plugin.saving.series import FILES_TIMEOUT, Occasion, Series
 from agent_plugin.saving.votes import Vote, of_all
 
 TIME_LIMIT_MARGIN = 30.0  # seconds, besides --save-timeout, by which a save comes before Slurm's time limit
@@ -53,7 +53,7 @@ class Requests:
                 result = attempt.together(lambda: "the round has ended" if session.cause else "", stops=False)
                 series.conclude(attempt, result, occasion)
                 if series.must_undo and not series.stuck:  # or a rank might save beside the undoing
-                    series.voting.agree(f"{attempt.token}/undone", lambda _: Vote(), of_all, FILES_PATIENCE)
+                    series.voting.agree(f"{attempt.token}/undone", lambda _: Vote(), of_all, FILES_TIMEOUT)
                     series.must_undo = False
         finally:
             if not series.stuck:

@@ -15,7 +15,7 @@ from agent_plugin.saving.attempt import UNNUMBERED
 from agent_plugin.saving.final import FinalSave
 from agent_plugin.saving.ranks import Ranks
 from agent_plugin.saving.requested import Requests
-from agent_plugin.saving.series import FILES_PATIENCE, Occasion, SaveSettings, Series
+from agent_plugin.saving.series import FILES_TIMEOUT, Occasion, SaveSettings, Series
 from agent_plugin.saving.votes import Vote, of_all
 from agent_plugin.saving.voting import LATE, Abandoned, Voting
 from agent_plugin.supervision.workers import SAVE_GRACE
@@ -24,8 +24,8 @@ from elasticboard.log import Recorder
 from elasticboard.system.stderr import warn
 from elasticboard.system.stopwatch import Stopwatch
 
-SPREAD = 0.3  # seconds for the cause to show, before a worker's mere symptom ends the round
-END_PATIENCE = 0.5  # seconds for the probes to give SIGTERM back
+SPREAD = 0.3  # seconds to wait for the cause, before a failure that is only its effect ends the round
+END_TIMEOUT = 0.5  # seconds for the probes to restore the default handler of SIGTERM
 
 
 class RoundSaves:
@@ -133,7 +133,7 @@ class RoundSaves:
             return
         waited = Stopwatch()
         self._ranks.order("fail" if self._has_failed else "end")
-        while None in self._ranks.votes("end", "", lambda _: None) and waited.elapsed < END_PATIENCE:
+        while None in self._ranks.votes("end", "", lambda _: None) and waited.elapsed < END_TIMEOUT:
             time.sleep(0.002)
 
     def after_stop(self, replaced: bool) -> None:
@@ -143,12 +143,12 @@ class RoundSaves:
         """
         if replaced or not self.registered:
             return
-        try_within(self._ranks.undo_files, FILES_PATIENCE)
-        try_within(self._ranks.keep_files, FILES_PATIENCE)
+        try_within(self._ranks.undo_files, FILES_TIMEOUT)
+        try_within(self._ranks.keep_files, FILES_TIMEOUT)
         self._series.announce()
         if self._series.must_undo:
             self._series.must_undo = False
-            self._meet("undone", FILES_PATIENCE)
+            self._meet("undone", FILES_TIMEOUT)
 
     def _start(self, work: Callable[[], None]) -> None:
         def run() -> None:

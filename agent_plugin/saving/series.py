@@ -16,7 +16,7 @@ from elasticboard.events import JustInTimeSave, SaveReason
 from elasticboard.log import Recorder
 from elasticboard.system.stderr import warn
 
-FILES_PATIENCE = 10.0  # seconds for keeping or undoing a save's files; the mount may be hung
+FILES_TIMEOUT = 10.0  # seconds for keeping or undoing a save's files; the mount may be hung
 EARLIER_KEY = "save/earlier"
 
 

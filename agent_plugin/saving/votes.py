@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-MOST_FILES = 64  # that are remembered of a save
+MAX_FILES = 64  # that are remembered of a save
 
 
 class Vote(Struct, frozen=True, omit_defaults=True):
@@ -29,7 +29,7 @@ def _files_of(votes: Sequence[Vote]) -> dict[str, tuple[float, float]]:
     files: dict[str, tuple[float, float]] = {}
     for vote in votes:
         for path, times in vote.files.items():
-            if path in files or len(files) < MOST_FILES:
+            if path in files or len(files) < MAX_FILES:
                 seen = (*times, *files.get(path, ()))
                 files[path] = min(seen), max(seen)
     return files

@@ -6,7 +6,7 @@ import random
 import re
 import socket
 
-LEAST_PORTS = 5  # three that an agent keeps, and two for the workers' stores of successive rounds
+MIN_PORTS = 5  # three that an agent keeps, and two for the workers' stores of successive rounds
 
 
 def parse_range(text: str) -> range:
@@ -15,8 +15,8 @@ def parse_range(text: str) -> range:
     if not found or not 0 < int(found[1]) <= int(found[2]) < 2**16:
         raise argparse.ArgumentTypeError(f"{text!r} is not a range of ports, such as 29410-29429")
     numbers = range(int(found[1]), int(found[2]) + 1)
-    if len(numbers) < LEAST_PORTS:
-        raise argparse.ArgumentTypeError(f"{text} is too small: each agent needs {LEAST_PORTS} ports")
+    if len(numbers) < MIN_PORTS:
+        raise argparse.ArgumentTypeError(f"{text} is too small: each agent needs {MIN_PORTS} ports")
     return numbers
 
 
@@ -53,7 +53,7 @@ class Ports:
         assert self._allowed
         raise OSError(
             f"Every port of --port-range={self._allowed[0]}-{self._allowed[-1]} is in use on this host. "
-            f"Allow {LEAST_PORTS} for each agent that runs on it."
+            f"Allow {MIN_PORTS} for each agent that runs on it."
         )
 
     def free_port(self) -> int:

@@ -36,9 +36,9 @@ SIGNAL_SPREAD = 0.3  # seconds; a scheduler that ends one node is often about to
 FAILURE_SPREAD = 2.0  # seconds; a bug that all ranks have shows on the fastest node first
 HARDWARE_SPREAD = 1.0  # seconds; the same for a hardware error, whose verdict is due within 2 s
 EXIT_PATIENCE = 3.0  # seconds for a worker that has raised to exit, so that torch can tell of it
-STEP_PATIENCE = 3.0  # seconds for finding the job's step of an error
+STEP_TIMEOUT = 3.0  # seconds for finding the job's step of an error
 LEAVING_PATIENCE = 3.0  # seconds that a leaving node waits for the decision on its round
-SAVING_PATIENCE = 16.0  # the same where a save depends on it; by then a silent peer counts as lost
+SAVING_TIMEOUT = 16.0  # the same where a save depends on it; by then a silent peer counts as lost
 _OUTCOMES: dict[str, Outcome] = {"succeed": "succeeded", "fail": "failed", "stop": "stopped"}
 
 
@@ -68,7 +68,8 @@ class BoardAgent(LocalElasticAgent):
     """torch's local agent with another main loop: start a round, watch it, agree on its end, repeat."""
 
     def __init__(self, node: Node, spec: WorkerSpec, **options: Any) -> None:
-        spec.master_addr = spec.master_port = None  # the static backend's would outlive the first round
+        # The static backend's values would outlive the first round.
+        spec.master_addr = spec.master_port = None
         super().__init__(spec, **options)
         torch_compat.require_agent(self)
         assert isinstance(spec.rdzv_handler, Membership)
@@ -95,7 +96,8 @@ class BoardAgent(LocalElasticAgent):
             self.membership.depart(close=False)
             raise Departure from None
         except SignalException as error:
-            orderly = error.sigval == signal.SIGTERM and not self._node.drained  # else it is the second
+            # Otherwise this is the second signal.
+            orderly = error.sigval == signal.SIGTERM and not self._node.drained
             self._leave(f"it received {error.sigval.name}", error.sigval, orderly)
             raise
         except Exception as error:
@@ -251,7 +253,7 @@ class BoardAgent(LocalElasticAgent):
             rank, failure = own
             if failure.kind == "code" and standing.policy.stops_on_repeat:
                 find = partial(with_job_step, failure, rank, self._node.recorder, self._node.reporter)
-                failure = try_within(find, STEP_PATIENCE) or failure
+                failure = try_within(find, STEP_TIMEOUT) or failure
             report = replace(report, own_failure=failure)
         if self._result and self._result.state == WorkerState.UNHEALTHY:
             if workers and not is_held_by_shared_storage(workers.pids.values()):
@@ -424,7 +426,7 @@ class BoardAgent(LocalElasticAgent):
     def _see_round_out(self, workers: Workers, saves: RoundSaves) -> None:
         """Takes part in the last save of the round that this node is leaving."""
         session, waited = saves.session, Stopwatch()
-        patience = SAVING_PATIENCE if saves.registered else LEAVING_PATIENCE
+        patience = SAVING_TIMEOUT if saves.registered else LEAVING_PATIENCE
         while session.cause and not session.decision and waited.elapsed < patience:
             time.sleep(0.01)
             self.membership.check_store(session)

@@ -14,7 +14,7 @@ from elasticboard.system.stopwatch import Stopwatch
 POLL = 0.02  # seconds
 # Seconds from SIGKILL until a worker counts as stuck: torch's grace, within these bounds. A sound worker
 # with much pinned memory takes many seconds to end.
-REAP_PATIENCE = 10.0, 30.0
+REAP_TIMEOUT = 10.0, 30.0
 BLOCKED_GRACE = 5.0  # seconds; a rank that is blocked in a collective cannot run its handler anyway
 
 
@@ -23,11 +23,11 @@ class Grace:
     """The time from the signal that stops a node's workers to SIGKILL."""
 
     seconds: float  # torch's --shutdown-timeout
-    may_shorten: bool  # the user has not chosen it
+    may_shorten: bool  # the user has not set the time-out
 
     @property
     def to_reap(self) -> float:
-        least, most = REAP_PATIENCE
+        least, most = REAP_TIMEOUT
         return min(max(self.seconds, least), most)
 
     def is_over(self, waited: float, planned: bool, blocked: bool) -> bool:

@@ -21,8 +21,8 @@ LOOK_EVERY = 0.4  # seconds, at least
 LOOKING_SHARE = 0.5  # of a core, at most
 DORMANT_CHECK_EVERY = 10.0  # seconds between checks that a silent job has not come back
 HELD_FOR = 300.0  # seconds for which a message is kept in case the job's own nodes cannot deliver it
-OWN_WORD_WITHIN = 20.0  # seconds for a job that has the same receiver to log that it has told of something
-AFTER_END = 30.0  # seconds for which a job is read on for word of either
+OWN_WORD_WITHIN = 20.0  # seconds for a job with the same receiver to log that it has sent an alert
+AFTER_END = 30.0  # seconds for which an ended job is still read, for its sent or failed alerts
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,18 @@ from elasticboard.reading.feed import Moment
 from elasticboard.state import Round
 
 # All in seconds.
-WARNING_AFTER = 120.0  # a warning that passes sooner is nothing to call anybody for
+WARNING_AFTER = 120.0  # a warning that passes sooner is not worth an alert
 LOST_AFTER = 2.0  # one late reading of the log must not count as silence
 EVIDENCE_IN = 1.0  # from the end of a round until every node's account of it has reached the log
-CRASH_AT_LATEST = 10.0  # for a round to end after a worker's failure; a foreign launcher may sit on it
+CRASH_AT_LATEST = 10.0  # for a round to end after a worker's failure; another launcher may delay that
 CALM = 5.0  # of training, before trouble counts as resolved
 CALM_AFTER_REPEATS = 600.0  # the same, at least, for trouble that has come back before
-FIRST_REMINDER = 60.0  # from an incident to the first word of its repeats
+FIRST_REMINDER = 60.0  # from an incident to the first alert on its repeats
 MEMORY = 3_600.0  # within which trouble that comes back is a repeat
 CROWDED_EVERY = 600.0  # between messages while there are too many
 
 REMINDER_GROWTH = 3  # times the age of the incident at the last reminder: 1, 4, 16, 64 minutes
-CROWDED_FROM = 8  # messages of trouble within MEMORY
+CROWDED_FROM = 8  # alerts on problems within MEMORY
 
 JOB_LOST = "job_lost"  # the kind of the finding for a silent job. Diagnosis has only the state `lost`.
 
@@ -31,7 +31,7 @@ class Notice:
     """One message that is due."""
 
     record: ev.AlertSent
-    findings: tuple[ev.Finding, ...] = ()  # the one to tell of first
+    findings: tuple[ev.Finding, ...] = ()  # the main one comes first
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from elasticboard.cli.printing import complain, say, say_json
 from elasticboard.log import LogError
 
 COULD_NOT_CHECK = EXIT_CODES["incomplete"]
-MOST_PROBLEMS = 8  # of one check that are printed; --json has all
+MAX_PROBLEMS = 8  # of one check that are printed; --json has all
 _LABELS: dict[Status, str] = {
     "ok": "ok",
     "skipped": "-",
@@ -27,12 +27,12 @@ _LABELS: dict[Status, str] = {
 
 def _lines(check: Check, width: int) -> list[str]:
     rows = [] if check.problems else [(_LABELS[check.status], check.name, check.summary)]
-    for problem in check.problems[:MOST_PROBLEMS]:
+    for problem in check.problems[:MAX_PROBLEMS]:
         rows += [
             (_LABELS[problem.severity], check.name, problem.summary),
             ("", "", f"Next: {problem.advice}"),
         ]
-    if more := check.problems[MOST_PROBLEMS:]:
+    if more := check.problems[MAX_PROBLEMS:]:
         rows.append(("", "", f"And {len(more):,} more, which --json lists."))
     lines = []
     for label, name, text in rows:

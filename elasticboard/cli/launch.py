@@ -111,7 +111,7 @@ def _run(args: argparse.Namespace, scenario: str | None) -> int:
     from elasticboard.launcher.submission import Submission
     from elasticboard.server.process import Dashboard
 
-    for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs deaf to SIGINT
+    for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
         signal.signal(number, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
         try:

@@ -280,7 +280,8 @@ def diagnose(args: argparse.Namespace) -> int:
         if not moment.findings:
             say(_WITHOUT_FINDINGS.get(moment.state, _NOTHING_WRONG))
         for remark in moment.job.all(Remark) if moment.state == "succeeded" else ():
-            if remark.topic == "finished":  # the script's own word is weaker than a launcher's, so show it
+            if remark.topic == "finished":
+                # The script's own last line is weaker evidence than a launcher's, so show it.
                 say(f"Its end is read from {remark.read_from}: {printable(remark.text)}")
                 break
         say_others(others, read_all, args.source)

@@ -8,7 +8,7 @@ from elasticboard.events.text import format_bytes, plural
 DEFAULT_PROFILED_STEPS = 3
 MOST_PROFILED_STEPS = 100  # Perfetto cannot open the trace of many more
 MOST_PROFILED_RANKS = 64  # each writes a file of its own
-STEP_PATIENCE = 30.0  # seconds for which a rank waits for a step to begin with, unless its steps are slow
+STEP_TIMEOUT = 30.0  # seconds for which a rank waits for a step to begin with, unless its steps are slow
 LONGEST_PAUSE = 180.0  # seconds that starting the profiler or writing a trace may take; longer is a hang
 
 

@@ -46,7 +46,7 @@ class RankPulse(Value, frozen=True):
     still: float = 0.0  # seconds without progress, change of stack or I/O
     waiting: float | None = None  # share of recent training time spent waiting for other ranks
     samples: int = 0  # behind `waiting`
-    busy_at: Frame | None = None  # where most of the rest went; without `waiting`, where it was last seen
+    busy_at: Frame | None = None  # where it works when it is not waiting; without `waiting`, where last seen
     cpu: float = 0.0  # cores
     memory: int = 0  # resident bytes
     output: str = ""  # the last lines, where captured; left out of the history
@@ -73,9 +73,9 @@ class TimeSpent(Value, frozen=True):
     """What a rank has done with its time in this round, in seconds by its own clock."""
 
     steps: int = 0
-    training: float = 0.0  # in steps, without saves, evaluations and unusual pauses
-    saves: float = 0.0  # in which a save held the training thread up
-    since_step: float = 0.0  # from the end of its latest step to the pulse
+    training: float = 0.0  # seconds in steps, without saves, evaluations and unusual pauses
+    saves: float = 0.0  # seconds in which a save held the training thread up
+    since_step: float = 0.0  # seconds from the end of its latest step to the pulse
 
 
 class Pulse(Record, frozen=True):

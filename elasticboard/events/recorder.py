@@ -18,7 +18,7 @@ from elasticboard.events.stacks import Frame, user_frame
 
 RECENT = 16  # finished operations that are kept
 OLDEST = 64  # pending operations that are kept; beyond these, the first of each group and peer
-MOST_PENDING = 512  # in all, however many groups and peers there are
+MAX_PENDING = 512  # in all, however many groups and peers there are
 HISTORY = 4_096  # of a group's latest collectives, in which a precedent is looked for
 OTHER_THREAD = "another thread"  # for one whose name is not known
 
@@ -233,7 +233,7 @@ def _kept(operations: list[_Operation]) -> list[_Operation]:
     """Returns the oldest pending operations and the latest finished ones."""
     pending = [operation for operation in operations if operation.pending]
     firsts = {(item.stream, item.op if item.is_transfer else ""): item.index for item in reversed(pending)}
-    indexes = sorted({*(item.index for item in pending[:OLDEST]), *firsts.values()})[:MOST_PENDING]
+    indexes = sorted({*(item.index for item in pending[:OLDEST]), *firsts.values()})[:MAX_PENDING]
     indexes += [operation.index for operation in operations if not operation.pending][-RECENT:]
     chosen = set(indexes)
     return [operation for operation in operations if operation.index in chosen]

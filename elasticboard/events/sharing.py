@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from elasticboard.events.base import Record
 from elasticboard.events.evidence import InitCall, Snapshot
 
-MOST = 16  # on one line, which keeps it far below a reader's limit
+MOST = 16  # snapshots on one line, which keeps it far below a reader's limit
 _BLANK = Snapshot(0, "stall")
 _LARGE = (
     "stacks",

@@ -20,7 +20,7 @@ class Settled(msgspec.Struct, frozen=True):
 
 
 class _File(msgspec.Struct):
-    installed: float  # another version may diagnose the same jobs differently
+    installed: float  # marks the installed version, since another may diagnose the same jobs differently
     jobs: list[Settled]
 
 

@@ -13,8 +13,9 @@ from elasticboard.state import current_step, goodput
 
 Only = Literal["all", "live", "trouble"]
 
-NEWS_FOR = 86_400.0  # seconds for which a job that has failed or fallen silent is listed above healthy ones
-TROUBLE_MOST = 500  # characters
+# Seconds for which a job that has failed or fallen silent is listed above healthy ones.
+RECENT_FAILURE_FOR = 86_400.0
+MAX_TROUBLE = 500  # characters
 SILENT = "No node has written for a while, and none said why."
 _OVER = ("succeeded", "failed", "stopped", "lost", "unreadable")
 
@@ -45,7 +46,7 @@ class Summary(Struct, frozen=True, kw_only=True):
             return {"error": 0, "warning": 1}.get(self.severity or "", 3)
         if not self.trouble:
             return 5
-        return 2 if self.state != "stopped" and now - self.heard < NEWS_FOR else 4
+        return 2 if self.state != "stopped" and now - self.heard < RECENT_FAILURE_FOR else 4
 
 
 def _trouble(moment: Moment) -> tuple[Severity | None, str | None, str | None]:
@@ -55,9 +56,9 @@ def _trouble(moment: Moment) -> tuple[Severity | None, str | None, str | None]:
     shown = ("error",) if is_silent else ("error", "warning")  # a warning would pass for the present state
     for finding in moment.findings:
         if finding.active and finding.severity in shown:
-            return finding.severity, finding.kind, finding.summary[:TROUBLE_MOST]
+            return finding.severity, finding.kind, finding.summary[:MAX_TROUBLE]
     if moment.state == "failed":
-        return "error", None, (job.end.cause[:TROUBLE_MOST] if job.end else "") or "The job has failed."
+        return "error", None, (job.end.cause[:MAX_TROUBLE] if job.end else "") or "The job has failed."
     if is_silent:
         return "warning", None, SILENT
     return None, None, None

@@ -103,7 +103,7 @@ class JobClock:
             ) is not None:
                 tick, deadline = latest, time.monotonic() + 2 * TICK_TIMEOUT
                 offsets.append(posted - self.local())
-                # One late post would look like a slow clock; two that are late alike are none.
+                # One late tick would look like a slow clock, so two ticks in a row must show the same offset.
                 if len(offsets) > 1 and abs(offsets[-1] - offsets[-2]) < STEADY:
                     offset = max(offsets[-2:])
                     self.offset = round(offset, 3) if abs(offset) >= TOLERANCE / 2 else 0.0

@@ -15,7 +15,7 @@ from elasticboard.state import Job, Round
 
 DETAILED_ROUNDS = 2  # a verdict may rest on how the round before it ended
 OPENING = 1_800.0  # seconds of a round in which its workers start and load their checkpoint
-CLOSING = 6 * 3_600.0  # seconds before its end in which all that bears on its verdict is said
+CLOSING = 6 * 3_600.0  # seconds before a round's end that hold all the evidence for its verdict
 STALL_RENEWED = 1_800.0  # seconds in which the evidence of a lasting stall is taken again, more than once
 HISTORY_MOST = 5_000  # ranks' pulses in memory
 ETCD_HISTORY_MOST = 50_000  # there a replay must read the whole job for the others

@@ -16,7 +16,7 @@ SAMPLES = 300  # of a node's whole life; a chart has no room for more
 RECENT = 3_600.0  # seconds of which every reading is taken
 FRESH = 10.0  # seconds for which a node's file is not read again
 CACHED_NODES = 32
-KEPT_MOST = 10_000  # readings of all nodes in memory, of about 2 kB with 8 GPUs
+MAX_KEPT = 10_000  # readings of all nodes in memory, of about 2 kB with 8 GPUs
 
 
 def _has_health(record: ev.Record) -> bool:
@@ -70,7 +70,7 @@ class KeptHealth:
         pulses = dict(self._pulses)  # other threads may be reading the old one
         for node, own in groupby(fresh, lambda pulse: pulse.node):
             pulses[node] = self._spaced([*pulses.get(node, ()), *own])
-        while sum(map(len, pulses.values())) > max(KEPT_MOST, 2 * len(pulses)):
+        while sum(map(len, pulses.values())) > max(MAX_KEPT, 2 * len(pulses)):
             self._gap *= 2
             pulses = {node: self._spaced(own) for node, own in pulses.items()}
         self._pulses = pulses

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from elasticboard.events import Command, ProfileProgress
-from elasticboard.events.profiling import LONGEST_PAUSE, STEP_PATIENCE
+from elasticboard.events.profiling import LONGEST_PAUSE, STEP_TIMEOUT
 from elasticboard.events.text import plural
 from elasticboard.log.traces import stored_traces
 from elasticboard.reading.feed import POLL, CommandError, Feed
@@ -47,7 +47,7 @@ def give_up_time(job: Job, command: Command, latest: ProfileProgress | None) -> 
     slow_steps = STEPS_AWAITED * max((pulse.step_time for pulse in pulses), default=0.0)
     if latest:
         return latest.time + LONGEST_PAUSE + slow_steps
-    return command.expires + max(STEP_PATIENCE, slow_steps) + ANSWER_MARGIN
+    return command.expires + max(STEP_TIMEOUT, slow_steps) + ANSWER_MARGIN
 
 
 def _trace(feed: Feed, rank: int, progress: ProfileProgress | None) -> Trace:

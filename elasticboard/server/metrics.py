@@ -13,7 +13,7 @@ from elasticboard.diagnosis import JobState
 from elasticboard.events import NodeExcluded, Severity
 from elasticboard.events.exclusions import Grounds
 from elasticboard.events.health import Proof, Topic
-from elasticboard.listing.summary import NEWS_FOR, Summary
+from elasticboard.listing.summary import RECENT_FAILURE_FOR, Summary
 from elasticboard.reading.feed import Moment
 from elasticboard.state import (
     RUNNING,
@@ -166,7 +166,7 @@ class _Jobs(Collector):
 
 def _is_current(job: Summary, now: float) -> bool:
     """Whether a job is live, has just ended, or has lately fallen silent: an alert on it must not vanish."""
-    return job.live or now - job.heard < (NEWS_FOR if job.state == "lost" else ENDED_FOR)
+    return job.live or now - job.heard < (RECENT_FAILURE_FOR if job.state == "lost" else ENDED_FOR)
 
 
 def metrics(catalog: Catalog) -> bytes:

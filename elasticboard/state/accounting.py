@@ -13,7 +13,7 @@ from elasticboard.state.steps import job_step, step_offsets
 class TimeSplit:
     """Seconds by activity, which add up to the job's wall time."""
 
-    training: float  # in steps that were kept
+    training: float  # seconds in steps that were kept; all these fields are seconds
     other: float  # evaluation, and whatever else the script does besides steps and saves
     saves: float  # while they held training up
     startup: float  # until the first step began

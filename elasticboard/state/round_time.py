@@ -11,7 +11,7 @@ class RoundTime(NamedTuple):
 
     began: float  # when its first step began
     last_step: float  # when its latest step ended
-    training: float  # these two are seconds
+    training: float  # seconds, like `saves`
     saves: float
 
 

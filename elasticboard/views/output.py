@@ -18,7 +18,7 @@ from elasticboard.views.stack import exception
 
 VERSIONS = 100  # in the menu; links lead to older ones
 RANKS = 8  # on one page
-GLIMPSE = 40  # lines of each of those
+PREVIEW_LINES = 40  # lines for each rank where several ranks are shown
 PAGE = 300  # lines of a rank that is shown alone, or has failed and is in a report
 CONTEXT = 15  # lines after a match that was clicked
 CHARACTERS = 2_000  # of one line
@@ -106,7 +106,7 @@ def _lines(scene: Scene, lines: list[Line], search: Words | None, key: str, spec
 def rank_output(scene: Scene, round: Round, rank: int) -> Html:
     """Returns the last lines that one rank printed, and a link to the rest."""
     found = _RoundOutput(scene, round, rank)
-    if not (lines := found.last(rank, GLIMPSE if scene.interactive else PAGE)):
+    if not (lines := found.last(rank, PREVIEW_LINES if scene.interactive else PAGE)):
         return empty(found.problem or _NONE)
     whole = scene.interactive and tag("p", _link(scene, "All its output →", round.number, rank))
     return join(_lines(scene, lines, None, f"output {rank}"), whole)
@@ -237,7 +237,7 @@ def _all_ranks(scene: Scene, round: Round) -> Html:
             tag("h3", link(scene, f"Rank {rank}", rank=rank), " ", _fate(round, rank)),
             _lines(
                 scene,
-                found.last(rank, PAGE if rank in failed and not scene.interactive else GLIMPSE),
+                found.last(rank, PAGE if rank in failed and not scene.interactive else PREVIEW_LINES),
                 found.search,
                 "text",
             ),

@@ -85,7 +85,7 @@ def _buttons(scene: Scene, finding: Finding) -> list[Html]:
         return []
     nodes = finding.nodes
     if finding.blocking and all(states.get(node) == "waiting" for node in nodes):
-        # Too few nodes to meet: the cure is one of those that are gone.
+        # There are too few nodes for a round, so the remedy is to bring back one that is gone.
         nodes = [name for name, state in states.items() if state in ("dead", "exited")] if nodes else []
     for node in nodes[:1]:
         if is_frozen(scene, node):

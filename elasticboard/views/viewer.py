@@ -205,7 +205,7 @@ class Viewer:
             scene, trouble = self._with_other_jobs(scene) if view == "training" else (scene, Html())
             html = self._jobs(scene) if view == "jobs" else VIEWS[view](scene)
             return join(trouble, html), CHARTS[view](scene) if view in CHARTS else Charts()
-        except Exception as error:  # somebody is mid-incident: the other views must stay within reach
+        except Exception as error:  # the user may be handling an incident, so the other views must still work
             if view not in self._broken:
                 self._broken.add(view)
                 logging.getLogger("elasticboard").exception("The %s view failed", view)

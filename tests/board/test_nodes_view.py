@@ -192,7 +192,7 @@ def test_a_large_job_has_the_history_of_any_node(tmp_path, monkeypatch):
 
 
 def test_the_readings_that_are_kept_in_memory_are_bounded_and_span_the_job(monkeypatch):
-    monkeypatch.setattr(past_health, "KEPT_MOST", 40)
+    monkeypatch.setattr(past_health, "MAX_KEPT", 40)
     story, kept = Story(nodes=2).meet(2), past_health.KeptHealth()
     for minute in range(1, 200):
         before = len(story.records)

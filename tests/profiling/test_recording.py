@@ -19,7 +19,7 @@ TRAINEE = str(Path(__file__).with_name("trainee.py"))
 @pytest.mark.slow
 def test_a_rank_is_recorded_and_notices_nothing(tmp_path, monkeypatch):
     def profile(name, steps=100, patience=120.0, long_step=120.0):
-        monkeypatch.setattr(profiles, "STEP_PATIENCE", patience)
+        monkeypatch.setattr(profiles, "STEP_TIMEOUT", patience)
         monkeypatch.setattr(profiles, "LONG_STEP", long_step)
         command = Command(name, "profile", 0, 1, ranks=(0,), steps=steps)
         watched.monitor.profiles.order(command, watched.monitor.workers)

@@ -117,7 +117,7 @@ def test_a_bug_that_repeats_after_a_resume_ends_the_job_with_its_own_exit_code(s
 
 
 def test_workers_that_outlive_sigkill_are_given_up_on(monkeypatch):
-    monkeypatch.setattr(stopping, "REAP_PATIENCE", (0.1, 0.1))
+    monkeypatch.setattr(stopping, "REAP_TIMEOUT", (0.1, 0.1))
     monkeypatch.setattr(workers, "signal_group", lambda pid, number: None)  # as a wedged driver has it
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process:
         context = SimpleNamespace(

@@ -82,7 +82,7 @@ def test_a_save_that_raises_is_undone_and_training_goes_on(start):
 
 
 def test_a_rank_that_waits_for_a_failed_one_is_given_up(start, monkeypatch):
-    monkeypatch.setattr("agent_plugin.saving.attempt.FAILURE_PATIENCE", 0.5)
+    monkeypatch.setattr("agent_plugin.saving.attempt.FAILURE_TIMEOUT", 0.5)
     pair = start("save raises")
     pair.wait_for_steps(3)
     result = pair.attempt().together(no_veto, stops=False)

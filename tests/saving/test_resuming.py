@@ -14,7 +14,7 @@ from agent_plugin.probe.saving import calling, journal
 from agent_plugin.probe.saving.numbering import has_loaded, ignores_step, own_checkpoint
 from agent_plugin.probe.saving.rank_zero import as_only_rank
 from agent_plugin.saving.series import SaveSettings, Series
-from agent_plugin.saving.votes import MOST_FILES, Vote, of_all
+from agent_plugin.saving.votes import MAX_FILES, Vote, of_all
 from elasticboard.events import JustInTimeSave
 from tests.saving.test_calls import FAULT_STEP, files, no_veto
 from tests.waiting import wait_for
@@ -29,7 +29,7 @@ def save_together(pair, steps=3, **options):
 
 
 def test_a_file_that_every_rank_writes_is_known_whoever_was_last():
-    seen = [Vote(files={"/last.pt": (time, time)}) for time in (2.0, 3.0, *[1.0] * MOST_FILES, 4.0)]
+    seen = [Vote(files={"/last.pt": (time, time)}) for time in (2.0, 3.0, *[1.0] * MAX_FILES, 4.0)]
     last = {"round": 1, "step": 70, "files": of_all(seen).files}
     known = [time for time in (0.5, 1.0, 3.0, 4.0, 4.5) if has_loaded(last, {"/last.pt": time})]
     assert known == [1.0, 3.0, 4.0]

@@ -49,7 +49,7 @@ def _master_names(reports: Reports) -> Iterator[Problem]:
         for reach in reaches:
             if flaw := _flaw_seen_by(node, reach, reports):
                 seen_by[reach.peer, flaw].append(node)
-    # A node to which no peer's name resolves, while they do for others, is the one to mend.
+    # If one node resolves no peer's name while the others do, that node is the one at fault.
     blind = [
         node
         for node, reaches in reports.reaches.items()

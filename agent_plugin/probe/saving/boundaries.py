@@ -74,7 +74,7 @@ class Boundaries:
         self._in_follower = False
         self._random: list[tuple[Callable[[Any], object], Any]] = []
         self._unwatch_modules: Callable[[], None] | None = None
-        self.began = False  # the step after the latest has
+        self.began = False  # whether the next step has begun
         self.in_optimizer = 0  # calls that have not returned; one that has raised stays counted
         self.in_backward = False
         self.ran_ahead = False  # a scheduler or the like has been called in the unfinished step

@@ -13,7 +13,7 @@ from .journal import Journal
 from .rank_zero import NeedsPeers
 from .swapping import swapped
 
-MOST_FILES = 16  # that are reported of one rank, by which the next round knows what it has loaded
+MAX_FILES = 16  # that are reported of one rank, by which the next round knows what it has loaded
 
 
 class Called(NamedTuple):
@@ -52,5 +52,5 @@ def call(function: Callable[[], object], journal: Journal) -> Called:
             trouble = f"the save function raised {type(error).__name__}: {headline}".removesuffix(": ")
             sys.__excepthook__(type(error), error, error.__traceback__)
     written = [file for path in journal.written for file in _files_at(path)]
-    files = {path: modified(path) for path in written[-MOST_FILES:]}
+    files = {path: modified(path) for path in written[-MAX_FILES:]}
     return Called(trouble, monotonic() - began, files)

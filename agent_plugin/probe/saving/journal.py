@@ -135,7 +135,7 @@ class Journal:
         self._append(path, earlier)
         try:
             self._delete_leftovers(path)
-            if _is_tree(path):  # half a twin must never be put back
+            if _is_tree(path):  # an incomplete copy must never be put back
                 self._append(partial, "")
                 _link(path, partial)
                 os.rename(partial, earlier)

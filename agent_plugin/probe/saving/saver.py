@@ -22,14 +22,14 @@ from ..progress import Progress
 from ..requests import LastSave, SaveOrder
 from . import numbering
 from .boundaries import Boundaries
-from .calling import MOST_FILES, Called, call
+from .calling import MAX_FILES, Called, call
 from .journal import Journal
 from .rank_zero import as_only_rank, is_per_rank
 from .replica import DDP_MODULE, Replica
 from .sigterm import DeferredSigterm
 
-POLL = 0.005  # seconds between a waiting thread's looks at its orders
-REST_PATIENCE = 3.0  # seconds for a survivor's training thread to come to a halt by itself
+POLL = 0.005  # seconds between a waiting thread's checks for orders
+REST_TIMEOUT = 3.0  # seconds for a survivor's training thread to come to a halt by itself
 EXIT_PATIENCE = 30.0  # seconds for which an exit or a SIGTERM is put off; the nodes decide within 15
 HANDLER_HEAD_START = 1.0  # seconds for the signal that follows a save to reach the script's own handler
 _PEER_TROUBLE = re.compile(r"gloo|by peer|Timed out waiting|Broken pipe", re.I)
@@ -234,7 +234,7 @@ class Saver:
         start: numbering.Start | None = None,
         called: Called | None = None,
     ) -> None:
-        loaded = {load.path: load.modified for load in list(self._checkpoints.resumed)[-MOST_FILES:]}
+        loaded = {load.path: load.modified for load in list(self._checkpoints.resumed)[-MAX_FILES:]}
         message = Saving(
             type="saving",
             stage=stage,
@@ -287,7 +287,7 @@ class Saver:
 
     def _halt(self) -> str:
         """Waits until the state stands still at a finished step. Returns why it does not, or nothing."""
-        boundaries, deadline = self._boundaries, monotonic() + REST_PATIENCE
+        boundaries, deadline = self._boundaries, monotonic() + REST_TIMEOUT
         boundaries.watch_modules()
         while not self._parked and monotonic() < deadline:
             if boundaries.in_backward and not self._replica.passing_doubt():

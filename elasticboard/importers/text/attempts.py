@@ -161,7 +161,7 @@ class Writer:
     dropped: int = 0  # earlier attempts
     max_restarts: int | None = None
     is_agent: bool = False
-    has_other_ranks: bool = False  # than its label, which therefore is no rank
+    has_other_ranks: bool = False  # its lines name other ranks than its label, so the label is no rank
     open_placements: dict[str, Placement] = field(
         default_factory=dict
     )  # blocks that are being read, by agent

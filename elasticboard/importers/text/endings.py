@@ -25,7 +25,7 @@ _TROUBLE = re.compile(
     r"(?i)error(?!\w|[ :=]{1,3}\d{1,3}\.\d)|\bfail|fatal|abort|killed|terminated|exception|core dumped"
     r"|\b(?:code|status)\W{1,3}[1-9]"
 )
-# What a sound job prints on its way out. A bar that is full is drawn once more when it is closed.
+# What a healthy job prints as it ends. A full progress bar is drawn once more when it is closed.
 _NOISE = re.compile(r"(?i)NCCL INFO|warn|100%\|")
 _IGNORED_EXCEPTION = re.compile(
     r"Exception ignored in.*\n.*Traceback.*\n(?:.*File \".*\n(?:.*  .*\n){0,2})+.*"
@@ -65,7 +65,7 @@ def finishing_line(tail: str) -> TailLine | None:
         earlier = [item.text for item in last[index + 1 :]]
         if _is_trouble(line.text):
             break
-        # A bare "Done" also ends a download, so it must follow training and be the last word.
+        # A bare "Done" also ends a download, so it must follow training and be the last line.
         is_done = _DONE.search(line.text) and any(map(_STEP.search, earlier))
         is_done = is_done and all(_NOISE.search(item.text) for item in last[:index])
         is_of_one_epoch = any(total not in ("", done) for done, total in _COUNTED.findall(line.text))

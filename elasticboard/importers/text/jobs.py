@@ -70,7 +70,7 @@ def _identity(file: File, writers: Sequence[Writer]) -> _Identity:
         for item in last.known_lines.values():
             if printed := _SLURM_LINE.search(item.text):
                 identity.facts["printed"] = printed[1]
-        if not last.version and len(writer.attempts) == 1:  # over several rounds, ranks are dealt anew
+        if not last.version and len(writer.attempts) == 1:  # ranks may be assigned differently in each round
             identity.facts |= {("pid", rank): item.pid for rank, item in last.exits.items()}
             raised = (item for item in last.raised.values() if item.rank is not None and item.uncaught)
             identity.facts |= {("raised", item.rank): item.error.type for item in raised if item.error.frames}

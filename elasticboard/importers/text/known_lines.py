@@ -10,7 +10,7 @@ from elasticboard.importers.text.prefixes import Line
 MAX_TEXT = 400  # characters
 BEFORE_SIGN = 160  # characters that are kept of what precedes the sign in a long line
 AGAIN_AFTER = 200  # lines after which the same failure is another incident, and replaces the earlier one
-MOST_KEPT = 256  # in one attempt
+MAX_KEPT = 256  # in one attempt
 _PROGRESS_BAR = re.compile(r"^.{0,300}\d(?:it/s|s/it)[^\]]{0,200}\]")
 NCCL_WRITER = re.compile(
     r"(?:^|\s)(?P<host>(?!\d+:)\w[\w.-]{0,100}):(?P<pid>\d{1,9}):\d{1,9} \[\d{1,3}\] ", re.A
@@ -37,7 +37,7 @@ def note(
     earlier = table.get(key)
     if earlier and origin.line - earlier.latest < AGAIN_AFTER and not earlier.steps_after:
         earlier.latest = origin.line
-    elif earlier or len(table) < MOST_KEPT or found.known.proves_hardware:
+    elif earlier or len(table) < MAX_KEPT or found.known.proves_hardware:
         text = excerpt(found.line)
         named = _FAILED_NODE.search(text) or NCCL_WRITER.search(text) or _KERNEL_HOST.search(text)
         host = named[1] if named else ""

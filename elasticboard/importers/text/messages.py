@@ -19,7 +19,7 @@ class Message:
     pattern: re.Pattern[str]
     apply: Callable[[Writer, re.Match[str], Line, Origin], None]
     follows: bool  # it only occurs shortly after another message, so its clue need not be searched for
-    routine: bool  # a sound job prints it often, so the lines after it are not read in full
+    routine: bool  # a healthy job prints it often, so the lines after it are not read in full
 
 
 class Messages(list[Message]):
