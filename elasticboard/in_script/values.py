@@ -1,40 +1,17 @@
-"""What a training script may call. It does nothing without our agent, and imports nothing heavy."""
+"""Implements `eb.log`, which checks the script's own values and passes them to the probe."""
 
 import importlib
 import numbers
 import operator
 import sys
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
+from elasticboard.in_script.probe import current_probe
 
-_PROBE = "_elasticboard_probe"  # the name under which a worker has loaded `agent_plugin.probe`
 _LOG_PACKAGE = "elasticboard.log"
 LONGEST_NAME = 200  # bytes
 LEFT_PREFIX = "value:"  # so that no name of the script's is one of Python's special attributes
-
-
-def _is_hugging_face_trainer(item: object) -> bool:
-    trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
-    return trainer is not None and isinstance(item, trainer)
-
-
-def on_save(save: T, *, step: int | None = None) -> T:
-    """Has `save(step)` called between two steps before the workers are stopped, and returns `save`.
-
-    Its argument is the job's count of finished optimizer steps. Call this on every rank, once the last
-    checkpoint is loaded. `step` is the count at that moment, for a script whose checkpoint does not show it.
-    A Trainer of Transformers may be given in place of a function, and then writes its usual checkpoint.
-    """
-    is_trainer = _is_hugging_face_trainer(save)
-    if not callable(save) and not is_trainer:
-        raise TypeError(f"on_save takes a function of the step, or a Trainer of Transformers, not {save!r}.")
-    if step is not None and (isinstance(step, bool) or not hasattr(step, "__index__") or step < 0):
-        raise ValueError(f"step is a count of finished steps, not {step!r}.")
-    if probe := getattr(sys.modules.get(_PROBE), "current", None):
-        probe.on_save(save, None if step is None else operator.index(step), is_trainer)
-    return save
 
 
 class _Attributes:
@@ -109,7 +86,7 @@ class _Log:
             return
         checked = {_checked_name(name): _checked_value(name, value, torch) for name, value in named.items()}
         step = _checked_step(step)
-        if probe := getattr(sys.modules.get(_PROBE), "current", None):
+        if probe := current_probe():
             probe.script_values.log(checked, step)
 
     # `elasticboard.log` is also the package that reads and writes logs. Its names stay within reach.
