@@ -13,7 +13,7 @@ from elasticboard.launcher.scheduler import NodeStatus, Refused, Scheduler
 from elasticboard.state import Job
 
 # Seconds that an agent has to kill itself on the command. Deleting a pod always begins with SIGTERM.
-SELF_KILL_WITHIN = 3.0
+SELF_KILL_WITHIN = 5.0
 KUBELET_MARGIN = 30.0  # seconds past a pod's grace period, after which its kubelet is taken to be gone
 _EXCEEDED = "exceeded quota"  # in the API server's message; the status code is that of any missing right
 
