@@ -41,6 +41,8 @@ class ControlPlane:
         self._token = secrets.token_hex(16)
         self._authority = str(folder / "ca.pem")
         self._running = contextlib.ExitStack()
+        self._session = requests.Session()  # a handshake for each request would cost more than the jobs do
+        self._session.trust_env = False
 
     def start(self):
         folder, authority = self.folder, trustme.CA()
@@ -95,21 +97,20 @@ class ControlPlane:
 
     def close(self):
         self._running.close()
+        self._session.close()
 
     def request(self, method, path, body=None, *, stream=False, **query):
         content = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
-        with requests.Session() as session:
-            session.trust_env = False
-            return session.request(
-                method,
-                self.url + path,
-                params=query,
-                json=body,
-                headers={"Authorization": f"Bearer {self._token}", "Content-Type": content},
-                verify=self._authority,
-                stream=stream,
-                timeout=None if stream else 60,
-            )
+        return self._session.request(
+            method,
+            self.url + path,
+            params=query,
+            json=body,
+            headers={"Authorization": f"Bearer {self._token}", "Content-Type": content},
+            verify=self._authority,
+            stream=stream,
+            timeout=None if stream else 60,
+        )
 
     def call(self, method, path, body=None, **query):
         """Returns the answer to a request that must succeed."""

@@ -14,7 +14,7 @@ from tests.kube.container import Container, MissingObject
 IMAGE = "my-training-image"  # the only one that can be pulled
 MACHINES = [f"machine-{number}" for number in range(4)]
 CAPACITY = {"cpu": "64", "memory": "512Gi", "pods": "30", "nvidia.com/gpu": "8"}
-TICK = 0.05  # seconds
+TICK = 0.1  # seconds
 
 
 @dataclass
