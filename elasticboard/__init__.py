@@ -50,6 +50,10 @@ class _Package(ModuleType):
         if not (name == "log" and isinstance(value, ModuleType)):
             super().__setattr__(name, value)
 
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        """cloudpickle knows only plain modules, and meets this one in every function that uses `eb`."""
+        return importlib.import_module, (self.__name__,)
+
 
 sys.modules[__name__].__class__ = _Package
 

@@ -10,6 +10,7 @@ from typing import Any
 from elasticboard.in_script.probe import current_probe
 
 _LOG_PACKAGE = "elasticboard.log"
+_MODULE_ATTRIBUTES = ("__all__", "__file__", "__name__", "__package__", "__path__", "__spec__")
 LONGEST_NAME = 200  # bytes
 LEFT_PREFIX = "value:"  # so that no name of the script's is one of Python's special attributes
 
@@ -89,15 +90,24 @@ class _Log:
         if probe := current_probe():
             probe.script_values.log(checked, step)
 
+    def __reduce__(self) -> str:
+        return "log"
+
     # `elasticboard.log` is also the package that reads and writes logs. Its names stay within reach.
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") and name not in _MODULE_ATTRIBUTES:
             raise AttributeError(name)
         return getattr(importlib.import_module(_LOG_PACKAGE), name)
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(importlib.import_module(_LOG_PACKAGE), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(importlib.import_module(_LOG_PACKAGE), name)
+
+    def __dir__(self) -> list[str]:
+        return dir(importlib.import_module(_LOG_PACKAGE))
 
 
 log = _Log()
