@@ -59,9 +59,11 @@ def stack_by_signal(pid: int, file: str) -> list[Place]:
     with contextlib.suppress(OSError):
         descriptors = Path(f"/proc/{pid}/fd")
         # Only a process that has our file open is sure to have our handler and not one of its own.
-        if not _handles_stack_signal(pid) or not any(_links_to(link, file) for link in descriptors.iterdir()):
+        if not any(_links_to(link, file) for link in descriptors.iterdir()):
             return []
         os.truncate(file, 0)
+        if not _handles_stack_signal(pid):  # asked last, since an `exec` drops the handler
+            return []
         os.kill(pid, STACK_SIGNAL)
         deadline, seen = time.monotonic() + SIGNAL_PATIENCE, ""
         while time.monotonic() < deadline:

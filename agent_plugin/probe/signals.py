@@ -1,6 +1,7 @@
 """Writes the main thread's stack on a signal, with a handler that needs no GIL."""
 
 import contextlib
+import ctypes
 import signal
 import sys
 from faulthandler import register
@@ -29,6 +30,10 @@ class StackRequests:
     def answer(self, path: str) -> None:
         if not self._patched or signal.getsignal(STACK_SIGNAL) != signal.SIG_DFL:
             return
+        if not self._path:
+            # As Python ends, faulthandler puts back what it has found. A request that is then still on its
+            # way would kill the process. `signal.signal` would show this to the script.
+            ctypes.PyDLL(None).signal(STACK_SIGNAL, ctypes.c_void_p(signal.SIG_IGN))
         earlier, self._file, self._path = self._file, Descriptor.appending(path), path
         register(STACK_SIGNAL, self._file.number, all_threads=False)  # all threads can crash a busy process
         if earlier:
