@@ -4,6 +4,7 @@ import ast
 import functools
 import os
 import re
+import threading
 import tokenize
 import traceback
 import warnings
@@ -24,6 +25,7 @@ MAX_TRACEBACK = 8_000  # characters; the end says the most
 _RANK_TEST = re.compile(
     r"rank|is_(main|master|primary|leader|chief|root)|global_zero|process_(index|zero)", re.I
 )
+_parsing = threading.Lock()  # Python 3.11 raises SystemError if two threads are in `ast.parse` at once
 
 
 @functools.lru_cache(maxsize=256)
@@ -44,10 +46,11 @@ def _read(file: str) -> list[str]:
 @functools.lru_cache(maxsize=16)
 def syntax_tree(file: str) -> ast.AST:
     """Returns a file's syntax tree, or an empty one if it cannot be read."""
+    text = text_of(file)
     try:
-        with warnings.catch_warnings():
+        with _parsing, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return ast.parse("\n".join(_lines(file)))
+            return ast.parse(text)
     except (SyntaxError, ValueError, RecursionError):
         return ast.Pass()
 
