@@ -126,6 +126,19 @@ def test_values_that_were_overwritten_unread_are_counted(probed):
     assert probed.reader.lost == 10
 
 
+def test_a_value_that_another_thread_has_overtaken_is_not_lost(probed):
+    class Interrupted:
+        """Lets another writer and the reader in, once its entry has a number."""
+
+        def __index__(self):
+            probed.meter.record("second", 2.0, 1)
+            assert probed["second"] == [(1, 2.0)]
+            return 1
+
+    probed.meter.record("first", 1.0, Interrupted())
+    assert (probed["first"], probed["second"], probed.reader.lost) == ([(1, 1.0)], [(1, 2.0)], 0)
+
+
 def test_the_script_logs_numbers_and_tensors_at_its_own_step_or_the_jobs(probed):
     w = weight()
     optimizer = torch.optim.SGD([w])

@@ -17,6 +17,9 @@ class Sample(NamedTuple):
     value: float
 
 
+_new_tuple = tuple.__new__  # half the cost of calling `Sample`
+
+
 class Name(NamedTuple):
     """What a value is a value of."""
 
@@ -39,6 +42,7 @@ class SampleReader:
         self.memory = memory
         self.lost = 0  # values that were overwritten before they were read
         self._read = 0
+        self._awaited: list[int] = []  # entries that one thread had yet to write when another wrote the next
         self._names: dict[int, Name] = {}
 
     def read(self) -> dict[Name, list[Sample]]:
@@ -48,12 +52,16 @@ class SampleReader:
         self.lost += first - self._read
         self._read = max(self._read, written)
         found: defaultdict[int, list[Sample]] = defaultdict(list)
-        entries = layout.ENTRY.iter_unpack(self._entries(first, written))
-        for expected, (number, name, step, time, value) in enumerate(entries, first):
+        late = b"".join(self._entries(number, number + 1) for number in self._awaited)
+        numbers, self._awaited = [*self._awaited, *range(first, written)], []
+        entries = layout.ENTRY.iter_unpack(late + self._entries(first, written))
+        for expected, (number, name, step, time, value) in zip(numbers, entries, strict=True):
             if number == expected and time:
-                found[name].append(Sample(step, time, value))
-            else:
+                found[name].append(_new_tuple(Sample, (step, time, value)))
+            elif number > expected or expected < written - layout.RING_ENTRIES:
                 self.lost += 1
+            else:
+                self._awaited.append(expected)
         samples: defaultdict[Name, list[Sample]] = defaultdict(list)
         for name, own in found.items():
             samples[self._name(name)] += own

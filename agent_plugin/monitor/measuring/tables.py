@@ -23,11 +23,13 @@ class Piece(NamedTuple):
 
 
 def _numbers(piece: Piece) -> tuple[Number, ...]:
-    values: Iterable[float] = (sample.value for sample in piece.samples)
+    values = [sample.value for sample in piece.samples]
+    if values.count(values[0]) == len(values) > 1:  # as a learning rate often is
+        return _numbers(piece._replace(samples=piece.samples[:1])) * len(values)
     is_time = piece.name.is_time
     if is_time or not piece.exact:
         form = f".{TIME_DIGITS if is_time else ROUNDED_DIGITS}g"
-        values = (value if value.is_integer() else float(format(value, form)) for value in values)
+        values = [value if value.is_integer() else float(format(value, form)) for value in values]
     return tuple(map(to_number, values))
 
 

@@ -56,6 +56,11 @@ class _UsualRange:
         self._share = share
         self.low, self.high = -math.inf, math.inf
 
+    def holds(self, samples: Sequence[Sample]) -> bool:
+        """Whether all these values are finite and within the range."""
+        values = list(map(_value, samples))
+        return math.isfinite(sum(values)) and self.low <= min(values) and max(values) <= self.high
+
     def judge(self, latest: Iterable[Sample]) -> None:
         if values := sorted(filter(math.isfinite, map(_value, latest))):
             tenth = len(values) // 10
@@ -88,7 +93,33 @@ class Thinner:
         self._sum, self._summed = 0.0, 0
 
     def add(self, samples: Sequence[Sample]) -> None:
-        for sample in samples:
+        """Takes them in runs, over each of which the usual range stays the same."""
+        start = 0
+        while start < len(samples):
+            number = self._count + 1
+            if not self._averaged and (number % JUDGE_EVERY == 0 or number == JUDGE_FIRST):
+                self._usual.judge(self.latest)
+            end = JUDGE_FIRST if number < JUDGE_FIRST else (number // JUDGE_EVERY + 1) * JUDGE_EVERY
+            run = samples[start : start + end - number]
+            is_calm = self._was_finite and self._usual.holds(run)
+            if not (is_calm and self._keep_whole(run)):
+                self._choose_from(run, is_calm)
+            self.latest.extend(run)
+            start += len(run)
+
+    def _keep_whole(self, run: Sequence[Sample]) -> bool:
+        """Keeps a run at one stroke, unless it begins the curve or thinning has begun."""
+        position = run[-1].step if self._by_step else self._count + len(run)
+        is_thinned = self.stride > 1 or self._earlier + position > self._allowance.whole
+        if is_thinned or self._averaged or not self._count:
+            return False
+        self._kept += run
+        self._count += len(run)
+        self.position, self._stretch_end = position, position + 1
+        return True
+
+    def _choose_from(self, run: Sequence[Sample], is_calm: bool) -> None:
+        for sample in run:
             self._count += 1
             self.position = sample.step if self._by_step else self._count
             begins_stretch = self.position >= self._stretch_end
@@ -104,8 +135,8 @@ class Thinner:
                     self._kept.append(sample)
                 else:
                     self._skipped.append((self._count, sample))
-                self._look_for_spike(sample, is_kept)
-            self.latest.append(sample)
+                if not is_calm:
+                    self._look_for_spike(sample, is_kept)
 
     def _begin_stretch(self, sample: Sample) -> None:
         if self._count == 1:
@@ -122,8 +153,6 @@ class Thinner:
 
     def _look_for_spike(self, sample: Sample, is_kept: bool) -> None:
         value, usual = sample.value, self._usual
-        if self._count % JUDGE_EVERY == 0 or self._count == JUDGE_FIRST:
-            usual.judge(self.latest)
         was_finite, self._was_finite = self._was_finite, math.isfinite(value)
         if not self._was_finite:
             if was_finite:

@@ -31,8 +31,16 @@ class ScriptValues:
     def attach(self, in_script: ModuleType) -> None:
         """Begins to look for the values of compiled code, once the script has imported elasticboard."""
         self._left, self._left_prefix = vars(in_script.left_by_compiled_code), in_script.LEFT_PREFIX
-        self._meter.on_backward.append(lambda _: self.take_compiled(self._meter.step_under_way))
-        self._meter.on_step.append(lambda step, _: self.take_compiled(step))
+        self._meter.on_backward.append(self._backward_beginning)
+        self._meter.on_step.append(self._stepped)
+
+    def _stepped(self, step: int, _: float) -> None:
+        if self._left:
+            self.take_compiled(step)
+
+    def _backward_beginning(self, _: object) -> None:
+        if self._left:
+            self.take_compiled(self._meter.step_under_way)
 
     def log(self, values: Mapping[str, Any], step: int | None) -> None:
         if self._meter.is_on:
