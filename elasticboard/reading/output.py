@@ -130,8 +130,9 @@ class OutputCursor:
             return
         total = 0
         for number in reversed([item for item in folder.rounds() if self._round in (None, item)]):
-            for rank, parts in folder.parts(number, self._rank).items():
-                own = 0
+            stored = folder.parts(number, self._rank)
+            for rank in self._last_to_print(stored, count):
+                parts, own = stored[rank], 0
                 for part in reversed(parts):
                     own += len(_records(part.read()[0], self._search))
                     if own >= count:
@@ -141,6 +142,27 @@ class OutputCursor:
             if total >= count:
                 self._first_round = number
                 return
+
+    def _last_to_print(self, stored: dict[int, list[Part]], count: int) -> list[int]:
+        """Returns the `count` ranks whose last lines are the latest, and passes over the other ranks."""
+        if len(stored) <= count:
+            return list(stored)
+        ends = {rank: self._end_of(parts) for rank, parts in stored.items()}
+        latest = heapq.nlargest(count, ends, key=lambda rank: (ends[rank][0], rank))
+        for rank in ends.keys() - latest:
+            self._places[stored[rank][0].round, rank] = ends[rank][1]
+        return latest
+
+    def _end_of(self, parts: list[Part]) -> tuple[float, _Place]:
+        """Returns the time of a rank's last finished line that matches, and the place after all of them."""
+        end = None
+        for part in reversed(parts):
+            text, offset = part.read()
+            end = end or _Place(part.number, offset)
+            for index, record in reversed(_records(text, self._search)):
+                if not (line := part.line(index, record)).is_open:
+                    return line.time, end
+        return 0.0, end or _Place()
 
     def _read_round(self, number: int, round: Round | None, is_over: bool) -> Iterator[Line]:
         stored = self._folder.parts(number, self._rank) if self._folder else {}

@@ -188,3 +188,13 @@ def test_the_view_tells_of_a_gap_and_a_replay_shows_no_later_line(job, monkeypat
     assert GAP.rstrip(".") in board.lines
     board.look(time=START + 3)
     assert board.lines == ["hello from 1"]
+
+
+@pytest.mark.parametrize("flags", [(), ("--grep", "line [12]")])
+@pytest.mark.parametrize("count", [0, 1, 3, 30])
+def test_the_tail_of_many_ranks_is_the_end_of_all_their_lines(job, tmp_path, capsys, flags, count):
+    for rank in range(12):
+        printer = Printer(tmp_path / "elasticboard-logs/job", round=3, rank=rank, clock_offset=rank * 5 % 12)
+        printer.count(0, 1 + rank % 4).write("a progress bar" * (rank % 5 == 0))
+    everything = logs(capsys, *flags)
+    assert logs(capsys, *flags, "--tail", str(count)) == everything[max(0, len(everything) - count) :]
