@@ -15,7 +15,7 @@ import psutil
 from msgspec.structs import replace
 
 from agent_plugin.monitor import answers, known_lines, native_errors, outside, sources
-from agent_plugin.monitor.file_waits import file_wait, with_mount
+from agent_plugin.monitor.file_waits import file_wait, relayed_wait, with_mount
 from agent_plugin.monitor.folders import inspect_resume
 from agent_plugin.monitor.messages import Answer, Report
 from agent_plugin.monitor.polls import Polling, find_poll
@@ -136,7 +136,8 @@ def _children(worker: Worker, folder: str) -> tuple[ev.Stack, ...]:
 def _lasting_file_wait(worker: Worker, with_children: bool) -> ev.FileWait | None:
     """Returns the wait for a file that this stall's last snapshot showed too: the rank's, else a child's."""
     pid = worker.rank_pid
-    waits = {0: file_wait(pid, worker.pace.tick.thread_id or pid)}
+    thread_id, relay = worker.pace.tick.thread_id or pid, worker.relay.pid if worker.relay else None
+    waits = {0: file_wait(pid, thread_id) or (relayed_wait(pid, thread_id, relay) if relay else None)}
     if with_children and worker.process:
         waits |= {child.pid: file_wait(child.pid, child.pid) for child in outside.children(worker.process)}
     before = worker.file_waits if worker.stalled_on() else {}

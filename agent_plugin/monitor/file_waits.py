@@ -102,6 +102,18 @@ def file_wait(pid: int, thread_id: int) -> FileWait | None:
     return FileWait(call, path) if is_file or (in_file_system and not path) else None
 
 
+def relayed_wait(pid: int, thread_id: int, relay_pid: int) -> FileWait | None:
+    """Returns what the output relay waits for, if a thread waits to write to one of the relay's pipes."""
+    call, pipe = _call_and_path(pid, thread_id)
+    if call != "write" or not pipe.startswith("pipe:") or not (wait := file_wait(relay_pid, relay_pid)):
+        return None
+    with contextlib.suppress(OSError):
+        folder = f"/proc/{relay_pid}/fd"
+        if any(_target(f"{folder}/{descriptor}") == pipe for descriptor in os.listdir(folder)):
+            return wait
+    return None
+
+
 def _target(path: str) -> str:
     """Returns what a symbolic link points to, or "" if the path is none."""
     with contextlib.suppress(OSError):

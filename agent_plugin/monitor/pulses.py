@@ -9,6 +9,7 @@ from msgspec import convert
 
 from agent_plugin.monitor.awake import AwakeClock
 from agent_plugin.monitor.measuring.collector import Collector
+from agent_plugin.monitor.measuring.node_curves import DETAILED_UP_TO, is_detailed
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.monitor.silent.fingerprints import for_pulse
 from agent_plugin.monitor.sources import annotate, source_line
@@ -53,6 +54,16 @@ def _timings(workers: list[Worker]) -> dict[int, StepTiming]:
     return timings_for_pulse(summaries, lambda place: annotate(workers[0].ownership.frame(place)))
 
 
+def _tail(worker: Worker) -> str:
+    """Returns a rank's last lines if its pulses are to have them. Its exit always has."""
+    if worker.relay and worker.relay.stores:
+        return ""
+    # etcd keeps every pulse until it is compacted, and the tails of a large job would be most of that.
+    size = worker.joining.world_size if worker.joining else None
+    is_wanted = worker.outputs or (is_detailed([worker.rank], size) if size else worker.rank < DETAILED_UP_TO)
+    return worker.output() if is_wanted else ""
+
+
 def rank_pulse(worker: Worker, now: float, timing: StepTiming | None = None) -> RankPulse:
     pace, tick = worker.pace, worker.pace.tick
     share = pace.share_waiting(now) or Share(None, 0, tick.where)
@@ -78,7 +89,7 @@ def rank_pulse(worker: Worker, now: float, timing: StepTiming | None = None) -> 
         busy_at=_frame(worker, share.busy_at) if may_be_slow else None,
         cpu=round(worker.cpu_share(now), 2),
         memory=worker.memory[-1][1] if worker.memory else 0,
-        output="" if worker.relay and worker.relay.stores else worker.output(),
+        output=_tail(worker),
         skipped=skipped,
         skipped_in_a_row=tick.skipped_in_a_row,
         uncounted=round(pace.uncounted_for(now), 1),

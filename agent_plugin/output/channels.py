@@ -8,11 +8,13 @@ import select
 import stat
 import termios
 from collections import deque
+from typing import NamedTuple
 
 from agent_plugin.output.transcript import Stream, Transcript
 from agent_plugin.output.write_order import WriteOrder
 
-TERMINAL_READS = 64  # of 4 KiB each; more than a pseudo-terminal holds
+MOST_READS = 256  # of at least 4 KiB or one write each; as much as a pipe or a pseudo-terminal holds
+LONGEST_WRITE = 1 << 16  # bytes, so that a slow reader's progress shows
 _OUTPUT_FLAGS = 1  # the index in the list of `termios.tcgetattr`
 
 
@@ -22,31 +24,65 @@ def identity(descriptor: int) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
+class Inlet(NamedTuple):
+    """What is known of the end that a worker writes to. Only the worker keeps that end open."""
+
+    device: int
+    inode: int
+    path: str  # as /proc shows it
+
+    @classmethod
+    def of(cls, descriptor: int) -> "Inlet":
+        return cls(*identity(descriptor), os.readlink(f"/proc/self/fd/{descriptor}"))
+
+
+def open_terminal(like: int) -> tuple[int, int]:
+    """Returns the outlet and the inlet of a new pseudo-terminal that has the settings of a terminal."""
+    settings = termios.tcgetattr(like)
+    settings[_OUTPUT_FLAGS] &= ~termios.OPOST  # the real terminal turns \n into \r\n, once
+    outlet, inlet = os.openpty()
+    termios.tcsetattr(inlet, termios.TCSANOW, settings)
+    return outlet, inlet
+
+
+def open_packet_pipe(size: int) -> tuple[int, int]:
+    """Returns the outlet and the inlet of a new pipe that keeps its writes apart."""
+    outlet, inlet = os.pipe2(os.O_DIRECT | os.O_CLOEXEC)
+    with contextlib.suppress(OSError):  # this user's pipes have reached their limit
+        fcntl.fcntl(outlet, fcntl.F_SETPIPE_SZ, size)
+    return outlet, inlet
+
+
 class Channel:
     """One of a worker's streams, or both if they go to the same place.
 
     The worker writes to `inlet`, the relay reads from `outlet` and passes the bytes on to `destination`.
+    This class is for a plain pipe, which stands in for a pipe, a file or a socket.
     """
 
     announced = False  # whether `WriteOrder` tells of each write
 
     def __init__(
-        self, outlet: int, inlet: int, destination: int, transcript: Transcript, stream: Stream
+        self, outlet: int, inlet: Inlet, destination: int, transcript: Transcript, stream: Stream
     ) -> None:
         self.outlet, self.inlet, self.destination = outlet, inlet, os.dup(destination)
         self.transcript = transcript
         self.stream = stream
-        self.identity = identity(inlet)
         self.is_for_file = stat.S_ISREG(os.fstat(destination).st_mode)
         self.writes: deque[bytes] = deque()  # read, and not passed on yet
         self.overdue = False  # it had data at the last check, and no write has been announced since
+        self.passed = 0  # bytes so far
         self.broken = False  # nobody is left to read the destination
         os.set_blocking(outlet, False)
-        transcript.paths[os.readlink(f"/proc/self/fd/{inlet}")] = os.readlink(f"/proc/self/fd/{destination}")
+        transcript.paths[inlet.path] = os.readlink(f"/proc/self/fd/{destination}")
 
     def fill(self) -> None:
         """Adds to `writes` what the worker has written so far."""
-        raise NotImplementedError
+        with contextlib.suppress(OSError):  # it is empty, or the worker has closed its terminal
+            for _ in range(MOST_READS):
+                if not (data := os.read(self.outlet, 1 << 16)):
+                    return
+                self.writes.append(data)
 
     def follow_destination(self) -> None:
         """Takes over what has changed about the destination."""
@@ -56,7 +92,8 @@ class Channel:
         self.transcript.add(self.stream, data)
         while data and not self.broken:
             try:
-                data = data[os.write(self.destination, data) :]
+                size = os.write(self.destination, data[:LONGEST_WRITE])
+                self.passed, data = self.passed + size, data[size:]
             except BlockingIOError:  # another process has made the destination non-blocking
                 poller = select.poll()
                 poller.register(self.destination, select.POLLOUT)
@@ -79,18 +116,6 @@ class Channel:
 class Terminal(Channel):
     """A pseudo-terminal that stands in for a terminal, so that `isatty` and the window's size are kept."""
 
-    def __init__(self, destination: int, transcript: Transcript, stream: Stream) -> None:
-        settings = termios.tcgetattr(destination)
-        settings[_OUTPUT_FLAGS] &= ~termios.OPOST  # the real terminal turns \n into \r\n, once
-        super().__init__(*os.openpty(), destination, transcript, stream)
-        termios.tcsetattr(self.inlet, termios.TCSANOW, settings)
-        self.follow_destination()
-
-    def fill(self) -> None:
-        with contextlib.suppress(OSError):  # it is empty, or the worker has closed it
-            for _ in range(TERMINAL_READS):
-                self.writes.append(os.read(self.outlet, 1 << 16))
-
     def follow_destination(self) -> None:
         with contextlib.suppress(OSError):
             size = fcntl.ioctl(self.destination, termios.TIOCGWINSZ, bytes(8))
@@ -100,29 +125,13 @@ class Terminal(Channel):
         return error.errno == errno.EIO  # it has hung up
 
 
-class Pipe(Channel):
-    """A pipe that stands in for a pipe, a file or a socket."""
-
-    def __init__(self, destination: int, transcript: Transcript, stream: Stream) -> None:
-        super().__init__(*os.pipe(), destination, transcript, stream)
-
-    def fill(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            self.writes.append(os.read(self.outlet, 1 << 16))
-
-
 class OrderedPipe(Channel):
     """A pipe whose writes are announced one by one, so that their order among all such pipes is known."""
 
     announced = True
 
-    def __init__(
-        self, destination: int, transcript: Transcript, stream: Stream, order: WriteOrder, size: int
-    ) -> None:
-        super().__init__(*os.pipe2(os.O_DIRECT | os.O_CLOEXEC), destination, transcript, stream)
+    def announce_to(self, order: WriteOrder) -> None:
         self._order = order
-        with contextlib.suppress(OSError):  # this user's pipes have reached their limit
-            fcntl.fcntl(self.outlet, fcntl.F_SETPIPE_SZ, size)
         order.watch(self.outlet)
 
     def fill(self) -> None:

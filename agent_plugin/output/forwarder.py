@@ -7,9 +7,17 @@ import select
 import stat
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from agent_plugin.output.channels import Channel, OrderedPipe, Pipe, Terminal, identity
+from agent_plugin.output.channels import (
+    Channel,
+    Inlet,
+    OrderedPipe,
+    Terminal,
+    identity,
+    open_packet_pipe,
+    open_terminal,
+)
 from agent_plugin.output.transcript import Stream, Transcript
 from agent_plugin.output.write_order import PIPE_SIZE, WriteOrder
 
@@ -24,7 +32,8 @@ LARGE_PIPES = 16  # later ones are smaller: Linux makes all pipes of a user tiny
 class Forwarder:
     """Reads all channels on one thread. `open` and `catch_up` are for other threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_close: Callable[[Channel], None]) -> None:
+        self._on_close = on_close
         self.channels: dict[int, Channel] = {}  # by outlet
         self._by_destination: dict[int, Channel] = {}  # those whose destination is a pipe
         self._is_resting = self._may_rest = False
@@ -41,44 +50,56 @@ class Forwarder:
 
     def open(
         self, transcript: Transcript, stdout: int, stderr: int, inlets: contextlib.ExitStack
-    ) -> list[Channel]:
-        """Returns the channels that lead to these destinations. Their inlets are closed with `inlets`."""
+    ) -> dict[int, Channel]:
+        """Returns the channels that lead to these destinations, by their inlets, which `inlets` closes."""
         stdout, stderr = self._behind(stdout), self._behind(stderr)
         is_one = identity(stdout) == identity(stderr)
         wanted: dict[Stream, int] = {b"b": stdout} if is_one else {b"o": stdout, b"e": stderr}
-        channels = []
+        channels = {}
         for stream, destination in wanted.items():
-            channels.append(self._add(destination, transcript, stream))
-            inlets.callback(os.close, channels[-1].inlet)
+            kind, outlet, inlet = self._stand_in_for(destination)
+            inlets.callback(os.close, inlet)
+            channels[inlet] = kind(outlet, Inlet.of(inlet), destination, transcript, stream)
+            self.add(channels[inlet])
         return channels
 
     def _behind(self, descriptor: int) -> int:
         """Returns the real destination, also for a rank that has inherited another rank's channel."""
-        known = {channel.identity: channel.destination for channel in list(self.channels.values())}
+        known = {channel.inlet[:2]: channel.destination for channel in list(self.channels.values())}
         return known.get(identity(descriptor), descriptor)
 
-    def _add(self, destination: int, transcript: Transcript, stream: Stream) -> Channel:
-        channel: Channel
+    def _stand_in_for(self, destination: int) -> tuple[type[Channel], int, int]:
+        """Returns the kind of channel that suits a destination, with a new outlet and inlet."""
         if os.isatty(destination):
-            channel = Terminal(destination, transcript, stream)
-        elif self._order:
+            return Terminal, *open_terminal(destination)
+        if self._order:
             size = PIPE_SIZE if len(self.channels) < LARGE_PIPES else PIPE_SIZE // 8
-            channel = OrderedPipe(destination, transcript, stream, self._order, size)
-        else:
-            channel = Pipe(destination, transcript, stream)
+            return OrderedPipe, *open_packet_pipe(size)
+        return Channel, *os.pipe()
+
+    def add(self, channel: Channel) -> None:
+        """Begins to read a channel."""
+        channel.follow_destination()
+        if self._order and isinstance(channel, OrderedPipe):
+            channel.announce_to(self._order)
         self.channels[channel.outlet] = channel
         self._poller.register(channel.outlet, 0 if channel.announced else select.EPOLLIN)
-        if stat.S_ISFIFO(os.fstat(destination).st_mode):  # its reader's exit is reported as an error
+        if stat.S_ISFIFO(os.fstat(channel.destination).st_mode):  # its reader's exit is reported as an error
             self._by_destination[channel.destination] = channel
             self._poller.register(channel.destination, 0)
-        return channel
 
-    def catch_up(self, transcript: Transcript | None, patience: float) -> None:
-        """Waits until what one worker, or every worker, has written so far is passed on."""
-        done = threading.Event()
+    def catch_up(self, transcript: Transcript | None, patience: float) -> bool:
+        """Waits until what one worker, or every worker, has written so far is passed on.
+
+        Returns whether it is worth waiting longer: the time is up, but a slow reader has taken some.
+        """
+        done, passed = (
+            threading.Event(),
+            {channel: channel.passed for channel in list(self.channels.values())},
+        )
         self._requests.put((transcript, done))
         os.eventfd_write(self._wake, 1)
-        done.wait(patience)
+        return not done.wait(patience) and any(channel.passed > before for channel, before in passed.items())
 
     def run(self) -> None:
         checked = time.monotonic()
@@ -183,6 +204,7 @@ class Forwarder:
             self._poller.unregister(channel.destination)
         del self.channels[channel.outlet]
         self._closed += 1
+        self._on_close(channel)
         channel.close()
 
 

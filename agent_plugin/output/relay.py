@@ -1,7 +1,7 @@
 """The process that stands between a node's workers and their stdout and stderr.
 
-One thread passes output on, one stores it, and each request has its own, so none waits for another. The
-process outlives the agent for as long as anything can still write to it, such as a worker's child.
+The main thread passes output on, another stores it, and each request has its own, so none waits for another.
+The process outlives the agent for as long as anything can still write to it, such as a worker's child.
 """
 
 import contextlib
@@ -13,11 +13,13 @@ import socket
 import sys
 import threading
 import time
-from typing import Any
+from typing import Any, cast
 
+from agent_plugin.output.channels import Channel, Inlet, Terminal
 from agent_plugin.output.forwarder import Forwarder
+from agent_plugin.output.held_channels import Held, hold, release
 from agent_plugin.output.store import Place, Store
-from agent_plugin.output.transcript import Transcript
+from agent_plugin.output.transcript import Stream, Transcript
 
 STORE_EVERY = 0.5  # seconds
 LAST_STORE = 2.0  # seconds that the exit waits for the log's storage
@@ -26,26 +28,53 @@ ENDED_KEPT = (
 )
 ENDED_UNSTORED = 128 << 20  # bytes of theirs, at most, that wait for storage which has failed
 END_POLL = 0.02  # seconds between checks whether the last writer has gone
+STARTED_AGAIN = b"[elasticboard] Lines may be missing here: the process that keeps them was killed.\n"
 
 
 class Relay:
     """Answers the requests of the agent (see client.py) and of probes (see probe/output.py)."""
 
-    def __init__(self) -> None:
-        self._forwarder = Forwarder()
+    def __init__(self, agent: socket.socket, listener: socket.socket) -> None:
+        """The agent sends connections to `agent`, and probes call `listener`."""
+        self._agent, self._listener = agent, listener
+        agent.setblocking(False)  # it may be stopped
+        self._forwarder = Forwarder(lambda channel: release(agent, channel.inlet.path))
         self._transcripts: dict[str, Transcript] = {}  # by the worker's token, the oldest first
         self._places: dict[str, Place] = {}
         self._stores: dict[str, Store] = {}  # by the job's folder
         self._opening = threading.Lock()
         self._storing = threading.Lock()
 
-    def serve(self, agent: socket.socket, listener: socket.socket) -> None:
-        """Runs until the agent has gone and no channel is left. The agent sends connections to `agent`."""
-        for loop in (self._forwarder.run, self._run_store):
+    def take_over(self, channels: list[Held]) -> None:
+        """Goes on with the channels of a relay that was killed. The order among them is no longer exact."""
+        for held in channels:
+            if held.worker not in self._transcripts:
+                self._transcripts[held.worker] = Transcript()
+                self._transcripts[held.worker].note(STARTED_AGAIN)
+            kind = Terminal if os.isatty(held.outlet) else Channel
+            transcript, stream = self._transcripts[held.worker], cast(Stream, held.stream.encode())
+            self._forwarder.add(kind(held.outlet, Inlet(*held.inlet), held.destination, transcript, stream))
+            os.close(held.destination)
+
+    def run(self) -> None:
+        """Ends the process once the agent has gone and no channel is left."""
+        for loop in (self._serve_and_exit, self._run_store):
             threading.Thread(target=loop, daemon=True).start()
+        self._forwarder.run()  # on this thread, where the monitor looks for a destination that hangs
+
+    def _serve_and_exit(self) -> None:
+        try:
+            self._serve(self._agent, self._listener)
+        finally:
+            os._exit(0)  # the store's thread may be stuck in a mount that never answers
+
+    def _serve(self, agent: socket.socket, listener: socket.socket) -> None:
+        poller = select.poll()
+        for source in (agent, listener):
+            poller.register(source, select.POLLIN)
         while True:
             with contextlib.suppress(OSError, RuntimeError):  # out of descriptors or threads
-                if listener in select.select([agent, listener], [], [])[0]:
+                if listener.fileno() in dict(poller.poll()):
                     connection = listener.accept()[0]
                 elif descriptors := socket.recv_fds(agent, 1, 1)[1]:
                     connection = socket.socket(fileno=descriptors[0])
@@ -77,8 +106,12 @@ class Relay:
             self._forget_ended()
             transcript = self._transcripts.setdefault(worker, Transcript())
             channels = self._forwarder.open(transcript, stdout, stderr, stack)
-            files = [channel.identity[1] for channel in channels if channel.is_for_file]
-            socket.send_fds(connection, [json.dumps(files).encode()], [channels[0].inlet, channels[-1].inlet])
+            for channel in channels.values():
+                stream = channel.stream.decode()
+                hold(self._agent, Held(channel.outlet, channel.destination, worker, stream, channel.inlet))
+            files = [channel.inlet.inode for channel in channels.values() if channel.is_for_file]
+            inlets = list(channels)
+            socket.send_fds(connection, [json.dumps(files).encode()], [inlets[0], inlets[-1]])
 
     def _forget_ended(self) -> None:
         live = {channel.transcript for channel in list(self._forwarder.channels.values())}
@@ -101,8 +134,9 @@ class Relay:
                     transcript.tail(request["size"]) if transcript.written >= request["since"] else b""
                 )
             case "catch_up":
-                self._forwarder.catch_up(transcript, request["patience"])
+                is_slow = self._forwarder.catch_up(transcript, request["patience"])
                 self._store_within(request["store_patience"])
+                return b"slow" if is_slow else b""
             case "note" if transcript:
                 transcript.note(request["text"].encode(errors="replace"))
                 return json.dumps(transcript.paths).encode()
@@ -134,8 +168,9 @@ class Relay:
 
 
 def main() -> None:
-    """Serves the two sockets whose descriptors end the command line."""
+    """Runs a relay. The command line ends with two sockets' descriptors and the channels to take over."""
     # A scheduler signals every process of a job, and a worker that handles the signal goes on printing.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    Relay().serve(*(socket.socket(fileno=int(word)) for word in sys.argv[-2:]))
-    os._exit(0)  # the store's thread may be stuck in a mount that never answers
+    relay = Relay(*(socket.socket(fileno=int(word)) for word in sys.argv[-3:-1]))
+    relay.take_over([Held(*fields) for fields in json.loads(sys.argv[-1])])
+    relay.run()

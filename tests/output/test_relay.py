@@ -3,17 +3,24 @@
 import contextlib
 import fcntl
 import os
+import select
 import signal
 import struct
 import subprocess
+import sys
 import termios
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from agent_plugin.monitor import known_lines, native_errors
+from agent_plugin.monitor import file_waits, known_lines, native_errors
 from agent_plugin.monitor.pace import Pace
+from agent_plugin.monitor.pulses import rank_pulse
 from agent_plugin.monitor.worker import Worker
+from agent_plugin.output import client
+from agent_plugin.output.relay import STARTED_AGAIN
+from elasticboard import events as ev
 from tests.waiting import wait_for
 
 EVERY_WAY = r"""
@@ -205,6 +212,43 @@ def test_fatal_lines_of_nccl_are_found_on_terminals_and_pipes(node, make):
     os.close(inlet)
 
 
+@pytest.mark.parametrize("make", [terminal, os.pipe])
+def test_a_relay_that_is_killed_is_replaced_and_breaks_no_pipe(node, make):
+    outlet, inlet = make()
+    source = "print('before'); input(); [print(number) for number in range(600)]"
+    worker = node.start(source, inlet, inlet, stdin=subprocess.PIPE)
+    os.close(inlet)
+    read_until(outlet, b"\n")
+    assert node.texts() == ["before"]
+    killed = os.pidfd_open(node.relay.pid)
+    signal.pidfd_send_signal(killed, signal.SIGKILL)
+    select.select([killed], [], [])
+    worker.stdin.write(b"\n")
+    worker.stdin.close()
+    numbers = list(map(str, range(600)))
+    assert (read_until(outlet).decode().split(), worker.wait(60)) == (numbers, 0)
+    wait_for(lambda: node.texts()[-1] == "599", "the new relay to store")
+    assert node.texts() == ["before", STARTED_AGAIN.decode().strip(), *numbers]
+    os.close(outlet)
+    os.close(killed)
+
+
+def test_the_exit_waits_for_a_slow_reader(node, null, tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "ROUND_PATIENCE", 2.0)
+    outlet, inlet = os.pipe()
+    fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, 4_096)
+    assert node.start("for _ in range(40): os.write(1, b'x' * 4_000)", inlet, null).wait(60) == 0
+    os.close(inlet)
+    slowly = "import os, time\nwhile data := os.read(0, 4_096): os.write(1, data), time.sleep(0.09)"
+    command, taken = [sys.executable, "-I", "-S", "-c", slowly], tmp_path / "taken"
+    with open(taken, "wb") as file, subprocess.Popen(command, stdin=outlet, stdout=file):
+        wait_for(lambda: taken.stat().st_size, "the reader to begin")
+        node.relay.close()
+        node.relay._process.kill()  # as at the end of a container
+    assert taken.stat().st_size == 160_000
+    os.close(outlet)
+
+
 def test_without_its_relay_a_worker_starts_with_the_real_streams(node, tmp_path, capsys):
     os.kill(node.relay.pid, signal.SIGKILL)
     wait_for(lambda: not node.relay.stores, "the relay's end")
@@ -212,3 +256,21 @@ def test_without_its_relay_a_worker_starts_with_the_real_streams(node, tmp_path,
         assert node.start("print('hello')", out.fileno(), out.fileno()).wait(60) == 0
     assert ((tmp_path / "out").read_text(), node.relay.tail("1-0", 100)) == ("hello\n", None)
     assert capsys.readouterr().err.count("Cannot keep a worker's output") == 1
+
+
+@pytest.mark.parametrize(("rank", "size", "has_tail"), [(5, 64, True), (5, 65, False), (0, 2_048, True)])
+def test_pulses_that_must_carry_tails_do_so_for_few_ranks(rank, size, has_tail):
+    relay = SimpleNamespace(stores=False, is_wanted=True, tail=lambda *_: "last words")
+    worker = Worker("token", 1, rank, Pace(0.0), relay=relay, joining=SimpleNamespace(world_size=size))
+    assert bool(rank_pulse(worker, 0.0).output) == has_tail
+
+
+def test_a_rank_that_waits_for_the_relay_waits_for_the_relays_file(node, null, monkeypatch):
+    outlet, inlet = os.pipe()  # nobody reads it, which stands in for a mount that hangs
+    worker = node.start("while True: print('x' * 999)", inlet, null)
+    hung = ev.FileWait("write", "/mnt/train.out")
+    monkeypatch.setattr(file_waits, "file_wait", lambda *ids: hung if ids == (node.relay.pid,) * 2 else None)
+    wait_for(lambda: file_waits.relayed_wait(worker.pid, worker.pid, node.relay.pid) == hung, "a full pipe")
+    assert file_waits.relayed_wait(os.getpid(), os.getpid(), node.relay.pid) is None
+    os.close(outlet)
+    os.close(inlet)
