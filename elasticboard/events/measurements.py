@@ -16,8 +16,8 @@ Number = (
 
 # values: as they were measured. spikes: the same, but kept for standing out, so they are no fair sample.
 # copies: spikes that are among the ordinary values too. means: each is the mean over the steps since the one
-# before. compared: fingerprints, which are no curve.
-Holds = Literal["values", "spikes", "copies", "means", "compared"]
+# before.
+Holds = Literal["values", "spikes", "copies", "means"]
 
 AVERAGED = "phase/"  # names that begin so are parts of a whole, and are thinned to means
 

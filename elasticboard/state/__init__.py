@@ -34,7 +34,7 @@ from elasticboard.state.health import (
 )
 from elasticboard.state.incidents import Incident, incidents
 from elasticboard.state.job import Job
-from elasticboard.state.measurements import first_non_finite, recent_tables, recent_values, values_by_step
+from elasticboard.state.measurements import recent_tables, recent_values
 from elasticboard.state.nodes import RUNNING, NodeState, WriterState
 from elasticboard.state.profiles import profile_progress, profile_refusal, saved_profiles
 from elasticboard.state.rounds import Round, Stall
@@ -84,7 +84,6 @@ __all__ = [
     "current_step",
     "excluded_nodes",
     "exclusion_refusal",
-    "first_non_finite",
     "frozen_nodes",
     "goodput",
     "gpu_devices",
@@ -124,6 +123,5 @@ __all__ = [
     "time_split",
     "unavailable",
     "unsaved_work",
-    "values_by_step",
     "work_at_risk",
 ]

@@ -185,7 +185,7 @@ class CurveFolder:
     ) -> Iterator[tuple[str, int, float, list[int], list[float]]]:
         """Yields each name and step of a table that is wanted, with its time, and the ranks' values."""
         rows = [row for row, rank in enumerate(table.ranks) if self._wanted is None or rank in self._wanted]
-        if not rows or table.holds == "compared":
+        if not rows:
             return
         ranks, count = [table.ranks[row] for row in rows], len(table.steps)
         if not table.has_spikes:

@@ -1,10 +1,9 @@
-"""What the rules can know of the ranks' measurements: the recent ones, and the first that were not finite.
+"""The ranks' recent measurements, for rules and views that do not read the whole curves.
 
-The recent ones come with each node's latest pulse, so they are about a second old:
+They come with each node's latest pulse, so they are about a second old:
 
 - the latest value of each curve; for a `phase/` curve, the mean of its latest values. Of a job of more than
   2,048 ranks, only the nodes that are logged in detail give these;
-- the latest few values of each name that was recorded as `compared`, exactly;
 - the latest 32 values of `loss`, from the nodes that are logged in detail. Those are all nodes
   of a job of up to 64 ranks, and otherwise the nodes of the first and the last rank.
 
@@ -17,7 +16,6 @@ A rule that needs every value gets a detector on the node: see `agent_plugin/mon
 from collections import defaultdict
 
 from elasticboard import events as ev
-from elasticboard.state.job import Job
 from elasticboard.state.rounds import Round
 
 
@@ -41,19 +39,3 @@ def recent_values(round: Round, name: str) -> dict[int, list[tuple[int, float]]]
         for rank, values in table.rows(name):
             found[rank] += zip(table.steps, map(float, values), strict=True)
     return dict(found)
-
-
-def values_by_step(round: Round, name: str) -> dict[int, dict[int, float]]:
-    """Returns the recent values of one name by step, in order, and then by rank, for comparing ranks."""
-    found: defaultdict[int, dict[int, float]] = defaultdict(dict)
-    for table in recent_tables(round).get(name, ()):
-        for rank, values in table.rows(name):
-            for step, value in zip(table.steps, values, strict=True):
-                found[step][rank] = float(value)
-    return dict(sorted(found.items()))
-
-
-def first_non_finite(job: Job, round: Round, name: str) -> dict[int, ev.NonFiniteValue]:
-    """Returns, by rank, the first NaN or infinity of one name in a round. It is never thinned away."""
-    events = reversed(job.all(ev.NonFiniteValue))
-    return {event.rank: event for event in events if event.round == round.number and event.name == name}

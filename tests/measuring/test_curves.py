@@ -18,7 +18,7 @@ from elasticboard.log import open_log
 from elasticboard.log.export import export
 from elasticboard.reading import curves as reading
 from elasticboard.reading.feed import Feed
-from elasticboard.state import Job, recent_values, values_by_step
+from elasticboard.state import Job, recent_values
 from elasticboard.state.curves import POINTS
 from tests.core.test_cli import SAMPLES
 from tests.core.test_log import write
@@ -163,17 +163,13 @@ def test_the_last_losses_of_a_node_that_died_come_from_its_pulse():
     assert Feed.open("log").refresh().curves().by_name["loss"][0].points[-1].step == 110
 
 
-def test_rules_get_fingerprints_exactly_and_at_equal_steps():
+def test_a_pulse_has_the_recent_losses_of_a_node_in_detail_and_the_last_of_another():
     story = Story(2)
-    for rank, last in ((0, 9), (1, 8)):
+    for rank in (0, 1):
         curves = NodeCurves([rank], 2_048)
-        prints = [Sample(64 * n, n, 0.1234567890123 + rank * (n == 8)) for n in range(1, last + 1)]
-        curves.add(rank, Name("weights", "compared"), prints)
         curves.add(rank, LOSS, [Sample(step, 0.0, math.nan) for step in range(1, 201)])
         story.add(rank, decode(encode(ev.Pulse((ev.RankPulse(rank),), measured=curves.recent(10.0))))[0])
-        assert "weights" not in encode(curves.take(10.0)).decode()
     round = Job("job").extended(story.records).round
-    assert values_by_step(round, "weights")[512] == {0: 0.1234567890123, 1: 1.1234567890123}
     losses = recent_values(round, "loss")
     assert [step for step, _ in losses[0]] == list(range(169, 201))
     assert [(step, str(value)) for step, value in losses[1]] == [(200, "nan")]

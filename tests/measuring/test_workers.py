@@ -8,7 +8,6 @@ import pytest
 from agent_plugin.monitor.measuring import collector
 from agent_plugin.startup.flags import disable_metrics
 from elasticboard import events as ev
-from elasticboard.state import first_non_finite
 from tests.probe.watched import Watched
 
 # It counts its steps itself, since importing torch would take most of the test's time.
@@ -56,8 +55,8 @@ def test_a_sigkill_loses_no_value_and_detectors_see_them_all(watched, monkeypatc
     values = {(item.name, item.step): item.value for item in moment.measured()}
     assert [values["loss", step] for step in range(1, 298)] == [1 / step for step in range(1, 298)]
     assert (values["accuracy", 3_000], ("child", 0) in values) == (150, False)
-    first = first_non_finite(moment.job, moment.job.round, "loss")[0]
-    assert (first.step, first.value, len(moment.job.all(ev.NonFiniteValue))) == (298, "inf", 1)
+    [first] = moment.job.all(ev.NonFiniteValue)
+    assert (first.name, first.step, first.value) == ("loss", 298, "inf")
     assert moment.job.dropped == 0
 
 

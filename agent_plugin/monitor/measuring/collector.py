@@ -89,7 +89,7 @@ class Collector:
         for name, samples in values.items():
             self._tell_if_not_finite(worker, name, samples)
             self._curves.add(worker.rank, name, samples)
-        ours = {name.text: samples for name, samples in values.items() if name.kind in ("curve", "compared")}
+        ours = {name.text: samples for name, samples in values.items() if name.kind == "curve"}
         for detector in self._detectors if ours else ():
             with harmless(self._recorder, "judge the measurements"):
                 self._recorder.emit(*detector.see(worker, ours))
@@ -106,7 +106,7 @@ class Collector:
         self._not_finite.clear()
 
     def _tell_if_not_finite(self, worker: Worker, name: Name, samples: list[Sample]) -> None:
-        if (worker.rank, name) in self._not_finite or name.kind == "compared":
+        if (worker.rank, name) in self._not_finite:
             return
         if first := next((sample for sample in samples if not math.isfinite(sample.value)), None):
             self._not_finite.add((worker.rank, name))

@@ -1,6 +1,5 @@
 """A node's thinned curves: what goes into the log, and what into the pulse."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
@@ -17,7 +16,6 @@ LONGEST_GAP = 1_200.0  # the same for the other nodes; a month then has 2,000 or
 DETAILED_EDGE, OTHER_EDGE = 32, 1  # values at each end of a round; they show whether the loss has jumped
 RECENT_UP_TO = 2_048  # ranks; past that, reading every node's latest values each second would cost too much
 RECENT_LOSSES = 32  # in the pulse of a node in detail, which outlasts a node that dies
-RECENT_COMPARED = 4  # of each name in a pulse, so that nodes which pulse at different times share a step
 RECENT_AVERAGED = 16  # values of which the pulse has the mean
 LOSS = Name("loss", "curve")
 
@@ -44,7 +42,6 @@ class NodeCurves:
         self.allowance = allowance(ranks, world_size)
         self._earlier: dict[Name, int] = before.steps_so_far() if before else {}
         self._curves: dict[tuple[int, Name], Thinner] = {}
-        self._compared: dict[tuple[int, Name], deque[Sample]] = {}
 
     def steps_so_far(self) -> dict[Name, int]:
         steps = dict(self._earlier)
@@ -54,9 +51,6 @@ class NodeCurves:
 
     def add(self, rank: int, name: Name, samples: Sequence[Sample]) -> None:
         key = rank, name
-        if name.kind == "compared":
-            self._compared.setdefault(key, deque(maxlen=RECENT_COMPARED)).extend(samples)
-            return
         if key not in self._curves:
             self._curves[key] = Thinner(name, self.allowance, self._earlier.get(name, 0))
         self._curves[key].add(samples)
@@ -82,8 +76,6 @@ class NodeCurves:
         return pack(sorted(self._recent_pieces(), key=lambda piece: piece.rank), now)
 
     def _recent_pieces(self) -> Iterator[Piece]:
-        for (rank, name), samples in self._compared.items():
-            yield Piece(rank, name, "compared", tuple(samples), exact=True)
         for (rank, name), curve in self._curves.items() if self._has_recent else ():
             last = curve.latest[-1]
             if name == LOSS and self.detailed:

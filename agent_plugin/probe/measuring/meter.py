@@ -66,10 +66,6 @@ class Meter:
 
         A curve is thinned for the log, and should have at most one value a step. Where its name begins with
         `phase/`, thinning takes means; otherwise it keeps single values and spikes.
-
-        With `kind="compared"` the value stays out of the curves, and the rules get each rank's latest few,
-        exactly. That is for fingerprints which all ranks take at the same steps. They travel in every pulse,
-        so keep to a few names, and take them no more than about once a second.
         """
         if (values := self._values) is None:
             return

@@ -11,10 +11,10 @@ from typing import Literal
 
 from ..shared_counts import shared_memory
 
-# curve: goes into the log, thinned. compared: is kept for the rules, unthinned, and only for a while.
+# curve: goes into the log, thinned.
 # script: comes from `eb.log`. script_step: the same, with a step that the script has given.
-Kind = Literal["curve", "compared", "script", "script_step"]
-KINDS: tuple[Kind, ...] = ("curve", "compared", "script", "script_step")
+Kind = Literal["curve", "script", "script_step"]
+KINDS: tuple[Kind, ...] = ("curve", "script", "script_step")
 
 MOST_NAMES = 1_024
 NAME_BYTES = 254
