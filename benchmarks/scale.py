@@ -68,7 +68,7 @@ def verdicts(folder: Path, against: Path | None = None, sizes: list[int] | None 
         log, culprit = folder / "log", ranks * 5 // 9
         job = Simulation(log, ranks // RANKS, time.time(), measured=True)
         job.begin_round()
-        job.train(1)
+        job.train(6)  # so that each pulse has all its fingerprints
         job.hang(culprit, hosts_ahead=hosts_ahead)
         del job
         ours, theirs = [], []

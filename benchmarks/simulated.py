@@ -4,13 +4,16 @@ A node has 8 ranks, which are one tensor-parallel group. The nodes form pipeline
 the same place of a stage's nodes form a data-parallel group.
 """
 
+import math
 import random
+import string
 from collections import defaultdict
 from functools import cache
 
 from msgspec.structs import force_setattr, replace
 
 from agent_plugin.monitor.pulses import HEALTH_KEPT_EVERY
+from agent_plugin.monitor.silent.fingerprints import IN_A_PULSE
 from benchmarks.simulated_curves import SimulatedCurves
 from elasticboard import events as ev
 from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY
@@ -83,7 +86,7 @@ def _gpus(node: int) -> tuple[ev.GpuDevice, ...]:
 
 class Simulation:
     def __init__(self, source, nodes: int, start: float, job: str = "simulated", measured: bool = False):
-        """With `measured`, the ranks have curves too."""
+        """With `measured`, the ranks have curves and fingerprints too."""
         self._curves = SimulatedCurves(nodes, RANKS, STEP) if measured else None
         self.nodes, self.now, self.job = nodes, start, job
         self.stages = min(8, nodes // 2)
@@ -140,6 +143,21 @@ class Simulation:
         )
         return ev.NodeHealth(gpus, PORTS, host)
 
+    def _fingerprints(self, node: int, step: int) -> tuple[ev.Fingerprint, ...]:
+        """The costliest case: each rank of a node is a replica of another model, so none share one."""
+        first_team = 1_000_000_000 + node // self.width * RANKS
+        return tuple(
+            ev.Fingerprint(
+                *((rank,), at, 0, at, at * STEP, team, team),
+                weights=round(math.sin(team + at), 9),
+                parts=string.ascii_letters[at % 4 :][:48],
+                rates=(3e-4, 3e-4),
+                batches=(2_000_000_000 + at * self.nodes + node,),
+            )
+            for at in range(max(1, step - IN_A_PULSE + 1), step + 1)
+            for team, rank in enumerate(self.ranks(node), first_team)
+        )
+
     def pulse(self, node: int, kept: bool, idle: float = 0.0, recent: bool = True, **more) -> ev.Pulse:
         step, noise = int((self.now - idle - self._began) / STEP), self._chance.random()
         shared = {"step_time": round(STEP + noise / 50, 4), "idle": round(idle or noise, 1), "samples": 90}
@@ -157,13 +175,15 @@ class Simulation:
             self._health_kept[node] = self.now
         if self._curves and recent:
             more["measured"] = self._curves.recent(node, self.now)
+            more["fingerprints"] = self._fingerprints(node, step)
         return ev.Pulse(
             tuple(ranks), kept=kept, health=self._health(node, noise), health_kept=health_kept, **more
         )
 
     def publish(self, node: int, kept: bool = False, idle: float = 0.0, **more) -> None:
         pulse = self._stamp(node, replace(self.pulse(node, kept, idle, **more), health_kept=kept))
-        self._writers[node].append([*self._unwritten.pop(node, []), *[replace(pulse, measured=())] * kept])
+        history = replace(pulse, measured=(), fingerprints=())
+        self._writers[node].append([*self._unwritten.pop(node, []), *[history] * kept])
         self._writers[node].publish(pulse)
 
     def publish_all(self, idle: float = 0.0, **more) -> None:
