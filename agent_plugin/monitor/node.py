@@ -27,6 +27,7 @@ from agent_plugin.monitor.pulses import PulseWriter
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.monitor.scratch import Scratch
 from agent_plugin.monitor.setup import node_setup
+from agent_plugin.monitor.silent.earlier_saves import EarlierSaves
 from agent_plugin.monitor.worker import Worker
 from agent_plugin.output.client import OutputRelay
 from agent_plugin.probe import contract
@@ -75,6 +76,7 @@ class NodeMonitor:
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._closed = threading.Event()
         self._measurements = Collector(recorder)
+        self._earlier_saves = EarlierSaves(recorder)
         self._pulses = PulseWriter(recorder, self.clock, self._measurements)
         self._stalled = self._unusual = self._trained = self._stopping = False
         self._paused = False  # the ranks are held for a save
@@ -303,6 +305,7 @@ class NodeMonitor:
             with harmless(self._recorder, "read the node's health"):
                 self._note_health(worker, message.event)
             self._recorder.emit(*events)
+            self._earlier_saves.note(replace(message.event, rank=worker.rank, round=worker.round))
             self._recorder.dropped += worker.throttle.dropped
             worker.throttle.dropped = 0
         elif isinstance(message, messages.Described):

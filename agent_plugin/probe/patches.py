@@ -166,13 +166,15 @@ PATCHES = (
     ),
     Patch(
         "fingerprints",
-        "Wraps DDP's `_ddp_init_helper` and `_pre_forward`, FSDP2's `_root_pre_forward` and "
-        "`ReduceLROnPlateau.step`, and hooks the gradient of one parameter",
+        "Wraps DDP's `_ddp_init_helper` and `_pre_forward`, FSDP's `_root_pre_forward`, "
+        "`ReduceLROnPlateau.step` and `ModelAverager.__init__`, and hooks the gradient of one parameter",
         "Fingerprints of weights and batches, which show [silent faults](silent-faults.md)",
         {
             "start": lambda probe, _: probe.fingerprinter.attach(),
             torch_compat.DDP_MODULE: lambda probe, module: probe.fingerprinter.watch_ddp(module),
             torch_compat.FSDP_STATE: lambda probe, module: probe.fingerprinter.watch_fsdp(module),
+            torch_compat.FSDP: lambda probe, module: probe.fingerprinter.watch_fsdp1(module),
+            torch_compat.AVERAGERS: lambda probe, module: probe.fingerprinter.watch_averagers(module),
             "torch.optim.lr_scheduler": lambda probe, module: probe.fingerprinter.watch_plateau(module),
         },
         measures=True,

@@ -44,8 +44,9 @@ DUMMY_STEP = "_init_optim_state"  # in DCP_STATE_DICT
 DDP_BEFORE_FORWARD = "_pre_forward"  # of DistributedDataParallel; it broadcasts the buffers
 DDP_MODULE = "torch.nn.parallel.distributed"
 DDP_MAKES_REDUCER = "_ddp_init_helper"  # (parameters, ...): is given those whose gradients it will average
+AVERAGERS = "torch.distributed.algorithms.model_averaging.averagers"
 FSDP_STATE = "torch.distributed.fsdp._fully_shard._fsdp_state"
-FSDP_BEFORE_FORWARD = "_root_pre_forward"  # of FSDPState: (module, args, kwargs)
+FSDP_BEFORE_FORWARD = "_root_pre_forward"  # of FSDPState, and in FSDP: (self, module, args, kwargs)
 # The modules of torch's communication hooks that give every rank the same gradients.
 _AVERAGING_HOOKS = ("ddp_comm_hooks.default_hooks", "ddp_comm_hooks.powerSGD_hook")
 _REAL_BACKENDS = ("", "undefined", "gloo", "nccl", "xccl", "mpi", "ucc")
@@ -441,6 +442,11 @@ def draws_since(before: bytes) -> int | None:
         return None
     first, last = (int.from_bytes(state[_GENERATOR_PLACE], sys.byteorder) for state in (before, now))
     return last - first
+
+
+def is_fsdp1_root(model: Any) -> bool:
+    """Whether this FullyShardedDataParallel is the outermost. Its first forward pass decides that."""
+    return model._is_root is True
 
 
 def begins_fsdp_forward(state: Any) -> bool:

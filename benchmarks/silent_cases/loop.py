@@ -50,7 +50,11 @@ if has("fsdp"):
         plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
         parallel.parallelize_module(net, mesh["tensor"], plan)
     model = fully_shard(net, mesh=mesh["data"])
-elif has("by_hand"):
+elif has("fsdp1"):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model = FullyShardedDataParallel(net, device_id=torch.device("cpu"), use_orig_params=has("own_params"))
+elif has("by_hand") or has("unwrapped"):
     model = net
 else:
     model = DDP(net, process_group=group)
@@ -65,6 +69,18 @@ elif has("high_rate"):
     optimizer = torch.optim.SGD(parameters, lr=0.01)
 else:
     optimizer = torch.optim.Adam(parameters, lr=0.01)
+if has("post_local_sgd"):
+    from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as local_hook
+    from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+    from torch.distributed.optim import PostLocalSGDOptimizer
+
+    if has("hooked"):
+        state = local_hook.PostLocalSGDState(None, dist.new_subgroups(1)[0], args.fault_at)
+        model.register_comm_hook(state, local_hook.post_localSGD_hook)
+    stepper = PostLocalSGDOptimizer(optimizer, PeriodicModelAverager(1_000, warmup_steps=args.fault_at))
+else:
+    stepper = optimizer
+outer = torch.optim.SGD(parameters, lr=1.0)  # as in DiLoCo
 scaler = torch.amp.GradScaler("cpu", enabled=has("amp"))
 
 
@@ -111,7 +127,7 @@ def train(step):
     optimizer.zero_grad()
     for part in range(args.accumulate):
         local = part < args.accumulate - 1 or (faulty and (has("no_sync") or has("local_sgd")))
-        with model.no_sync() if local else contextlib.nullcontext():
+        with model.no_sync() if local and not has("unwrapped") else contextlib.nullcontext():
             loss = loss_of(step)
             scaler.scale(loss).backward()
         time.sleep(args.pause / args.accumulate)
@@ -121,12 +137,18 @@ def train(step):
         optimizer.zero_grad()
     finite = all(item.grad.isfinite().all() for item in parameters) if has("skips_bad") else True
     if finite and not (has("skips_alone") and last and step == args.fault_at):
-        scaler.step(optimizer)
+        scaler.step(stepper)
         scaler.update()
     if rank == 0 or not (has("schedules_on_rank_0") and faulty):
         scheduler.step()
     if has("local_sgd") and step % 50 == 0:
         average(item.data for item in parameters)
+    if has("outer_steps") and step % 50 == 0:
+        for item in parameters:
+            item.grad = item.detach().clone()
+            average([item.grad])
+            item.grad = item.detach() - item.grad
+        outer.step()
     if has("logs_loss"):
         dist.all_reduce(loss.detach())
     if has("saves") and rank == 0 and step % 20 == 19:

@@ -87,7 +87,9 @@ MEMORY_GROWTH = 1.1  # of resident memory, before a trend is worth a suspicion
 # Silent faults
 COMPARISONS_TO_CONFIRM = 2  # in a row in which ranks differ
 WEIGHTS_APART = 1e-6  # between two fingerprints; float32 weights that differ in their last bits stay below it
-LOCAL_SGD_STEPS = 128  # under `no_sync`, by which most kinds of local SGD have averaged the weights once
+LOCAL_SGD_STEPS = (
+    128  # without a gradient sync, by which most kinds of local SGD have averaged the weights once
+)
 LOCAL_SGD_FOR = 4.0
 SAME_BATCHES = 3  # comparisons in a row
 SAME_BATCHES_FOR = 4.5  # a short stretch may be meant, such as a warm-up on one batch

@@ -40,7 +40,7 @@ from elasticboard.events.findings import (
     Location,
     Severity,
 )
-from elasticboard.events.fingerprints import Fingerprint, LossAfterLoad, LossLevel, ModelSeen
+from elasticboard.events.fingerprints import EarlierSave, Fingerprint, LossAfterLoad, LossLevel, ModelSeen
 from elasticboard.events.health import (
     DiskSpace,
     GpuDevice,
@@ -125,6 +125,7 @@ __all__ = [
     "Command",
     "CommandResult",
     "DiskSpace",
+    "EarlierSave",
     "EndCause",
     "Error",
     "ErrorPrinted",

@@ -26,7 +26,7 @@ class Fingerprint(Value, frozen=True):
     replicas: int = 0  # the ranks that should hold the same weights
     sync: Sync = "reduced"
     unreduced_steps: int = 0  # in all, for which DDP has not reduced the gradients
-    averaged: bool = False  # something besides an optimizer has changed the weights, as in local SGD
+    averaged: bool = False  # local SGD: the weights have changed between steps, or there is an averager
     weights: float = 0.0  # about 1 in size, and close for close weights
     parts: str = ""  # a letter for each part of the model, or NOT_FINITE; may be empty without `replicas`
     rates: tuple[float, ...] = ()  # the learning rate of each parameter group
@@ -87,3 +87,18 @@ class LossAfterLoad(Event, frozen=True):
 
     def describe(self) -> str:
         return f"In the {self.loss.steps} steps after the load, the loss was about {self.loss.median:.4g}"
+
+
+class EarlierSave(Event, frozen=True):
+    """Rank 0 has loaded a checkpoint that an earlier job of the same script has saved, by the same log."""
+
+    path: str  # as it was loaded
+    job: str
+    step: int  # that job's
+    world_size: int
+    loss: LossLevel  # in the steps before the save
+
+    def describe(self) -> str:
+        return (
+            f"Job {self.job} saved {self.path} at step {self.step:,}, with a loss of {self.loss.median:.4g}"
+        )

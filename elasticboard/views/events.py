@@ -27,7 +27,7 @@ _TOPICS: dict[Topic, tuple[type[ev.Event], ...]] = {
     ),
     "workers": (
         ev.WorkerStarted, ev.TrainingBegan, ev.StepNumbered, ev.WorkerRaised, ev.WorkerExited,
-        ev.ModelSeen, ev.LossAfterLoad,
+        ev.ModelSeen, ev.LossAfterLoad, ev.EarlierSave,
     ),
     "stalls": (ev.StallBegan, ev.StallEnded, ev.Snapshot, ev.FindingRaised, ev.FindingCleared),
     "checkpoints": (

@@ -28,6 +28,18 @@ def test_ranks_that_measure_different_paces_still_meet():
     assert set(positions_taken(0.06)[5:]) < set(positions_taken(0.07))
 
 
+def test_reductions_that_are_only_counted_miss_no_fingerprint():
+    schedule, taken = Schedule(), []
+    for step in range(1, 2_001):
+        if schedule.reductions < schedule.calm_until:
+            assert not schedule.next_is_due
+            schedule.reductions += 1
+        elif schedule.next_is_due & schedule.advance(reduces=True):
+            taken.append(step)
+            schedule.taken(step * 0.01, 0.0, world_size=8)
+    assert taken == positions_taken(0.01)
+
+
 def test_slow_steps_all_have_a_fingerprint_and_costly_ones_are_rare():
     assert positions_taken(3.0, steps=10) == list(range(1, 11))
     *_, before, last = positions_taken(0.1, cost=0.004)

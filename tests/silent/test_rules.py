@@ -15,10 +15,10 @@ STRIDE, STEP_TIME = 16, 0.1
 class Training(Story):
     """A healthy DDP job, in which each call of `goes_on` gives every rank one more fingerprint."""
 
-    def __init__(self, ranks=3, **model):
+    def __init__(self, ranks=3, team=TEAM, **model):
         super().__init__(ranks)
         self.step = 0
-        self.add(0, ev.ModelSeen(0, TEAM, PARTS, **{"forward": line(20), "backward": line(22), **model}))
+        self.add(0, ev.ModelSeen(0, team, PARTS, **{"forward": line(20), "backward": line(22), **model}))
         self.goes_on()
 
     def goes_on(self, times=1, heard=None, pulse=None, **fields):
@@ -171,6 +171,12 @@ def test_local_sgd_gets_time_to_average_and_is_then_trusted():
     assert unsynced(Training(), "paused", 20, averaged=True).findings == []
 
 
+def test_local_sgd_without_a_wrapper_gets_that_time_too():
+    own = {"team": 0, "replicas": 0}
+    assert unsynced(Training(team=0), "own", 7, **own).findings == []
+    assert unsynced(Training(team=0), "own", 8, **own).verdict.kind == "no_gradient_sync"
+
+
 def test_learning_rates_that_differ_are_the_one_finding_of_their_drift():
     story = Training(plateau=line(32)).goes_on(2, rates=on([1], (0.01, 0.5), (0.01, 1.0)), weights=apart)
     finding = story.verdict
@@ -270,6 +276,23 @@ def test_a_loss_that_jumps_after_a_resume():
 )
 def test_a_rise_that_is_noise_or_has_another_reason_is_no_jump(options):
     assert resumed(**options).is_quiet
+
+
+@pytest.mark.parametrize(
+    ("content", "first_step", "severity"),
+    [("state", 51, "warning"), ("state", 1, "info"), ("weights", None, "info")],
+)
+def test_a_jump_after_an_earlier_jobs_save_is_a_warning_unless_it_may_be_fine_tuning(
+    content, first_step, severity
+):
+    story = Story(2).checkpoint(0, "load", "/c/last.pt", content=content).trains()
+    if first_step:
+        story.add(0, ev.StepNumbered(0, 1, first_step, "optimizer"))
+    story.add(0, ev.EarlierSave("/c/last.pt", "monday", 50, 2, ev.LossLevel(20, 2.0, 2.1, 0.02)))
+    story.add(0, ev.LossAfterLoad(0, 0, ev.LossLevel(9, 3.0, 3.0, 0.02)))
+    [finding] = [item for item in story.findings if item.kind == "loss_jumped"]
+    assert finding.severity == severity
+    assert "Job monday saved it." in finding.evidence
 
 
 def test_a_silent_fault_holds_nothing_up_and_is_one_alert():

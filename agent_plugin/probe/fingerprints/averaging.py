@@ -20,17 +20,24 @@ class Averaging:
         self._meter = meter
         self.seen = False
         self._parameter: Callable[[], Any] = lambda: None
+        self._optimizer_id = 0
         self._after_step: Any = None
         self._changes: deque[Any] = deque(maxlen=KEPT)
 
-    def watch(self, parameter: Any) -> None:
-        """Watches this parameter, or with None nothing."""
+    def watch(self, parameter: Any, optimizer_id: int) -> None:
+        """Watches this parameter, or with None nothing.
+
+        A step of any optimizer but the given one counts as averaging, as the outer one of DiLoCo is.
+        """
+        self._optimizer_id = optimizer_id
         if parameter is not self._parameter():
             self._parameter = (lambda: None) if parameter is None else ref(parameter)
             self._after_step = None
             self._changes.clear()
 
-    def stepped(self) -> None:
+    def stepped(self, optimizer: object) -> None:
+        if self._optimizer_id not in (0, id(optimizer)):
+            return
         parameter = None if self.seen else self._parameter()
         if parameter is not None and can_sample(parameter):
             self._after_step = sample(parameter, ELEMENTS).clone()

@@ -23,8 +23,6 @@ from .tensors import HostCopy, checksum
 from .weight_history import Fields, WeightHistory
 from .weights import Weights, part_names
 
-# Seconds a step. What must be done in every step takes about 30 microseconds, so quicker steps go without.
-EVERY_STEP_FROM = 0.04
 MOST_NAMES = 8  # of parameters that DDP does not reduce
 MOST_DESCRIPTIONS = 32  # a script may change what it trains in every step
 
@@ -81,12 +79,14 @@ class Fingerprinter:
             self._models.add_model(model, parameters)
 
         def forward(model: Any, /, *args: object, **kwargs: object) -> None:
+            if schedule.reductions < schedule.calm_until and model.require_backward_grad_sync:
+                return
             if self._sync != "paused" and torch.is_grad_enabled():
                 self._sync = "own" if model.require_backward_grad_sync else "paused"
             if self._batch:
                 self._note_inputs(args, kwargs)
 
-        torch, ddp = sys.modules["torch"], module.DistributedDataParallel
+        torch, ddp, schedule = sys.modules["torch"], module.DistributedDataParallel, self._schedule
         observe(ddp, torch_compat.DDP_MAKES_REDUCER, making_reducer, self._channel)
         original = getattr(ddp, torch_compat.DDP_BEFORE_FORWARD)
         observe(ddp, torch_compat.DDP_BEFORE_FORWARD, forward, self._channel)
@@ -102,11 +102,29 @@ class Fingerprinter:
         observe(module.FSDPState, torch_compat.FSDP_BEFORE_FORWARD, forward, self._channel)
         torch_compat.trace_as(original, getattr(module.FSDPState, torch_compat.FSDP_BEFORE_FORWARD))
 
+    def watch_fsdp1(self, module: ModuleType) -> None:
+        def forward(model: Any, _module: object, args: object, kwargs: object) -> None:
+            if self._batch and torch_compat.is_fsdp1_root(model):
+                self._models.note_fsdp1(model)
+                self._note_inputs(args, kwargs)
+
+        original = getattr(module, torch_compat.FSDP_BEFORE_FORWARD)
+        observe(module, torch_compat.FSDP_BEFORE_FORWARD, forward, self._channel)
+        torch_compat.trace_as(original, getattr(module, torch_compat.FSDP_BEFORE_FORWARD))
+
     def watch_plateau(self, schedulers: ModuleType) -> None:
         def stepping(*_: object, **__: object) -> None:
             self._plateau_line = self._ownership.here()
 
         observe(schedulers.ReduceLROnPlateau, "step", stepping, self._channel)
+
+    def watch_averagers(self, averagers: ModuleType) -> None:
+        """Takes one of torch's model averagers for local SGD, however long its first period is."""
+
+        def creating(*_: object, **__: object) -> None:
+            self._averaging.seen = True
+
+        observe(averagers.ModelAverager, "__init__", creating, self._channel)
 
     def _note_inputs(self, args: object, kwargs: object) -> None:
         if self._batch and not self._meter.is_capturing and sys.modules["torch"].is_grad_enabled():
@@ -120,11 +138,16 @@ class Fingerprinter:
         if self._history.is_still and True not in self._had_gradients:
             self._had_gradients.add(has_gradients(optimizer))
         if not self._is_reduced and not self._meter.is_capturing:
-            self._averaging.stepped()
+            self._averaging.stepped(optimizer)
 
     def _backward_begins(self, _roots: object) -> None:
         progress, schedule = self._progress, self._schedule
         steps, forwards = progress.steps.count, progress.forwards
+        if schedule.reductions < schedule.calm_until and forwards != self._forwards and self._is_reduced:
+            # Nearly every step of a DDP job ends here.
+            schedule.reductions += 1
+            self._steps, self._forwards, self._sync = steps, forwards, "bypassed"
+            return
         sync, was_local = self._sync, steps != self._steps and not self._is_reduced
         if steps != self._steps:
             self._is_reduced, self._sync = False, "bypassed"
@@ -179,7 +202,7 @@ class Fingerprinter:
             "rates": trained.rates,
             "no_gradients": self._had_gradients == {False},
         }
-        has_time = not schedule.pace or schedule.pace >= EVERY_STEP_FROM
+        has_time = not schedule.is_quick
         self._pending = Pending(
             fields,
             layout,
@@ -191,7 +214,8 @@ class Fingerprinter:
         )
         self._gradient.watch(trained.reduced if has_time else ())
         watches = trained.wrapper == "ddp" or (has_time and trained.wrapper == "none")
-        self._averaging.watch(trained.tensors[0] if watches else None)
+        first = trained.tensors[0]
+        self._averaging.watch(first if watches else None, self._models.optimizer_id(first))
         self._describe(trained, team, layout)
         if self._meter.copies.busy:
             self._meter.copies.after_all(self._send)

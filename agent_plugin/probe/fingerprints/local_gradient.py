@@ -61,7 +61,8 @@ class LocalGradient:
             and not self._meter.is_capturing
         ):
             with suppress(RuntimeError):  # such as a full GPU, which the script is about to notice itself
-                self._sums.append((self._steps.count + 1, gradient.detach().sum(dtype=torch.float32)))
+                plain = gradient.detach() if gradient.requires_grad else gradient
+                self._sums.append((self._steps.count + 1, plain.sum(dtype=torch.float32)))
 
     def collect(self) -> Sums | None:
         """Begins to copy the sums since the last call."""

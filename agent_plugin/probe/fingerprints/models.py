@@ -59,10 +59,14 @@ class Models:
         self._models: list[tuple[ref[Any], frozenset[int]]] = []  # each with the ids of what it reduces
         self._optimizers: dict[int, ref[Any]] = {}
         self.has_fsdp = False
+        self._fsdp1_members: list[int] = []
 
     def add_model(self, model: Any, reduced: list[Any]) -> None:
         live = [pair for pair in self._models if pair[0]() is not None]
         self._models = [*live[1 - MOST_MODELS :], (ref(model), frozenset(map(id, reduced)))]
+
+    def note_fsdp1(self, model: Any) -> None:
+        self._fsdp1_members = self._fsdp1_members or torch_compat.members_of(model.process_group)
 
     def add_optimizer(self, optimizer: Any) -> None:
         known = self._optimizers.get(id(optimizer))
@@ -70,6 +74,13 @@ class Models:
             live = {key: other for key, other in self._optimizers.items() if other() is not None}
             if len(live) < MOST_OPTIMIZERS:
                 self._optimizers = live | {id(optimizer): ref(optimizer)}
+
+    def optimizer_id(self, parameter: Any) -> int:
+        """Returns the id of the optimizer that was the first to step with this parameter, or 0."""
+        for key, known in self._optimizers.items():
+            if (each := known()) is not None and any(item is parameter for item in _parameters(each)):
+                return key
+        return 0
 
     @property
     def has_ddp(self) -> bool:
@@ -81,7 +92,12 @@ class Models:
         if not optimizers:
             return None
         models = [(model, reduced) for known, reduced in self._models if (model := known()) is not None]
-        return _of_ddp(models, optimizers) if models else _of_optimizers(optimizers, self.has_fsdp)
+        if models:
+            return _of_ddp(models, optimizers)
+        trained = _of_optimizers(optimizers, self.has_fsdp)
+        return (
+            trained._replace(wrapper="fsdp", members=self._fsdp1_members) if self._fsdp1_members else trained
+        )
 
 
 def _of_ddp(models: list[tuple[Any, frozenset[int]]], optimizers: list[Any]) -> Trained:

@@ -46,7 +46,15 @@ def replaces_guess(evidence: RoundEvidence) -> bool:
     """Whether fingerprints decide what steps without a gradient sync mean in this round."""
     latest = latest_fingerprints(evidence)
     averaged = bool(latest) and all(item.averaged for item in latest)
-    return _knows_ddp(evidence) or averaged or bool(_drift(evidence))
+    return _knows_ddp(evidence) or averaged or _may_yet_average(evidence) or bool(_drift(evidence))
+
+
+def _may_yet_average(evidence: RoundEvidence) -> bool:
+    """Whether a script that does its own communication may be in the first period of local SGD."""
+    latest = latest_fingerprints(evidence)
+    if not latest or any(item.sync != "own" for item in latest):
+        return False
+    return all(pulse.unsynced < thresholds.LOCAL_SGD_STEPS for pulse in evidence.pulses.values())
 
 
 def _knows_ddp(evidence: RoundEvidence) -> bool:
