@@ -61,11 +61,13 @@ else:
 if has("compiled"):
     model = torch.compile(model, backend="aot_eager")
 parameters = list((copy.deepcopy(net) if has("optimizes_a_copy") else net).parameters())
+temperature = nn.Parameter(torch.ones([]))
+parameters += [temperature] * has("temperature")
 if has("zero"):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     optimizer = ZeroRedundancyOptimizer(parameters, torch.optim.Adam, lr=0.01)
-elif has("high_rate"):
+elif has("high_rate") or has("zeroes_in_place"):
     optimizer = torch.optim.SGD(parameters, lr=0.01)
 else:
     optimizer = torch.optim.Adam(parameters, lr=0.01)
@@ -105,6 +107,7 @@ def batch(step):
 def loss_of(step):
     inputs = batch(step)
     output = (net if has("bypass") and step >= args.fault_at else model)(inputs)
+    output = output * temperature if has("temperature") else output
     loss = (output - inputs[:, :1].sin()).pow(2).mean()
     once, for_good = last and step == args.fault_at, last and step >= args.fault_at
     if (has("nan_loss") and once) or (has("nan_for_good") and for_good):
@@ -135,6 +138,8 @@ def train(step):
         average(item.grad for item in parameters[has("forgets_one") and faulty :])
     if has("zeroes_late"):
         optimizer.zero_grad()
+    if has("zeroes_in_place") and faulty:
+        optimizer.zero_grad(set_to_none=False)
     finite = all(item.grad.isfinite().all() for item in parameters) if has("skips_bad") else True
     if finite and not (has("skips_alone") and last and step == args.fault_at):
         scaler.step(stepper)

@@ -37,6 +37,7 @@ class Fingerprint(Value, frozen=True):
     still_seconds: float = 0.0
     has_changed: bool = True  # at some time since the first fingerprint
     no_gradients: bool = False  # the optimizers' parameters had none at their latest steps
+    zero_gradients: bool = False  # a sample of their gradients was all zero, although the loss is not
     # The rest is set only while something is not finite. Each is 0 where it does not apply.
     finite_at: int = 0  # the latest step after which the weights were seen to be finite
     bad_gradient_from: int = 0  # the step from which the rank's own gradient has not been finite

@@ -74,6 +74,14 @@ def test_a_loss_that_overflows_after_growing_has_exploded():
     assert not losses_of([1.0, 1.0, 1.0, 2.0, inf, nan]).exploded
 
 
+@pytest.mark.parametrize(("last_loss", "is_told"), [(0.5, True), (0.0, False)])
+def test_gradients_of_zero_are_rightly_so_where_the_loss_is(last_loss, is_told):
+    fingerprints = Fingerprints()
+    fingerprints.add(Fingerprint(step=2, zero_gradients=True), now=0.0)
+    [item] = fingerprints.ready(0, losses_of([1.0, last_loss]), now=0.0)
+    assert item.zero_gradients == is_told
+
+
 def test_the_levels_around_a_checkpoint_do_not_depend_on_when_its_news_comes():
     losses = losses_of([1.0] * 30 + [5.0] * 30)
     assert losses.level_at(30).median == 1.0

@@ -237,6 +237,7 @@ def test_a_constant_input_is_healthy_and_noise_from_one_seed_is_only_info():
         ({"no_gradients": True}, "has a gradient"),
         ({"rates": (0.0,)}, "rate is 0."),
         ({"has_changed": False}, "rate is 0.01."),
+        ({"zero_gradients": True}, "all zero"),
         ({}, None),  # converged
         ({"rates": (0.0,), "has_changed": False}, None),  # a warm-up may yet begin
         ({"rates": (0.02,), "has_changed": False}, None),  # it is under way

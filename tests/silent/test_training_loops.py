@@ -26,6 +26,8 @@ CHOSEN = os.environ.get("SILENT_CASES", "").split() or (
     "same_batches_fsdp",
     "same_batches_fsdp1",
     "zeroes_late",
+    "zeroes_in_place",
+    "temperature_beside_ddp",
     "wrong_keys",
     "healthy_overflows",
     "healthy_local_sgd",

@@ -30,7 +30,13 @@ class Fingerprints:
             if not 0 < losses.step < item.step or now - arrival > LOSS_PATIENCE
         ]
         return [
-            replace(item, ranks=(rank,), bad_loss_from=losses.bad_from, loss_exploded=losses.exploded)
+            replace(
+                item,
+                ranks=(rank,),
+                bad_loss_from=losses.bad_from,
+                loss_exploded=losses.exploded,
+                zero_gradients=item.zero_gradients and losses.is_far_from_zero,
+            )
             for item in recent
         ]
 

@@ -15,6 +15,7 @@ FEWEST = 3  # steps behind any level
 AFTER_LOAD_WITHIN = 6.0  # seconds of slow steps, after which the fewest will do
 KEPT = 256  # losses; those after a save or a load may arrive before the news of it
 EXPLODED = 1_000.0  # times the largest of the first losses
+VANISHED = 0.001  # the same
 
 
 def _level(values: list[float]) -> LossLevel:
@@ -43,6 +44,11 @@ class Losses:
     def exploded(self) -> bool:
         """Whether the last finite loss before that was vast."""
         return self._exploded and bool(self.bad_from)
+
+    @property
+    def is_far_from_zero(self) -> bool:
+        """Whether the latest loss leaves something to learn."""
+        return bool(self._recent) and abs(self._recent[-1].value) > VANISHED * max(self._first, default=0.0)
 
     def check(self, step: int, loss: float) -> None:
         """Takes any of a step's losses."""

@@ -17,11 +17,11 @@ from ..wrapping import observe
 from .averaging import Averaging
 from .batches import Batch
 from .local_gradient import LocalGradient, Sums
-from .models import Models, Trained, has_gradients
+from .models import Models, Trained, has_gradients, some_gradients
 from .schedule import WIDE_JOB, Schedule
-from .tensors import HostCopy, checksum
+from .tensors import HostCopy, checksum, sample
 from .weight_history import Fields, WeightHistory
-from .weights import Weights, part_names
+from .weights import ELEMENTS, Weights, part_names
 
 MOST_NAMES = 8  # of parameters that DDP does not reduce
 MOST_DESCRIPTIONS = 32  # a script may change what it trains in every step
@@ -37,6 +37,7 @@ class Pending(NamedTuple):
     batch: Batch | None
     gradients: Sums | None
     changes: HostCopy | None
+    applied: HostCopy | None
 
 
 class Fingerprinter:
@@ -61,6 +62,7 @@ class Fingerprinter:
         self._sync = "bypassed"  # how DDP has been called since then, if it has not reduced
         self._unreduced_steps = 0
         self._had_gradients: set[bool] = set()  # at optimizers' steps, while the weights do not change
+        self._applied: HostCopy | None = None  # a sample of the gradients of one such step
         self._forward_line: Frame | None = None
         self._plateau_line: Frame | None = None
         self._described: set[int] = set()
@@ -135,10 +137,18 @@ class Fingerprinter:
         if self._latest_optimizer() is not optimizer:
             self._latest_optimizer = ref(optimizer)
             self._models.add_optimizer(optimizer)
-        if self._history.is_still and True not in self._had_gradients:
-            self._had_gradients.add(has_gradients(optimizer))
+        if self._history.is_still:
+            self._note_gradients(optimizer)
         if not self._is_reduced and not self._meter.is_capturing:
             self._averaging.stepped(optimizer)
+
+    def _note_gradients(self, optimizer: Any) -> None:
+        """Notes what may explain weights that stand still."""
+        if True not in self._had_gradients:
+            self._had_gradients.add(has_gradients(optimizer))
+        is_wanted = self._schedule.next_is_due and not self._applied and not self._meter.is_capturing
+        if is_wanted and (gradients := some_gradients(optimizer)):
+            self._applied = HostCopy(self._meter, [sample(item, ELEMENTS) for item in gradients])
 
     def _backward_begins(self, _roots: object) -> None:
         progress, schedule = self._progress, self._schedule
@@ -211,7 +221,9 @@ class Fingerprinter:
             self._batch,
             self._gradient.collect(),
             self._averaging.collect(),
+            self._applied,
         )
+        self._applied = None
         self._gradient.watch(trained.reduced if has_time else ())
         watches = trained.wrapper == "ddp" or (has_time and trained.wrapper == "none")
         first = trained.tensors[0]
@@ -260,6 +272,8 @@ class Fingerprinter:
             self._had_gradients.clear()
         if not pending.weights.shows_any_step and not fields["no_gradients"] and any(fields["rates"]):
             fields["still_steps"] = 0
+        if self._history.is_still and pending.applied and pending.applied.values:
+            fields["zero_gradients"] = not any(pending.applied.values)
         if pending.finds_replicas:
             fields["replicas"] = self._history.replicas(pending.layout)
         if not fields["replicas"] and "weights" in fields:

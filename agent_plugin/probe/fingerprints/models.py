@@ -52,6 +52,13 @@ def has_gradients(optimizer: Any) -> bool:
     return any(parameter.is_leaf and parameter.grad is not None for parameter in _parameters(optimizer))
 
 
+def some_gradients(optimizer: Any) -> list[Any]:
+    """Returns gradients from all over an optimizer's parameters, of one device."""
+    gradients = [parameter.grad for parameter in _parameters(optimizer) if parameter.is_leaf]
+    chosen = list(filter(can_sample, _spread([item for item in gradients if item is not None], MOST_EXTRA)))
+    return [item for item in chosen if item.device == chosen[0].device]
+
+
 class Models:
     """Knows the script's DDP models and optimizers, by weak references."""
 
@@ -100,6 +107,11 @@ class Models:
         )
 
 
+def _is_scalar(parameter: Any, beside: list[Any]) -> bool:
+    """Whether it is a number of its own, and not the bias of a layer with one output."""
+    return not parameter.dim() or (parameter.numel() == 1 and all(item.numel() == 1 for item in beside))
+
+
 def _of_ddp(models: list[tuple[Any, frozenset[int]]], optimizers: list[Any]) -> Trained:
     """Returns the parameters of all the models that have the same group as the latest one."""
     group = models[-1][0].process_group
@@ -111,19 +123,22 @@ def _of_ddp(models: list[tuple[Any, frozenset[int]]], optimizers: list[Any]) -> 
         for name, parameter in model.module.named_parameters():
             if parameter.requires_grad and not torch_compat.ddp_ignores(model, name):
                 named.setdefault(id(parameter), (prefix + name.replace("_orig_mod.", ""), parameter))
+    own = [each for each in optimizers if any(id(parameter) in named for parameter in _parameters(each))]
+    beside = [item for each in optimizers for item in _parameters(each) if id(item) not in named]
+    beside = [item for item in beside if item.requires_grad]
+    # A scalar, such as a learned temperature, is no shard. A larger parameter may be each rank's own.
+    for index, scalar in enumerate(item for item in beside if _is_scalar(item, beside)):
+        named[id(scalar)] = f"scalar {index} outside the model", scalar
     unreduced = [pair for key, pair in named.items() if key not in reduced_ids]
     chosen = dict(_spread(list(named.values())) + unreduced[:MOST_EXTRA])
     chosen = {name: parameter for name, parameter in chosen.items() if can_sample(parameter)}
-    own = [each for each in optimizers if any(id(parameter) in named for parameter in _parameters(each))]
-    outside = [item for each in optimizers for item in _parameters(each) if id(item) not in named]
+    outside = _spread([item for item in beside if id(item) not in named], MOST_EXTRA)
     return Trained(
         wrapper="ddp",
         members=torch_compat.members_of(group),
         names=list(chosen),
         tensors=list(chosen.values()),
-        outside=list(
-            filter(can_sample, _spread([item for item in outside if item.requires_grad], MOST_EXTRA))
-        ),
+        outside=list(filter(can_sample, outside)),
         reduced=[parameter for parameter in chosen.values() if id(parameter) in reduced_ids],
         unreduced=[name for name, _ in unreduced],
         rates=[rate for each in own for rate in rates_of(each)][:MOST_RATES],

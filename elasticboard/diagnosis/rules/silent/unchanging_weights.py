@@ -30,6 +30,12 @@ def check(evidence: RoundEvidence) -> Iterator[Finding]:
     elif _has_no_rate(item):
         fact = "The learning rate is 0."
         advice = "Check that the scheduler is stepped, and that it was given the right number of steps."
+    elif item.zero_gradients:
+        fact = "The sampled gradients are all zero when the optimizer steps, although the loss is not."
+        advice = (
+            "Call zero_grad() before backward() and not after it. Look for clipping to 0, and for a loss "
+            "that is detached from the model or goes through round(), sign() or a saturated clamp()."
+        )
     else:
         fact = f"The learning rate is {max(item.rates):g}." if item.rates else "The optimizer has gradients."
         advice = (
@@ -58,7 +64,7 @@ def _stands_still(item: Fingerprint) -> bool:
         steps = thresholds.STILL_STEPS
     elif _has_no_rate(item):
         steps = thresholds.STILL_STEPS_OF_WARM_UP
-    elif item.has_changed:
+    elif item.has_changed and not item.zero_gradients:
         return False  # it may have converged
     else:
         steps = thresholds.SKIPPED_STEPS  # on a GPU, those of a fused optimizer are not seen to be skipped
