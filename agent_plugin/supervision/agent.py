@@ -407,7 +407,7 @@ class BoardAgent(LocalElasticAgent):
         """
         name, session = self._node.recorder.node, self.membership.session
         if self._workers:
-            self._workers.planned = True
+            self._workers.planned, self._workers.draining = True, self._node.drained
         try:
             if self._workers and self._node.drained:  # first, or the others would load half a file
                 self._workers.let_saves_finish(collective=not (session and session.cause))

@@ -65,6 +65,7 @@ class Workers:
             set()
         )  # process groups whose worker has died of somebody else's SIGTERM
         self.planned = False  # they are stopped for a reason other than a fault
+        self.draining = False  # the node is leaving, so a scheduler's SIGTERM to a worker is no failure
         self.abandoned = False  # the node is excluded for a fault, so they are killed at once
         self.unreaped: list[int] = []  # the pids of those that have outlived SIGKILL
         self._stalled_at = float("-inf")
@@ -107,8 +108,9 @@ class Workers:
         rank = self._ranks[local]
         if time.monotonic() - self._stalled_at < STALL_MEMORY:
             self._aborted_in_stall.add(rank)
-        plain = WorkerExited(rank, self.pids[local], code, stopped=stopped)
-        self._exits[local] = self._monitor.exited(rank, code, stopped) or plain
+        told_to = stopped or (self.draining and code == -signal.SIGTERM)
+        plain = WorkerExited(rank, self.pids[local], code, stopped=told_to)
+        self._exits[local] = self._monitor.exited(rank, code, told_to) or plain
         if code == -signal.SIGTERM and not stopped:
             self._orphaned_groups.add(
                 self.pids[local]

@@ -37,6 +37,7 @@ leave() { [ -n "$leaving" ] || { leaving=$1; kill -TERM "$agent"; }; }
 trap 'leave 76' USR1  # the time limit is near
 trap 'leave 77' ALRM  # the job is about to be preempted
 trap 'leave 0' USR2  # the supervisor says so
+trap 'kill -KILL "$agent"' QUIT  # the supervisor kills it, which scancel alone would do gently
 trap 'leaving=${leaving:-0}' TERM  # Slurm has signalled every process itself
 
 # When a preemption's grace time begins, Slurm signals only job steps. This one is there to hear that.

@@ -22,7 +22,7 @@ class SlurmCluster(ScheduledCluster):
     `gpus_per_node` is also the default of `nproc_per_node`. `time` is each batch job's limit: before it, the
     job saves and is submitted again. `directives` are more flags of sbatch, and `setup` are lines of bash
     that run before the agent. `program` is the command that runs elasticboard on a node, by default this
-    Python. The `supervisor` runs "here" or as a "job"; "auto" takes a job if this process is in one.
+    Python. The `supervisor` runs "here" or as a "job"; "auto" takes a job inside one, or under JupyterHub.
 
     The other options and the methods are those of `LocalCluster`. The job goes on when this process ends,
     unless `detach` is False, and `from_job` finds it again. With `start=False`, nothing is submitted yet.

@@ -30,7 +30,7 @@ def add_flags(group: "argparse._ArgumentGroup") -> None:
         "--supervisor",
         choices=("auto", "here", "job"),
         default="auto",
-        help="where the supervisor runs (default: here, unless this is itself inside a Slurm job)",
+        help="where the supervisor runs (default: here, unless this is inside a Slurm job or JupyterHub)",
     )
     add("--supervisor-sbatch", action="append", metavar="FLAG", help="a flag of sbatch for its own job")
     add(

@@ -118,7 +118,7 @@ def _scheduled(job: state.Job) -> list[dict[str, object]]:
     """Returns the scheduler's latest word on each node, for JSON."""
     phases = {NodeQueued: "queued", NodeAllocated: "running", NodeEnded: "ended"}
     return [
-        {"node": name, "id": event.id, "phase": phases[type(event)]}
+        {"node": name, "id": event.id, "phase": "ended" if job.end else phases[type(event)]}
         | {key: getattr(event, key, "") for key in ("host", "cause", "reason")}
         for name, event in state.scheduled_nodes(job).items()
     ]

@@ -69,7 +69,23 @@ def _is_cut_short(job: Job, round: Round) -> bool:
     """Whether the round has ended before the job was done."""
     if round.ending:
         return round.ending.action not in ("succeed", "stop")
-    return round is not job.round or any(event.time > round.started for event in job.all(ev.NoNodesLeft))
+    if round is not job.round or any(event.time > round.started for event in job.all(ev.NoNodesLeft)):
+        return True
+    return bool(round.members) and set(round.members) <= {end.target for end in _requeues(job, round)}
+
+
+def _requeues(job: Job, round: Round) -> list[ev.NodeEnded]:
+    """Returns the ends of this round's nodes after which they went back into a scheduler's queue."""
+    until = next((later.started for later in job.rounds if later.number > round.number), float("inf"))
+    ends = (end for end in job.all(ev.NodeEnded) if round.started < end.time < until)
+    return [end for end in ends if end.requeued and end.target in round.members]
+
+
+def _why_without_ending(job: Job, round: Round) -> str:
+    """Returns what has ended a round of which no node was left to tell."""
+    if ends := [end for end in _requeues(job, round) if end.failed]:
+        return f"no node was left after {ends[-1].target} {ends[-1].how}"
+    return "every node of the round was lost"
 
 
 def _ended_round(job: Job, index: int) -> Incident:
@@ -89,7 +105,7 @@ def _ended_round(job: Job, index: int) -> Incident:
     return Incident(
         round=round.number,
         reason=ending.reason if ending else "node_lost",
-        detail=ending.detail if ending else "every node of the round was lost",
+        detail=ending.detail if ending else _why_without_ending(job, round),
         spent=bool(ending and ending.spent),
         time=fault,
         to_detect=noticed - fault,

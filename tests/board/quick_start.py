@@ -61,6 +61,7 @@ def quick_start_on(lab, visit, cluster, log=None):
     press(board, "Kill", "Kill node-0?")
     expect(latest_result(board)).to_contain_text("Killed node-0")
     trains(1, version=3)
+    assert job.rounds().end_reason.iloc[-2] == "node_lost"  # and so it had no time to leave
     assert list(job.ranks().node) == ["node-1"]
     assert job.rounds().from_step.iloc[-1] >= 2 * SAVED_EVERY
 

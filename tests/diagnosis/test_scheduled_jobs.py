@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from elasticboard import events as ev
 from elasticboard.cli import main
+from elasticboard.state import incidents
 from elasticboard.views.queue import queue
 from elasticboard.views.scene import Focus, Scene
 from tests.board.builder import NASTY, Story
@@ -55,6 +56,20 @@ def test_a_node_that_left_in_time_is_told_of_until_it_is_back(cause, severity):
     assert ("node_ended", severity, True, "scheduler") in told(at(story, 17))
     story.add(18, "", ev.NodeAllocated("node-1", "72", "gpu-5"))
     assert told(at(story, 19)) == [("node_ended", severity, False, "scheduler")]
+
+
+def test_a_job_whose_nodes_are_all_back_in_the_queue_is_down_for_that_reason():
+    story = scheduled()
+    for node in story.members:
+        story.add(11, node, ev.NodeExited("left")).add(
+            12, "", ev.NodeEnded(node, "7", "time_limit", requeued=True)
+        )
+    moment = at(story, 13)
+    [incident] = incidents(moment.job)
+    assert (moment.state, incident.detail) == (
+        "restarting",
+        "no node was left after node-1 reached its time limit",
+    )
 
 
 def test_a_node_that_was_told_to_go_is_no_finding():

@@ -11,7 +11,12 @@ from elasticboard.events import EndCause
 from elasticboard.launcher.scheduler import NodeStatus, Scheduler
 from elasticboard.launcher.slurm.commands import BatchJob, Slurm
 from elasticboard.launcher.slurm.job import SUPERVISOR, SlurmJob
-from elasticboard.launcher.slurm.scripts import LEAVE_SIGNAL, PREEMPTED_EXIT_CODE, TIME_LIMIT_EXIT_CODE
+from elasticboard.launcher.slurm.scripts import (
+    KILL_SIGNAL,
+    LEAVE_SIGNAL,
+    PREEMPTED_EXIT_CODE,
+    TIME_LIMIT_EXIT_CODE,
+)
 
 OUTPUT_LINES = 3  # of a failed node, which is enough for a shell's or Python's last word
 OUTPUT_BYTES = 600  # in which those lines are looked for
@@ -103,8 +108,10 @@ class SlurmScheduler(Scheduler):
         self._slurm.cancel(ids, "--state=RUNNING", "--batch", f"--signal={LEAVE_SIGNAL}")
 
     def kill(self, ids: Sequence[str]) -> None:
-        self._slurm.cancel(ids, "--full", "--signal=KILL")
-        self._frozen -= set(ids)
+        for id in self._frozen.intersection(ids):
+            self.thaw(id)
+        self._slurm.cancel(ids, "--state=RUNNING", "--batch", f"--signal={KILL_SIGNAL}")
+        self._slurm.cancel(ids)  # for those that are queued, or still in their set-up lines
 
     def poll(self) -> list[NodeStatus]:
         statuses = [status_of(job) for job in self._slurm.queue() if job.node != SUPERVISOR]

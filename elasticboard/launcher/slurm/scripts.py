@@ -13,7 +13,9 @@ from elasticboard.system.python import module_command
 # A node's exit codes once it has left in good order, so that the supervisor learns why.
 TIME_LIMIT_EXIT_CODE = 76
 PREEMPTED_EXIT_CODE = 77
-LEAVE_SIGNAL = "USR2"  # from the supervisor to a node's shell
+# The supervisor's signals to a node's shell.
+LEAVE_SIGNAL = "USR2"
+KILL_SIGNAL = "QUIT"
 NOTICE_SHARE = 4  # at most one part in so many of a short time limit is given up for the last save
 _ENDPOINT = "\0"  # stands for the rendezvous in the agent's command, until the words are quoted
 
@@ -35,6 +37,7 @@ leave() {{ [ -n "$leaving" ] || {{ leaving=$1; kill -TERM "$agent"; }}; }}
 trap 'leave {time_limit}' USR1  # the time limit is near
 trap 'leave {preempted}' ALRM  # the job is about to be preempted
 trap 'leave 0' {leave}  # the supervisor says so
+trap 'kill -KILL "$agent"' {kill}  # the supervisor kills it, which scancel alone would do gently
 trap 'leaving=${{leaving:-0}}' TERM  # Slurm has signalled every process itself
 
 # When a preemption's grace time begins, Slurm signals only job steps. This one is there to hear that.
@@ -134,6 +137,7 @@ def node_script(job: SlurmJob) -> str:
         time_limit=TIME_LIMIT_EXIT_CODE,
         preempted=PREEMPTED_EXIT_CODE,
         leave=LEAVE_SIGNAL,
+        kill=KILL_SIGNAL,
     )
 
 

@@ -30,6 +30,8 @@ from elasticboard.system.python import module_command
 LAST_WORDS = 15.0  # seconds for a supervisor to send its last alert, once the job has ended
 LEAVING_PATIENCE = 45.0  # seconds for cancelled jobs to leave the queue; Slurm's KillWait is usually 30
 ASK_EVERY = 1.0  # seconds between two looks at the queue meanwhile
+# Where one of these is set, every process ends together with an allocation, or with a hub's idle server.
+_SHORT_LIVED = ("SLURM_JOB_ID", "JUPYTERHUB_SERVICE_PREFIX")
 
 
 class _Process(msgspec.Struct):
@@ -52,8 +54,9 @@ class SlurmSubmission(Submission):
     @classmethod
     def new(cls, config: SupervisorConfig, options: SlurmOptions) -> "SlurmSubmission":
         """Returns the handle on a job that has yet to be submitted from the current folder."""
-        if options.supervisor == "auto":  # Slurm would end a process together with the allocation it is in
-            options = replace(options, supervisor="job" if "SLURM_JOB_ID" in os.environ else "here")
+        if options.supervisor == "auto":
+            is_confined = any(name in os.environ for name in _SHORT_LIVED)
+            options = replace(options, supervisor="job" if is_confined else "here")
         config.scratch = str(folder_of(open_log(config.source), config.job))
         if config.plan.script:
             config.plan = replace(config.plan, script=os.path.abspath(os.path.expanduser(config.plan.script)))
@@ -106,7 +109,13 @@ class SlurmSubmission(Submission):
     def _run_supervisor(self) -> None:
         job = self.job
         if job.options.supervisor == "job":
-            self._slurm.submit(SUPERVISOR, argument="0")
+            try:
+                self._slurm.submit(SUPERVISOR, argument="0")
+            except Refused as reason:
+                raise Refused(
+                    f"{reason}\nThat was for the supervisor's own batch job, which has one CPU and no GPU. "
+                    "Give it other flags with supervisor_directives, or choose supervisor='here'."
+                ) from None
             return
         # The shell ends at once, so that the supervisor is no child of a kernel, which ends its children.
         in_background = ["/bin/sh", "-c", 'out=$1; shift; "$@" >> "$out" 2>&1 & echo $!', "sh"]
