@@ -174,16 +174,19 @@ def test_a_preemption_and_time_limits_save_first_and_lose_no_step(slurm, site, m
         slurm.run(
             "scontrol", "update", f"JobId={word_on(feed, 'node-0', ev.NodeAllocated).id}", "TimeLimit=2"
         )
-        round = trains(feed, 1, round.number)
+        wait_for(lambda: len(ends(feed)) == 2, "the time limit")
+        trains(feed, 1, round.number)
         assert ends(feed) == [("node-0", "preempted", True), ("node-0", "time_limit", True)]
 
         supervisor = slurm.run("squeue", "-h", "--partition=service", "--states=running", "-o", "%i")
         slurm.run("scancel", "--batch", "--signal=USR1", supervisor)  # what Slurm sends before its limit
-        trains(feed, 1, round.number)
+        wait_for(
+            lambda: len({event.id for event in feed.refresh().job.all(ev.NodeQueued)}) == 4, "the successor"
+        )
     job = feed.refresh().job
-    assert [save.outcome for save in state.just_in_time_saves(job)] == ["saved"] * 4
+    assert [save.outcome for save in state.just_in_time_saves(job)] == ["saved"] * 3
     steps = list(map(int, Path("steps").read_text().split()))
-    assert steps == list(range(1, len(steps) + 1))
+    assert steps == list(range(1, state.just_in_time_saves(job)[-1].step + 1))
     assert (job.end.outcome, len(job.all(ev.LauncherStarted)), slurm.queue()) == ("stopped", 2, [])
     assert not list(Path().glob("**/pwned"))
 
