@@ -56,6 +56,7 @@ class Session:
         self, records: Records, assignment: Assignment, standing: Standing, wake: threading.Event
     ) -> None:
         self.records = records.under(f"epoch/{assignment.epoch}")
+        self.job_records = records  # these outlast the round
         self.assignment = assignment
         self.rank = assignment.ids.index(standing.agent.id)
         self.node = standing.agent.node

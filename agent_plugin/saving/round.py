@@ -159,12 +159,12 @@ class RoundSaves:
 
     def _serve_requests(self) -> None:
         series, told = self._series, None
-        series.tell_earlier(self.session.records)
+        series.tell_earlier(self.session.job_records)
         while not self._ending.wait(self._membership.timing.idle_poll):
             if not self.registered or self.session.cause:
                 continue
             if not told:  # by now the other nodes have started their workers too
-                series.learn_earlier(self.session.records)
+                series.learn_earlier(self.session.job_records)
             state = self._ranks.survivor_saves, self._ranks.lack_step(series.earlier)
             if state != told:
                 told = state
@@ -185,6 +185,8 @@ class RoundSaves:
             with self._in_attempt:
                 if not self.stuck:
                     last.make()
+                    if not self._voting.alone:  # at a time limit, no agent stays that could tell of it
+                        self._series.tell_earlier(self.session.job_records)
         finally:
             self._ready.set()
         self._ranks.keep_files()  # while the workers end

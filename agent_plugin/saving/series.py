@@ -55,8 +55,8 @@ class Series:
         return Attempt(self.voting, self.ranks, self.monitor, token, self.settings.timeout, self.earlier)
 
     def tell_earlier(self, records: Records) -> None:
-        """Tells the other nodes of the latest earlier save, since one that has just joined knows of none."""
-        if own := self.earlier:
+        """Tells the other nodes of the latest save, since one that has just joined knows of none."""
+        if own := self.settings.last:
             none = LastSave(round=-1, step=0, files={})
             records.update(EARLIER_KEY, none, lambda told: own if own["round"] > told["round"] else told)
 

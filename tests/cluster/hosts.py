@@ -11,6 +11,8 @@ import pytest
 
 def need_root(*programs):
     missing = [name for name in ("unshare", "nsenter", "ip", *programs) if not shutil.which(name)]
+    if missing and not os.geteuid() and os.environ.get("CI"):
+        pytest.fail(f"`make servers` has not installed {', '.join(missing)}")
     if os.geteuid() or missing:
         pytest.skip(f"network namespaces need root, and these programs: {', '.join(missing) or 'all found'}")
     if subprocess.run(["unshare", "--net", "--uts", "true"], capture_output=True).returncode:
