@@ -15,6 +15,7 @@ from msgspec.structs import force_setattr, replace
 from agent_plugin.monitor.pulses import HEALTH_KEPT_EVERY
 from agent_plugin.monitor.silent.fingerprints import IN_A_PULSE
 from benchmarks.simulated_curves import SimulatedCurves
+from benchmarks.simulated_timing import timings
 from elasticboard import events as ev
 from elasticboard.events.pulses import KEPT_AT_LEAST_EVERY
 from elasticboard.events.text import pack_ranks
@@ -86,7 +87,7 @@ def _gpus(node: int) -> tuple[ev.GpuDevice, ...]:
 
 class Simulation:
     def __init__(self, source, nodes: int, start: float, job: str = "simulated", measured: bool = False):
-        """With `measured`, the ranks have curves and fingerprints too."""
+        """With `measured`, the ranks have curves, fingerprints and timed steps too."""
         self._curves = SimulatedCurves(nodes, RANKS, STEP) if measured else None
         self.nodes, self.now, self.job = nodes, start, job
         self.stages = min(8, nodes // 2)
@@ -167,8 +168,9 @@ class Simulation:
             "cpu": round(1 + noise / 9, 2),
         }
         counts = step, 40 * step, 40 * step, 41 * step
+        timed = timings(self.ranks(node), RANKS * self.nodes, STEP) if self._curves and recent else {}
         ranks = (
-            ev.RankPulse(rank, *counts, memory=9_000_000_000 + 4096 * rank, **shared)
+            ev.RankPulse(rank, *counts, memory=9_000_000_000 + 4096 * rank, timing=timed.get(rank), **shared)
             for rank in self.ranks(node)
         )
         if health_kept := kept and self.now - self._health_kept[node] >= HEALTH_KEPT_EVERY:

@@ -13,7 +13,7 @@ from agent_plugin.monitor.measuring.node_curves import DETAILED_UP_TO, is_detail
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.monitor.silent.fingerprints import for_pulse
 from agent_plugin.monitor.sources import annotate, source_line
-from agent_plugin.monitor.timing.summary import timings_for_pulse
+from agent_plugin.monitor.timing.summary import is_told_briefly, timings_for_pulse
 from agent_plugin.monitor.waiting_share import Share
 from agent_plugin.monitor.worker import Worker
 from agent_plugin.probe.frames import Place
@@ -51,7 +51,9 @@ def _drought(worker: Worker, now: float) -> StepDrought | None:
 
 def _timings(workers: list[Worker]) -> dict[int, StepTiming]:
     summaries = {worker.rank: summary for worker in workers if (summary := worker.pace.timing.summary)}
-    return timings_for_pulse(summaries, lambda place: annotate(workers[0].ownership.frame(place)))
+    size = next((worker.joining.world_size for worker in workers if worker.joining), None) or 0
+    briefly = len(summaries) == len(workers) and is_told_briefly(list(summaries), size)
+    return timings_for_pulse(summaries, lambda place: annotate(workers[0].ownership.frame(place)), briefly)
 
 
 def _tail(worker: Worker) -> str:

@@ -4,8 +4,10 @@ import re
 
 import pytest
 
+from agent_plugin.monitor.timing import cpu_waits
 from elasticboard import events as ev
 from tests.diagnosis.timed_job import TimedJob
+from tests.stories import Story
 
 ONSET, WITHIN = 8.0, 30.0  # seconds
 
@@ -214,3 +216,44 @@ def test_a_straggler_that_both_rules_see_is_one_finding_with_the_line_that_has_g
     busy_at = ev.Frame("/project/train.py", 30, "main", user=True)
     story = job.story(waiting=[0.75, 0.0, 0.75], step_time=[0.4] * 3, busy_at=[None, busy_at, None])
     assert (story.verdict.culprits, lines(story.verdict)) == ([1], [99])
+
+
+@pytest.mark.parametrize(
+    ("change", "culprits"), [(slow("data", in_turn), []), (slow("data", rank_1, since=0), [1])]
+)
+def test_a_light_load_that_has_always_been_there_hides_nothing(change, culprits):
+    def with_load(work):
+        work.delay, work.network_delay = 0.03, 0.1
+        work.add("backward", work.delay, 30)
+        change(work)
+
+    finding = TimedJob(with_load, running=0.02).run(WITHIN)
+    assert (finding.culprits, lines(finding)) == (culprits, [99])
+
+
+@pytest.mark.parametrize("slow_ranks", [[], [5], [4, 5]])
+def test_a_node_of_a_very_large_job_tells_of_one_rank_while_its_ranks_are_alike(slow_ranks):
+    job = TimedJob(slow("data", lambda work: work.rank in slow_ranks, share=0.2, since=0), ranks=6)
+    while job.time < 25:
+        job.run(job.time + 1)
+    story, told = Story(6), 0
+    for ranks in ([0], [1], [2, 3], [4, 5]):
+        timings = job.timings(ranks, briefly=ranks != [0])
+        pulses = (ev.RankPulse(rank, step=job.count, timing=timings.get(rank)) for rank in ranks)
+        story.add(ranks[0], ev.Pulse(tuple(pulses), kept=True))
+        told += len(timings)
+    assert told == (5 if slow_ranks == [5] else 4)
+    found = [(finding.culprits, lines(finding)) for finding in story.findings]
+    assert found == ([(slow_ranks, [99])] if slow_ranks else [])
+
+
+def test_only_helpers_that_a_step_may_wait_for_excuse_its_slowness(monkeypatch):
+    gloo, sampler, loader = "/proc/1/task/2", "/proc/1/task/3", "/proc/4"
+    readings = iter([{gloo: (0, 0)}, {gloo: (0.1, 3.0), sampler: (0.1, 0.6), loader: (0.1, 0.2)}])
+    monkeypatch.setattr(cpu_waits, "_helpers", lambda *_: next(readings))
+    monkeypatch.setattr(cpu_waits, "_seconds", lambda _: (1.0, 0.0))
+    monkeypatch.setattr(cpu_waits, "_read", lambda path: [b"gloo_tcp_loop" if gloo in path else b"python"])
+    meter = cpu_waits.CpuMeter()
+    meter.read(1, 1, now=10.0)
+    use = meter.read(1, 1, now=20.0)
+    assert (use.helper_delayed, use.network_delayed) == pytest.approx((0.02, 0.3))

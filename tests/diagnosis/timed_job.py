@@ -31,7 +31,7 @@ class Work:
         self.rank, self.step, self.time, self.chance = rank, step, time, chance
         self.lines = Counter({key: share * chance.gauss(1, 0.02) for key, share in USUAL.items()})
         self.size, self.delay, self.helper_delay, self.network = 1000, 0.0, 0.0, 0.02
-        self.passes, self.disturbed = 1, False
+        self.passes, self.disturbed, self.network_delay = 1, False, 0.0
 
     def add(self, phase, share, line=99):
         self.lines[phase, line] += share
@@ -68,11 +68,15 @@ class TimedJob:
     def story(self, **fields):
         """Returns a story of the latest pulses, with a node for each rank. `fields` are lists by rank."""
         story = Story(len(self._watches))
-        for rank, watch in enumerate(self._watches):
-            timings = timings_for_pulse({rank: watch.summary} if watch.summary else {}, _frame)
+        for rank in range(len(self._watches)):
             own = {name: values[rank] for name, values in fields.items()}
-            story.pulse([rank], step=self.count, timing=timings.get(rank), **own)
+            story.pulse([rank], step=self.count, timing=self.timings([rank]).get(rank), **own)
         return story
+
+    def timings(self, ranks, briefly=False):
+        """Returns what the pulse of a node with these ranks would have."""
+        summaries = {rank: summary for rank in ranks if (summary := self._watches[rank].summary)}
+        return timings_for_pulse(summaries, _frame, briefly)
 
     def _report(self):
         began, steps = self.time, []
@@ -114,9 +118,8 @@ class TimedJob:
         share = partial(_share_of, works)
         waiting = share(lambda work: work.lines["waiting", 30])
         delayed = share(lambda work: work.delay)
-        return CpuUse(
-            self._running * (1 - waiting - delayed), delayed, 0.0, share(lambda work: work.helper_delay)
-        )
+        of_others = share(lambda work: work.helper_delay), share(lambda work: work.network_delay)
+        return CpuUse(self._running * (1 - waiting - delayed), delayed, 0.0, *of_others)
 
 
 def _share_of(works, part):

@@ -71,6 +71,11 @@ def test_a_leak_is_told_with_its_rank_and_rate(follow):
     assert len(later) == 3 and not any(event.over for _, event in later)
 
 
+def test_a_small_leak_is_told_as_soon_as_it_has_added_up(follow):
+    when, _ = follow(flat, flat, lambda t: 5 * t)[0]
+    assert when <= 14
+
+
 def test_ranks_that_leak_alike_are_told_together(follow):
     events = follow(lambda t: 6.2 * t, lambda t: 5.8 * t, flat, seconds=15)
     assert [event.rank for _, event in events] == [0, 1]

@@ -13,11 +13,12 @@ from typing import NamedTuple
 PART_SECONDS = 2.0  # of the shortest part
 PART_STEPS = 2  # at least, so that a part has a whole step however slow that is
 SCALES = 13  # the longest parts last over two hours
-RISES = 4  # from part to part, so that up to three allocations in a row are no trend
+RISES = 4  # from part to part at least, so that up to three allocations in a row are no trend
 REMEMBERED = 32  # parts of each length
 EVEN_SHARE = 0.35  # of the mean rise, which each one reaches
 LATEST_SHARE = 0.5  # the same for the latest one
 KEEPS_UP = 0.75  # the share of the earlier rate below which growth is levelling off
+SMALL_KEEPS_UP = 0.95  # the same for growth so small that it needs more than RISES parts
 MAPPED_SHARE = 0.25  # of the growth; if less is newly mapped, a buffer of fixed size is being filled
 OVER_BELOW = 0.25  # of the rate that was found
 FALL = 16 << 20  # bytes by which a floor falls after a peak that has passed
@@ -79,7 +80,8 @@ class _Scale:
         rates = [Growth(*pair).per_step for pair in pairwise(parts)]
         is_even = min(rates) >= EVEN_SHARE * whole.per_step and rates[-1] >= LATEST_SHARE * whole.per_step
         usual = median(Growth(*pair).per_step for pair in pairwise(self.parts))
-        if not is_even or sum(rates[-2:]) < KEEPS_UP * sum(rates[:2]) or whole.per_step < KEEPS_UP * usual:
+        keeps_up = SMALL_KEEPS_UP if rises > RISES else KEEPS_UP
+        if not is_even or sum(rates[-2:]) < KEEPS_UP * sum(rates[:2]) or whole.per_step < keeps_up * usual:
             return None
         return Growth(parts[1], parts[-1])  # it may have begun at any time in the first part
 
@@ -120,8 +122,13 @@ class GrowthDetector:
                 self._look(index, least / 2, RISES - 1)
 
     def _look(self, index: int, least: float, rises: int) -> None:
-        if index >= self._finest and (growth := self._scales[index].growth(least, rises)):
-            self.growth, self._found_on, self._found_rate = growth, index, growth.per_step
+        if index < self._finest:
+            return
+        # A leak that is too slow for so few parts need not wait for as many of twice the length.
+        for count in range(rises, 2 * RISES):
+            if growth := self._scales[index].growth(least, count):
+                self.growth, self._found_on, self._found_rate = growth, index, growth.per_step
+                return
 
     def _goes_on(self, growth: Growth) -> bool:
         parts = self._scales[self._found_on].parts

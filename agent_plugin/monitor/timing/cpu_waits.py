@@ -9,6 +9,12 @@ from typing import NamedTuple
 
 HELPERS_EVERY = 2.5  # seconds between readings of all threads and children, each of which takes 15 µs
 MOST_HELPERS = 256
+# In the names of the backends' threads. They yield their CPU again and again, so they wait for one far longer
+# than other threads do, and that holds up only the collectives.
+NETWORK_THREADS = (b"gloo", b"nccl")
+# Shares of the time. A thread that runs and waits for a CPU less than this, as the probe's does while it
+# samples, does no work that a step waits for.
+IDLE_RUNNING, IDLE_DELAYED = 0.02, 0.1
 
 
 class CpuUse(NamedTuple):
@@ -18,6 +24,7 @@ class CpuUse(NamedTuple):
     delayed: float
     helper_running: float  # the most of any other thread or child, such as a DataLoader's worker
     helper_delayed: float
+    network_delayed: float = 0.0  # the same of the backends' threads, which do not count as helpers
 
 
 UNKNOWN = CpuUse(running=1.0, delayed=0.5, helper_running=0.0, helper_delayed=0.0)  # so it is taken for busy
@@ -46,12 +53,25 @@ def _helpers(pid: int, thread_id: int) -> dict[str, tuple[float, float]]:
     return found
 
 
+def _is_thread(task: str) -> bool:
+    return "/task/" in task
+
+
+def _is_for_network(task: str) -> bool:
+    try:
+        name = b" ".join(_read(f"{task}/comm")).lower()
+    except OSError:
+        return False
+    return _is_thread(task) and any(word in name for word in NETWORK_THREADS)
+
+
 class CpuMeter:
     def __init__(self) -> None:
         self._own: tuple[float, float, float] | None = None  # when it was read, and the two counts
         self._helpers: dict[str, tuple[float, float]] = {}
+        self._for_network: dict[str, bool] = {}
         self._helpers_read = 0.0
-        self._helper_shares = (0.0, 0.0)
+        self._helper_shares = (0.0, 0.0, 0.0)
 
     def read(self, pid: int, thread_id: int, now: float) -> CpuUse:
         try:
@@ -72,12 +92,18 @@ class CpuMeter:
     def _read_helpers(self, pid: int, thread_id: int, now: float) -> None:
         last, self._helpers = self._helpers, _helpers(pid, thread_id)
         seconds, self._helpers_read = now - self._helpers_read, now
-        if last:
-            running, delayed = (
-                max(
-                    (own[at] - last.get(task, (0.0, 0.0))[at] for task, own in self._helpers.items()),
-                    default=0,
-                )
-                for at in (0, 1)
-            )
-            self._helper_shares = running / seconds, delayed / seconds
+        known = self._for_network
+        self._for_network = {
+            task: known[task] if task in known else _is_for_network(task) for task in self._helpers
+        }
+        if not last:
+            return
+        running = delayed = network_delayed = 0.0
+        for task, counts in self._helpers.items():
+            before = last.get(task, (0.0, 0.0))
+            ran, waited = (counts[0] - before[0]) / seconds, (counts[1] - before[1]) / seconds
+            if self._for_network[task]:
+                network_delayed = max(network_delayed, waited)
+            elif not _is_thread(task) or ran >= IDLE_RUNNING or waited >= IDLE_DELAYED:
+                running, delayed = max(running, ran), max(delayed, waited)
+        self._helper_shares = running, delayed, network_delayed

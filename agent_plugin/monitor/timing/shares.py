@@ -1,7 +1,7 @@
 """Sums up a rank's latest steps, so that the diagnosis can compare it with other ranks."""
 
 from agent_plugin.monitor.timing.slowdown import DRIFT_CROWDED, SCALES
-from agent_plugin.monitor.timing.stretch import Column, Stretch
+from agent_plugin.monitor.timing.stretch import MOST_SHARED_DELAY, Column, Stretch
 from elasticboard.events.timing import PARTS, StepTiming
 
 LUCK_ERRORS = 6.0  # standard errors; many, since there are many ranks and their peers have luck too
@@ -57,5 +57,6 @@ def summary(blocks: list[Stretch], on_gpu: bool) -> StepTiming:
         uneven=share(_uneven(blocks, whole, on_gpu)),
         loader_mean=share(whole.mean("loader")),
         idle=share(whole.mean("waiting") - whole.shortest("waiting")),
+        delayed=round(min(whole.cpu.delayed, MOST_SHARED_DELAY), 3),
         input_size=round(whole.mean("size")),
     )

@@ -5,11 +5,11 @@ sees all ranks.
 """
 
 from dataclasses import dataclass, replace
-from statistics import median
+from statistics import median, median_low
 from typing import Literal, NamedTuple
 
 from agent_plugin.monitor.timing.history import StepHistory
-from agent_plugin.monitor.timing.stretch import Column, Stretch
+from agent_plugin.monitor.timing.stretch import MOST_SHARED_DELAY, Column, Stretch
 from elasticboard.events.timing import OWN_WORK, Part, Slowdown
 
 
@@ -75,15 +75,19 @@ class Comparison:
         growth, spread = self.growth(column), self.recent.variance(column) - self.past.variance(column)
         return growth + max(0.0, spread) / growth if growth > 0 else 0.0
 
+    def _new_delay(self, block: Stretch) -> float:
+        """Returns the seconds of a step that waiting for a CPU can have added since the past."""
+        before = median_low(stretch.cpu.delayed for stretch in self.stretches[self.past_run])
+        return block.delay - min(before, block.cpu.delayed, MOST_SHARED_DELAY) * self.past.mean("step")
+
     def _proven(self, column: Column, block: Stretch) -> float:
         """Returns a column's growth in one block, less all that a busy machine can have added."""
         past = self.past
         growth = block.mean(column) - past.mean(column)
         crowded = block.is_crowded or self.recent.is_crowded
         if column == "waiting":  # that is passed on from threads and ranks whose delays are not known here
-            return (
-                0.0 if crowded else growth - block.delay - past.running * DRIFT_TOGETHER * (not self.on_gpu)
-            )
+            delay = max(block.delay, block.cpu.network_delayed * block.mean("step"))
+            return 0.0 if crowded else growth - delay - past.running * DRIFT_TOGETHER * (not self.on_gpu)
         drift = DRIFT_CROWDED if crowded else DRIFT_TOGETHER if column == "compute" else DRIFT_IDLE
         if self.on_gpu and not crowded:
             drift = 0.0
@@ -94,7 +98,7 @@ class Comparison:
         slower_cpu = min(more_running, drift * min(past.mean(column), past.running))
         if column == "between" and block.cpu.helper_running >= BUSY_HELPER:
             slower_cpu = max(slower_cpu, max(drift, DRIFT_IDLE) * past.mean("step"))
-        proven = growth - block.delay - slower_cpu
+        proven = growth - self._new_delay(block) - slower_cpu
         # More time on a CPU is proof however long it has waited for one, unless it spins for others.
         own_growth = sum(map(self.growth, OWN_WORK))
         if column in ("between", "gc") and not self.on_gpu and self.growth(column) >= MAINLY * own_growth:

@@ -19,6 +19,9 @@ _INDEX = {name: index for index, name in enumerate(get_args(Column))}
 CROWDED_DELAY = 0.15  # of a thread's running time; one that waits longer for a CPU is on a busy machine
 NO_DELAY = 0.01  # of all the time; waking up takes so much on an idle machine
 DELAY_MARGIN = 1.25  # the delay is counted over all steps, and the timed ones may have had more of it
+# Of a step. A delay up to this that both sides of a comparison have does not explain their difference. A
+# longer one varies too much in where it falls.
+MOST_SHARED_DELAY = 0.05
 
 Lines = Counter[tuple[Phase, Place | None]]
 
@@ -108,11 +111,12 @@ class Stretch:
 
     @property
     def delay(self) -> float:
-        """The most seconds of a step that can have been lost in waiting for a CPU."""
+        """The most seconds of a step's own work that can have been lost in waiting for a CPU."""
         return max(DELAY_MARGIN * self.cpu.delayed, self.cpu.helper_delayed) * self.mean("step")
 
     @property
     def is_crowded(self) -> bool:
         """Whether the rank had to share its CPUs. It then also runs slower while it has one."""
         cpu = self.cpu
-        return cpu.delayed > max(NO_DELAY, CROWDED_DELAY * cpu.running) or cpu.helper_delayed > CROWDED_DELAY
+        of_others = max(cpu.helper_delayed, cpu.network_delayed)
+        return cpu.delayed > max(NO_DELAY, CROWDED_DELAY * cpu.running) or of_others > CROWDED_DELAY

@@ -38,8 +38,18 @@ class LostTime:
 @derived
 def lost_time(evidence: RoundEvidence) -> LostTime | None:
     """Returns the loss that the evidence shows best, if any."""
-    timings = {rank: pulse.timing for rank, pulse in sorted(evidence.pulses.items()) if pulse.timing}
-    enough = thresholds.STRAGGLER_COVERAGE * evidence.world_size
+    timings = {rank: pulse.timing for rank, pulse in evidence.pulses.items() if pulse.timing}
+    if any(timing.for_node for timing in timings.values()):
+        if not _lost_among(timings, enough=1):  # the usual case, which a large job needs to be quick
+            return None
+        for pulse in evidence.round.pulses.values():
+            if pulse.ranks and (timing := pulse.ranks[0].timing) and timing.for_node:
+                timings |= {item.rank: timing for item in pulse.ranks}
+    return _lost_among(dict(sorted(timings.items())), thresholds.STRAGGLER_COVERAGE * evidence.world_size)
+
+
+def _lost_among(timings: Timings, enough: float) -> LostTime | None:
+    """Returns the loss that these ranks show, if there are `enough` of them."""
     slower = {rank: timing.slower for rank, timing in timings.items() if timing.slower}
     if len(slower) >= enough and (lost := _against_the_past(slower)):
         return lost
@@ -156,10 +166,17 @@ def _slow_ranks(timings: Timings) -> LostTime | None:
         for part in OWN_WORK
     }
 
+    usual_delay = median(timing.delayed for timing in timings.values())
+
+    def surely(timing: StepTiming, part: Part) -> float:
+        """Returns the least share of a part. A wait for a CPU that the peers have too is no excuse."""
+        shared_delay = min(timing.delayed, usual_delay) if part == "between" else 0.0
+        return min(_share(timing, part), _at_least(timing, part) + shared_delay)
+
     def excess(timing: StepTiming) -> float:
         """Returns the share by which it is surely slower, less any by which it is quicker elsewhere."""
         return sum(
-            max(0.0, _at_least(timing, part) - share) + min(0.0, _share(timing, part) - share)
+            max(0.0, surely(timing, part) - share) + min(0.0, _share(timing, part) - share)
             for part, share in usual.items()
         )
 
