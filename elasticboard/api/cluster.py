@@ -22,6 +22,11 @@ from elasticboard.reading.feed import Moment
 C = TypeVar("C", bound="BaseCluster")
 
 
+def _as_argument(value: object) -> str:
+    """Returns the word from which the script gets this value as text. torchelastic would turn $$ into $."""
+    return str(value).replace("$$", "$$$$")
+
+
 class BaseCluster(Handle):
     """The options and methods of every cluster. A subclass says where its nodes run, in `_launch`."""
 
@@ -65,7 +70,7 @@ class BaseCluster(Handle):
             call: FunctionCall | None = FunctionCall(target, args)
             script, words = "", ()
         else:
-            call, script, words = None, os.fspath(target), tuple(map(str, args))
+            call, script, words = None, os.fspath(target), tuple(map(_as_argument, args))
         plan = Plan(
             script=script,
             args=words,

@@ -99,6 +99,7 @@ from elasticboard.events.scheduling import (
     NodeQueued,
     SchedulerRestored,
     SchedulerUnreachable,
+    SupervisorInterrupted,
 )
 from elasticboard.events.setup import NodeSetup
 from elasticboard.events.stacks import Error, Frame, OutputLine, Stack, user_frame
@@ -208,6 +209,7 @@ __all__ = [
     "StallEnded",
     "StepDrought",
     "StepNumbered",
+    "SupervisorInterrupted",
     "Table",
     "ThreadFailure",
     "TimeSpent",

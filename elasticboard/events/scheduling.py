@@ -98,3 +98,10 @@ class SchedulerRestored(Event, frozen=True):
 
     def describe(self) -> str:
         return "The scheduler answers again"
+
+
+class SupervisorInterrupted(Event, frozen=True):
+    """A signal ends the supervisor, and its rendezvous. The nodes stay, and wait for the next supervisor."""
+
+    def describe(self) -> str:
+        return "The supervisor has been told to end, and leaves the nodes to its successor"

@@ -98,6 +98,7 @@ class Supervisor:
             if self._interrupted and not self._is_ending:
                 if self._handing_over:
                     self._drain_all(requeue=True)
+                self._recorder.emit(ev.SupervisorInterrupted())
                 self._recorder.close()
                 return INTERRUPTED_EXIT_CODE
             self._drain_all()

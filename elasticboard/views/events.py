@@ -24,6 +24,7 @@ _TOPICS: dict[Topic, tuple[type[ev.Event], ...]] = {
         ev.NodeFrozen, ev.NodeThawed, ev.NodeResumed, ev.NoNodesLeft, ev.RoundStarted, ev.RoundEnded,
         ev.NodeExcluded, ev.NodeKept, ev.NodeReadmitted, ev.JobEnded,
         ev.NodeQueued, ev.NodeAllocated, ev.NodeEnded, ev.SchedulerUnreachable, ev.SchedulerRestored,
+        ev.SupervisorInterrupted,
     ),
     "workers": (
         ev.WorkerStarted, ev.TrainingBegan, ev.StepNumbered, ev.WorkerRaised, ev.WorkerExited,

@@ -41,7 +41,7 @@ def test_a_node_that_dies_in_a_round_is_one_finding_with_the_schedulers_reason()
     story = scheduled().lose(11, "node-1")
     story.add(13, "", ev.NodeEnded("node-1", "71", "out_of_memory", "OOMKilled", "gpu-1"))
     moment = at(story, 14)
-    assert told(moment) == [("node_lost", "error", True, "scheduler")]
+    assert told(moment) == [("node_lost", "error", True, "code")]
     assert moment.findings[0].summary == "node-1 was lost: it ran out of memory (OOMKilled)."
     assert offered(queue, moment) == ["restart"]
 
@@ -92,3 +92,22 @@ def test_a_new_agent_with_the_pid_of_a_lost_one_is_alive():
     story.records[-1] = replace(story.records[-1], pid=pid)
     moment = at(story, 16)
     assert moment.job.node_states(moment.now)["node-1"] == "waiting"
+
+
+@pytest.mark.parametrize(
+    ("interrupted", "severity", "blames"), [(True, "warning", "scheduler"), (False, "error", "unknown")]
+)
+def test_a_lost_rendezvous_is_no_error_if_its_supervisor_was_evicted(interrupted, severity, blames):
+    story = scheduled()
+    if interrupted:
+        story.add(10.5, "", ev.SupervisorInterrupted())
+    story.add(11, "node-0", ev.RoundEnded("node_lost", "restart", detail="The rendezvous store was lost"))
+    assert told(at(story, 12)) == [("node_lost", severity, True, blames)]
+    assert told(at(story.meet(13).pulse(20, 90), 20)) == [("node_lost", severity, False, blames)]
+
+
+def test_a_scheduler_that_does_not_answer_is_noted_until_it_does():
+    story = scheduled().add(11, "", ev.SchedulerUnreachable("connection refused"))
+    moment = at(story, 12)
+    assert (moment.state, told(moment)) == ("running", [("scheduler_silent", "info", True, "scheduler")])
+    assert told(at(story.add(13, "", ev.SchedulerRestored()), 14)) == []

@@ -64,6 +64,11 @@ class Namespace:
             (kind, item["metadata"]["name"]) for version, kind in KINDS for item in self.list(version, kind)
         ]
 
+    def wait_until_empty(self):
+        """Asks about one kind at a time, which spares the API server most of the listings."""
+        for kind in KINDS:
+            wait_for(lambda kind=kind: not self.list(*kind), f"the deletion of every {kind[1]}")
+
     def pod(self, host):
         """Waits until a pod with this host name runs, and returns it."""
 

@@ -15,7 +15,7 @@ from tests.kube.namespace import WORKER
 from tests.real.conftest import trains
 from tests.waiting import wait_for
 
-AWKWARD = ["$(PET_BOARD_LOG)", "$5", "a b\n'c\"", "--nnodes=9", "yes", ""]
+AWKWARD = ["$(PET_BOARD_LOG)", "$5", "$$a$$$", "a b\n'c\"", "--nnodes=9", "yes", ""]
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def usual(namespace, submitter):
 def assert_refused(namespace, message, target=WORKER, /, **options):
     with pytest.raises(eb.LaunchError, match=message):
         eb.KubeCluster(target, **options)
-    wait_for(lambda: not namespace.contents(), "the namespace to be empty")
+    namespace.wait_until_empty()
     assert not open_log(options["log"]).jobs()
 
 
@@ -127,6 +127,7 @@ def test_a_job_outlives_an_eviction_an_exclusion_and_its_supervisor(namespace, u
     namespace.evict(namespace.supervisor())
     third = trains(feed, 1, after=second.number, steps=0)
     assert len(feed.refresh().job.all(ev.NodeAllocated)) == 2  # the node has kept its pod
+    assert [item.summary for item in feed.refresh().findings if item.severity == "error"] == []
 
     cluster = eb.KubeCluster.from_job(cluster.job.id)
     bad_machine = latest(ev.NodeAllocated)["node-0"].host
@@ -142,5 +143,5 @@ def test_a_job_outlives_an_eviction_an_exclusion_and_its_supervisor(namespace, u
     [job] = namespace.list("batch/v1", "Job")
     path = f"/apis/batch/v1/namespaces/{namespace.name}/jobs/{job['metadata']['name']}"
     namespace.plane.call("DELETE", path, {"propagationPolicy": "Background"})  # as kubectl does
-    wait_for(lambda: not namespace.contents(), "the namespace to be empty")
+    namespace.wait_until_empty()
     assert (cluster.job.state, feed.refresh().job.restarts) == ("stopped", 0)

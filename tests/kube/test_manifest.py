@@ -9,6 +9,7 @@ import yaml
 
 import elasticboard as eb
 from elasticboard.cli import main
+from elasticboard.launcher.kube.mounts import shared_volumes
 from elasticboard.launcher.kube.pod_status import status_of
 from elasticboard.launcher.kube.pods import node_pod
 from elasticboard.launcher.kube.workload import object_name
@@ -64,13 +65,14 @@ def test_credentials_are_only_in_the_secret_and_hidden_there():
     options = {
         "log": "etcd://me:hunter2@127.0.0.1:1/jobs?ca_cert=ca.pem",
         "alert": "http://127.0.0.1:1/hunter3",
-        "env": {"WANDB_API_KEY": "hunter4", "TOKENIZERS_PARALLELISM": "false"},
+        "env": {"WANDB_API_KEY": "hunter4", "TOKENIZERS_PARALLELISM": "false"}
+        | {"PGPASSWORD": "hunter6", "HTTPS_PROXY": "http://me:hunter7@127.0.0.1:1"},
         "secrets": {"DATABASE": "hunter5"},
     }
     found = objects(**options)
     assert sent_files(found) == {".etcd/ca_cert": b"certificate"}
     values = b"".join(map(base64.b64decode, found.pop("Secret")["data"].values()))
-    assert (values.count(b"hunter"), "hunter" in str(found)) == (4, False)
+    assert (values.count(b"hunter"), "hunter" in str(found)) == (6, False)
     assert {"name": "TOKENIZERS_PARALLELISM", "value": "false"} in found["Pod"]["spec"]["containers"][0][
         "env"
     ]
@@ -179,3 +181,27 @@ TAINTED = ("DisruptionTarget", "True", "DeletionByTaintManager")
 def test_what_only_a_real_kubelet_reports(given, expected):
     status = status_of(given)
     assert (status.cause if status.phase == "ended" else status.phase) == expected
+
+
+@pytest.mark.parametrize(
+    ("agent", "expected"),
+    [({"running": {}}, ("running", None)), ({"terminated": {"exitCode": 0}}, ("ended", 0))],
+)
+def test_a_sidecars_end_is_not_the_nodes(agent, expected):
+    pod = {
+        "metadata": {"name": "train"},
+        "spec": {"initContainers": [{"name": "proxy", "restartPolicy": "Always"}]},
+        "status": {
+            "phase": "Running",
+            "initContainerStatuses": [{"name": "proxy", "state": {"terminated": {"exitCode": 143}}}],
+            "containerStatuses": [{"name": "agent", "state": agent}],
+        },
+    }
+    status = status_of(pod)
+    assert (status.phase, status.exit_code) == expected
+
+
+def test_the_volumes_are_found_behind_a_container_that_a_webhook_has_put_first():
+    pod = objects(volumes={"/shared": "claim"})["Pod"]
+    pod["spec"]["containers"].insert(0, {"name": "proxy"})
+    assert list(shared_volumes(pod)) == ["/shared"]

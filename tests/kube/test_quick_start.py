@@ -11,7 +11,6 @@ from tests.board.conftest import browser, visit  # noqa: F401
 from tests.board.quick_start import quick_start_on
 from tests.board.test_jupyter import lab  # noqa: F401
 from tests.kube.kubelet import IMAGE
-from tests.waiting import wait_for
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -37,4 +36,4 @@ def test_the_quick_start_trains_scales_and_recovers_by_the_boards_buttons(
     job = quick_start_on(lab, visit, line)
     logged = Feed.open(lab.folder / "log", job.id).refresh().job
     assert [(event.target, event.cause) for event in logged.all(ev.NodeEnded)] == [("node-0", "killed")]
-    wait_for(lambda: not namespace.contents(), "the namespace to be empty")
+    namespace.wait_until_empty()

@@ -11,13 +11,16 @@ from elasticboard.launcher.kube.options import KubeOptions
 from elasticboard.launcher.scheduler import Refused
 
 _OWN_TO_A_POD = ("emptyDir", "ephemeral", "secret", "configMap", "projected", "downwardAPI", "image")
+_MAIN_CONTAINERS = ("agent", "notebook")  # ours and JupyterHub's; a service mesh may put its own first
 
 
 def shared_volumes(pod: Resource) -> dict[str, Resource]:
-    """Returns the source of each volume of the first container that other pods can have too, by its path."""
+    """Returns the source of each volume of the main container that other pods can have too, by its path."""
+    containers = pod["spec"]["containers"]
+    main = next((item for item in containers if item["name"] in _MAIN_CONTAINERS), containers[0])
     sources = {volume["name"]: volume for volume in pod["spec"].get("volumes", [])}
     found = {}
-    for mount in pod["spec"]["containers"][0].get("volumeMounts", []):
+    for mount in main.get("volumeMounts", []):
         source = {key: value for key, value in sources.get(mount["name"], {}).items() if key != "name"}
         if source and source.keys().isdisjoint(_OWN_TO_A_POD):
             found[mount["mountPath"]] = source | ({"subPath": mount["subPath"]} if "subPath" in mount else {})

@@ -15,7 +15,8 @@ from elasticboard.log import open_log
 
 FILES_FOLDER = "/run/elasticboard/files"
 MOST_BYTES = 2**20  # Kubernetes's limit for a Secret
-_LOOKS_SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS?|WEBHOOK|ALERT)(_|$)", re.I)
+_SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?|WEBHOOK|ALERT)(_|$)", re.I)
+_URL_WITH_LOGIN = re.compile(r"://[^/\s]*@")
 
 
 @dataclass
@@ -57,7 +58,7 @@ class Payload:
 
     def variable(self, name: str, value: str, secret: bool = False) -> Resource:
         """Returns a container's entry for a variable. Its value is kept here if it is or looks secret."""
-        if not (secret or _LOOKS_SECRET.search(name)):
+        if not (secret or _SECRET_NAME.search(name) or _URL_WITH_LOGIN.search(value)):
             return {"name": name, "value": as_text(value)}
         self._add(name, value.encode(), f"${name}")
         return {"name": name, "valueFrom": {"secretKeyRef": {"name": self.name, "key": name}}}

@@ -11,9 +11,8 @@ from elasticboard.launcher.scheduler import NodeStatus
 NODE_LABEL = "elasticboard/node"
 DRAINED_EXIT_CODE = 75  # EX_TEMPFAIL in sysexits.h
 LAST_LINES = 5  # of an agent that has exited, which are enough for an error's message
-_ASIDES = re.compile(
-    r" (no new claims to deallocate|preemption:).*"
-)  # with which the scheduler ends its reason
+# The remarks with which the scheduler ends its reason.
+_ASIDES = re.compile(r" (no new claims to deallocate|preemption:).*")
 # A registry that is only slow or busy says none of these, and the kubelet then tries again.
 _NO_SUCH_IMAGE = re.compile(r"not found|manifest unknown|denied|unauthorized|forbidden|does not exist", re.I)
 
@@ -30,9 +29,12 @@ def _condition(pod: Resource, kind: str, status: str) -> Resource:
 
 def _main_state(pod: Resource) -> Resource:
     """Returns the state of the container that runs elasticboard, or of an init container that holds it up."""
+    # A sidecar is listed as an init container. It is started again if it fails, and is killed at the end.
+    sidecars = {item["name"] for item in pod["spec"].get("initContainers", []) if item.get("restartPolicy")}
     for container in pod["status"].get("initContainerStatuses", []):
         state = container.get("state", {})
-        if _is_hopeless(state.get("waiting", {})) or state.get("terminated", {}).get("exitCode"):
+        has_failed = state.get("terminated", {}).get("exitCode") and container["name"] not in sidecars
+        if has_failed or _is_hopeless(state.get("waiting", {})):
             return dict(state)
     containers = pod["status"].get("containerStatuses", [])
     states = (item.get("state", {}) for item in containers if item["name"] in ("agent", "supervisor"))

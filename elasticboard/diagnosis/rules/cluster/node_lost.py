@@ -31,7 +31,30 @@ def check(evidence: RoundEvidence) -> Iterator[Finding]:
         if losses := losses_of_all_nodes(job, round):
             yield _with_schedulers_reason(_none_left(evidence, losses), job, round)
     elif _counts_as_loss(round.ending):
-        yield _with_schedulers_reason(_found_by_peers(evidence, round.ending), job, round)
+        finding = _found_by_peers(evidence, round.ending)
+        if _went_with_supervisor(job, round, round.ending):
+            yield _as_interruption(finding, round.ending)
+        else:
+            yield _with_schedulers_reason(finding, job, round)
+
+
+def _went_with_supervisor(job: Job, round: Round, ending: ev.RoundEnded) -> bool:
+    """Whether all that the round has lost is the rendezvous of a supervisor that was told to end."""
+    interruptions = job.all(ev.SupervisorInterrupted)
+    return not ending.gone and any(round.started <= event.time <= ending.time for event in interruptions)
+
+
+def _as_interruption(finding: Finding, ending: ev.RoundEnded) -> Finding:
+    """Returns the finding for a supervisor's eviction, which is routine unless it has ended the job."""
+    finding = replace(
+        finding,
+        summary="The job's supervisor was told to end, as in an eviction, and the rendezvous went with it.",
+        blames="scheduler",
+    )
+    if ending.action == "fail":
+        return finding
+    advice = "The nodes keep their machines, and go on training once the next supervisor runs."
+    return replace(finding, severity="warning", advice=advice)
 
 
 def _ends_in(job: Job, round: Round) -> list[ev.NodeEnded]:

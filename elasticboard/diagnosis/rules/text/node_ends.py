@@ -14,6 +14,8 @@ _ADVICE = {
 def blame_for_end(event: ev.NodeEnded) -> Blame:
     if event.cause == "node_failure":
         return "node"
+    if event.cause == "out_of_memory":  # the scheduler has only enforced the limit that the job asked for
+        return "code"
     return "unknown" if event.cause in ("exited", "killed", "cancelled") else "scheduler"
 
 
