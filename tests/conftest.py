@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks.etcd_server import ETCD, Etcd
 from tests.alerts.inbox import Inbox
+from tests.skipping import skip_outside_ci
 
 MARK = "ELASTICBOARD_TEST_MARK"
 
@@ -111,7 +112,7 @@ def inbox():
 
 def need_etcd():
     if not ETCD:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("etcd is not installed: run `make servers`")
+        skip_outside_ci("etcd is not installed: run `make servers`")
 
 
 @pytest.fixture(scope="session")

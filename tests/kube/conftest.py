@@ -9,15 +9,15 @@ from tests.kube.container import UNSHARE
 from tests.kube.control_plane import PROGRAMS, ControlPlane
 from tests.kube.kubelet import Kubelet
 from tests.kube.namespace import Namespace, recipe
+from tests.skipping import skip_outside_ci
 from tests.waiting import wait_for
 
 
 def need_kubernetes():
-    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
     if missing := [name for name, path in PROGRAMS.items() if not path]:
-        give_up(f"{', '.join(missing)} not installed: run `make servers`")
+        skip_outside_ci(f"{', '.join(missing)} not installed: run `make servers`")
     if os.geteuid() or subprocess.run(["env", *UNSHARE, "true"], capture_output=True).returncode:
-        give_up("the stand-in kubelet needs root, and mount and PID namespaces")
+        skip_outside_ci("the stand-in kubelet needs root, and mount and PID namespaces")
     need_etcd()
 
 

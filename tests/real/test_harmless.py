@@ -16,6 +16,7 @@ from benchmarks.nodes import ELASTICBOARD, TORCHRUN, Node, free_port
 from elasticboard import events as ev
 from elasticboard.cli import main
 from elasticboard.reading.feed import Feed
+from tests.skipping import skip_outside_ci
 from tests.waiting import wait_for
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -141,7 +142,7 @@ def test_a_killed_dashboard_and_a_log_that_is_deleted_and_then_blocks(site, refe
 def small_disk(tmp_path):
     """A disk at tmp_path/disk. Gives the command that enters the mount namespace in which it exists."""
     if not shutil.which("nsenter") or subprocess.run(["unshare", "-m", "true"], check=False).returncode:
-        pytest.skip("mounting a small disk needs root")
+        skip_outside_ci("mounting a small disk needs root")
     (tmp_path / "disk").mkdir()
     script = "mount -t tmpfs -o size=1m small disk && echo mounted && exec cat"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -88,7 +88,8 @@ def _open_scheduler(api: Api, file: JobFile) -> KubeScheduler:
 def _hand_over(api: Api, config: SupervisorConfig) -> None:
     """Lets the script save before this pod goes, and the rendezvous with it."""
     name, log = object_name(config.job), open_log(config.source)
-    if api.get("Job", name):  # its next pod takes the nodes over
+    job = api.get("Job", name)  # a deletion in the foreground keeps it until its pods are gone
+    if job and "deletionTimestamp" not in job["metadata"]:  # its next pod takes the nodes over
         with contextlib.suppress(CommandError):  # as it is where the script has no save function
             Feed(log, config.job, replays=False).run("save", origin="python")
         return
