@@ -6,17 +6,16 @@ import os
 import shutil
 import subprocess
 
-import pytest
+from tests.skipping import skip_outside_ci
 
 
 def need_root(*programs):
-    missing = [name for name in ("unshare", "nsenter", "ip", *programs) if not shutil.which(name)]
-    if missing and not os.geteuid() and os.environ.get("CI"):
-        pytest.fail(f"`make servers` has not installed {', '.join(missing)}")
-    if os.geteuid() or missing:
-        pytest.skip(f"network namespaces need root, and these programs: {', '.join(missing) or 'all found'}")
+    if os.geteuid():
+        skip_outside_ci("network namespaces need root")
+    if missing := [name for name in ("unshare", "nsenter", "ip", *programs) if not shutil.which(name)]:
+        skip_outside_ci(f"{', '.join(missing)} not installed: run `CI=true make servers` as root")
     if subprocess.run(["unshare", "--net", "--uts", "true"], capture_output=True).returncode:
-        pytest.skip("this machine does not let root make network namespaces")
+        skip_outside_ci("this machine does not let root make network namespaces")
 
 
 class Host:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.skipping import skip_outside_ci
+
 
 class Mounts:
     """Only commands that begin with `within` see these mounts, and only by absolute paths."""
@@ -14,7 +16,7 @@ class Mounts:
         if os.geteuid() or not os.access("/dev/fuse", os.W_OK):
             pytest.skip("a file system that hangs needs root and /dev/fuse")
         if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
-            pytest.skip("this machine does not let root make mount namespaces")
+            skip_outside_ci("this machine does not let root make mount namespaces")
         command = ["unshare", "--mount", "sh", "-c", "echo; exec cat"]
         self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._holder.stdout.readline()
