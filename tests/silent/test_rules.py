@@ -74,6 +74,21 @@ def test_a_nan_is_blamed_on_the_rank_that_had_it_first():
     ]
 
 
+def test_a_fault_keeps_its_time_while_pulses_go_on_after_the_last_step():
+    story = spoiled(Training())
+    began = story.verdict.time
+    story.later(6)
+    for rank in story.ranks:
+        story.reports(rank, {"idle": 6}, {"parts": "!!!", "finite_at": 16, "bad_loss_from": on([2], 20, 21)})
+    assert story.verdict.time == pytest.approx(began, abs=0.01)
+
+
+def test_a_nan_has_the_time_of_its_measurement_however_long_the_steps_since_were():
+    story = Training().later(1).add(2, ev.NonFiniteValue(2, "loss", 20, "nan", ago=0.6))
+    measured = story.now - 0.6
+    assert spoiled(story.later(300)).verdict.time == pytest.approx(measured, abs=0.01)
+
+
 def test_a_checkpoint_that_a_spoiled_one_has_replaced_is_not_offered():
     story = (
         Training().checkpoint(0, "save", "/c/last.pt", step=10).checkpoint(0, "save", "/c/last.pt", step=25)

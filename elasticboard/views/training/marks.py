@@ -83,7 +83,7 @@ def _finding_marks(lines: Lines) -> Iterator[Mark]:
         if finding.severity != "info" and finding.time:
             x = finding.time if lines.by_time else lines.step_at(finding.round, finding.time)
             if x is not None:
-                yield Mark(round(x), finding.severity, finding.summary)
+                yield Mark(x if lines.by_time else round(x), finding.severity, finding.summary)
 
 
 def marks(lines: Lines, whole: Span, zoom: Span | None) -> tuple[Mark, ...]:

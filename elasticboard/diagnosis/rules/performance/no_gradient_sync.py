@@ -11,6 +11,7 @@ from elasticboard.diagnosis import thresholds
 from elasticboard.diagnosis.evidence.model import RoundEvidence
 from elasticboard.diagnosis.evidence.sides import some_but_not_all
 from elasticboard.diagnosis.rules.silent.drifting_replicas import replaces_guess
+from elasticboard.diagnosis.rules.silent.telling import time_of
 from elasticboard.diagnosis.wording import sentence, subject
 from elasticboard.events import Finding, Kind, RankPulse
 
@@ -46,5 +47,5 @@ def check(evidence: RoundEvidence) -> Iterator[Finding]:
             "Local SGD looks the same and is fine."
         ],
         advice="Call the DDP wrapper and not `model.module`, and check that `no_sync()` ends.",
-        time=max(item.time for item in evidence.round.pulses.values()) - pulse.unsynced * pulse.step_time,
+        time=time_of(evidence, pulse.step - pulse.unsynced),
     )

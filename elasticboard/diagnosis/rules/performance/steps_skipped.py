@@ -6,6 +6,7 @@ from elasticboard.diagnosis import thresholds
 from elasticboard.diagnosis.evidence.fingerprints import latest_fingerprints
 from elasticboard.diagnosis.evidence.model import RoundEvidence
 from elasticboard.diagnosis.rules.silent import not_finite
+from elasticboard.diagnosis.rules.silent.telling import time_of
 from elasticboard.diagnosis.wording import sentence
 from elasticboard.events import Finding, Kind
 from elasticboard.events.text import format_ranks
@@ -25,7 +26,6 @@ def check(evidence: RoundEvidence) -> Iterator[Finding]:
     if is_early and any(item.step <= began + thresholds.SPOILED_STEPS for item in fingerprints):
         return
     last_update = job_step(evidence.job, evidence.round, began)
-    latest = max(item.time for item in evidence.round.pulses.values())
     facts = [f"The gradients had an infinity or NaN in {pulse.skipped:,} of {pulse.step:,} steps."]
     if culprits := not_finite.lone_ranks(fingerprints):
         facts.append(sentence(f"before the reduction, only those of {format_ranks(culprits)} are not finite"))
@@ -37,5 +37,5 @@ def check(evidence: RoundEvidence) -> Iterator[Finding]:
         culprits=culprits,
         evidence=facts,
         advice="No smaller scale has helped, so look for a NaN in the loss, the inputs or the weights.",
-        time=latest - pulse.skipped_in_a_row * pulse.step_time,
+        time=time_of(evidence, began),
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from elasticboard.diagnosis.evidence.fingerprints import Comparison, model_of
 from elasticboard.diagnosis.evidence.model import RoundEvidence
-from elasticboard.events import Finding, FindingCleared, FindingRaised, Frame, Kind, Location
+from elasticboard.events import Finding, FindingCleared, FindingRaised, Frame, Kind, Location, NonFiniteValue
 from elasticboard.state import job_step
 
 MOST_NAMES = 4
@@ -35,11 +35,22 @@ def step_name(evidence: RoundEvidence, counted: int) -> str:
 
 
 def time_of(evidence: RoundEvidence, counted: int) -> float:
-    """Returns about when the workers were at that step."""
-    if not (pulse := next(iter(evidence.round.pulses.values()), None)):
-        return evidence.round.started
+    """Returns about when the workers were at that step, counting from the nearest step whose time is known.
+
+    Pulses go on after the last step, and the steps since may have been of any length.
+    """
+    round = evidence.round
+    if not (pulse := next(iter(round.pulses.values()), None)):
+        return round.started
     rank = pulse.ranks[0]
-    return max(evidence.round.started, pulse.time - max(0, rank.step - counted) * rank.step_time)
+    known = [
+        (event.step, event.time - event.ago)
+        for event in evidence.job.all(NonFiniteValue)
+        if event.round == round.number and not event.own_step
+    ]
+    known.append((rank.step, pulse.time - rank.idle))
+    step, time = min(known, key=lambda item: abs(item[0] - counted))
+    return max(round.started, min(pulse.time, time + (counted - step) * rank.step_time))
 
 
 def place(frame: Frame | None, ranks: list[int], note: str) -> list[Location]:
