@@ -66,6 +66,12 @@ class Surface(JSComponent):
             properties["stylesheets"] = [item for item in sheets if not isinstance(item, ImportedStyleSheet)]
         return properties
 
+    def _get_model(self, *arguments: Any, **options: Any) -> Any:
+        """Stops a notebook from sending each picture back to the kernel. A busy kernel would queue them."""
+        model: Any = super()._get_model(*arguments, **options)
+        model.data.syncable = False
+        return model
+
     def _on_msg(self, *arguments: Any) -> None:
         """Keeps a notebook's message waiting while another thread updates the view.
 

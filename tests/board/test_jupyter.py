@@ -36,6 +36,7 @@ SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},
 }
 UPDATE = '\\"msgtype\\": \\"PATCH-DOC'  # the first of its three parts, as the kernel quotes it
+ECHO = '"beat"'  # the browser must not send the kernel's own changes back
 BINARY = 2  # the kind of web socket frame that carries a kernel's messages
 SLOWDOWN = 4  # of the browser's CPU, so that the first drawing takes several of the kernel's updates
 
@@ -138,6 +139,7 @@ def test_an_inline_view_goes_live_in_a_slow_browser_after_a_reload_and_after_out
 
     traffic, throttle = [], notebook.page.context.new_cdp_session(notebook.page)
     throttle.on("Network.webSocketFrameSent", lambda frame: note(frame, "drawn"))
+    throttle.on("Network.webSocketFrameSent", lambda frame: note(frame, ECHO))
     throttle.on("Network.webSocketFrameReceived", lambda frame: note(frame, UPDATE))
     throttle.send("Network.enable")
     throttle.send("Emulation.setCPUThrottlingRate", {"rate": SLOWDOWN})
