@@ -34,6 +34,10 @@ def format_seconds(seconds: float) -> str:
     return f"{1000 * seconds:.0f} ms" if seconds >= 0.1 else f"{1000 * seconds:.1f} ms"
 
 
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else "<1%"
+
+
 def _total(split: Split) -> float:
     return sum(split.get(phase, 0.0) for phase in PHASES)
 
@@ -49,7 +53,8 @@ def _row(scene: Scene, rank: int, split: Split, widest: float, note: str = "") -
             f"span.{phase}",
             seconds / widest >= LABELLED and format_seconds(seconds),
             style=f"width:{100 * seconds / widest:.1f}%;background:{colour}",
-            data_tip=f"Rank {rank}, {label}: {format_seconds(seconds)}, {seconds / total:.0%} of a step",
+            data_tip=f"Rank {rank}, {label}: {format_seconds(seconds)}, "
+            f"{_percent(seconds / total)} of a step",
         )
         for phase, (label, colour) in PHASES.items()
         if (seconds := split.get(phase, 0.0)) > 0
@@ -120,7 +125,7 @@ def phase_bars(scene: Scene, splits: Mapping[int, Split]) -> Html:
         return Html()
     sums = {phase: sum(split.get(phase, 0.0) for split in splits.values()) for phase in PHASES}
     legend = (
-        tag("span", tag("i.swatch", style=f"background:{colour}"), label, tag("b", f"{share:.0%}"))
+        tag("span", tag("i.swatch", style=f"background:{colour}"), label, tag("b", _percent(share)))
         for phase, (label, colour) in PHASES.items()
         if (share := sums[phase] / _total(sums)) > 0
     )
