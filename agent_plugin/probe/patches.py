@@ -82,7 +82,8 @@ PATCHES = (
     ),
     Patch(
         "stack_signal",
-        "Handles SIGRTMIN+9 until the script does, and wraps `signal.signal` to know when",
+        "Handles SIGRTMIN+9 until the script does, ignores it while Python ends, "
+        "and wraps `signal.signal` to know when",
         "Stacks while the GIL is held, and of child processes",
         {"start": lambda probe, _: probe.stack_requests.patch(probe.channel)},
     ),

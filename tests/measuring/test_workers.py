@@ -50,6 +50,7 @@ def test_a_sigkill_loses_no_value_and_detectors_see_them_all(watched, monkeypatc
             return []
 
     monkeypatch.setattr(collector, "DETECTORS", (Detector,))
+    monkeypatch.setenv("ELASTICBOARD_PROBE_OFF", "phases")  # timing a step takes torch
     moment = run(watched)
     assert seen == list(range(1, 301))
     values = {(item.name, item.step): item.value for item in moment.measured()}
