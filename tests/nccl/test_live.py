@@ -32,7 +32,8 @@ def test_the_verdict_is_right(name, tmp_path, no_leaks):
     result = cases.run(CASES[name], truth.NCCL.parent, tmp_path / "log")
     assert result.complaint == "", cases.report(CASES[name], result, show=True)
     snapshots = [record for record in result.records if isinstance(record, ev.Snapshot)]
-    assert [frame for item in snapshots for frame in item.frames if "standin" in frame.file] == []
+    inside = [frame for item in snapshots for frame in item.frames if "standin" in frame.file]
+    assert [frame for frame in inside if frame.function != "<module>"] == []  # a slow import may be seen
 
 
 def test_a_dump_with_entries_breaks_the_standins_capture(no_leaks):
