@@ -15,7 +15,7 @@ from elasticboard.reading.curves import CurveReader
 from elasticboard.views.catalog import Catalog
 from elasticboard.views.picture_cache import PictureCache
 from elasticboard.views.scene import Focus
-from elasticboard.views.training.charts import spike
+from elasticboard.views.training.charts import MEAN_COLOUR, OTHER_COLOUR, RANK_COLOUR, spike
 from elasticboard.views.training.figures import CurveFigures
 from elasticboard.views.training.phase_bars import phase_bars
 from elasticboard.views.training.table import Table
@@ -75,6 +75,12 @@ def test_a_job_that_starts_anew_has_its_first_losses_compared_with_its_last(look
     assert picture.charts.redone == ((0, 30),)
 
 
+def test_a_change_that_rounds_to_nothing_has_no_sign(look):
+    story = trained(30, loss=lambda step, rank: 1).lose(9, "node-0").meet(12, ["node-1"])
+    story.measure(18, range(1, 31), loss=lambda step, rank: 0.999).pulse(18, 30)
+    assert "0.999 steps 1–20 0%" in words(look(story).draw().html)
+
+
 def test_a_replay_ends_at_its_time(look):
     [loss] = look(resumed_badly(), time=START + 14).draw().charts.curves
     assert (steps_of(loss.kept), loss.discarded) == ([*range(1, 81)], ())
@@ -106,6 +112,22 @@ def test_one_rank_is_drawn_alone_also_where_the_band_is_of_other_ranks(look):
     assert [point.mean for point in picture.charts.curves[0].rank] == [1, 1, 1]
     assert "mean and range of 16 of 40 ranks" in words(picture.html)
     assert "rank 40 has no values" in words(look(story, rank=40).draw().html)
+
+
+def test_one_rank_is_also_drawn_in_the_steps_that_led_to_a_restart(look):
+    picture = look(resumed_badly(), rank=2).draw()
+    [loss] = picture.charts.curves
+    assert [(point.x, point.mean) for point in loss.rank_discarded] == [(step, 3) for step in range(51, 81)]
+    assert "rank 2, lost" in words(picture.html)
+
+
+def test_a_value_that_is_logged_once_is_a_dot_for_the_chosen_rank_and_the_other_job_too(look, tmp_path):
+    trained(10).measure(6, [10], accuracy=lambda step, rank: 7).write(tmp_path, "yesterday")
+    story = trained(10).measure(6, [10], accuracy=lambda step, rank: rank)
+    figures = CurveFigures(models.Column())
+    figures.update(look(story, rank=1, versus="yesterday").draw().charts)
+    dots = figures.layout.select_one({"name": "dots"}).data_source.data
+    assert (dots["y"], dots["colour"]) == ([7, 0.5, 1], [OTHER_COLOUR, MEAN_COLOUR, RANK_COLOUR])
 
 
 def test_a_scripts_own_steps_are_used_unless_they_count_something_else(look):
@@ -221,6 +243,15 @@ def test_a_new_step_sends_a_few_rows_and_no_figure(look, tmp_path):
     assert extent.model.data["end"] == other_extent.model.data["end"] > [1510]
     assert (type(patched), type(streamed)) == (ColumnsPatchedEvent, ColumnsStreamedEvent)
     assert streamed.data["x"] == [1502, 1504, 1506, 1508, 1510]
+
+
+def test_a_level_curve_has_a_wide_axis_until_it_moves(look):
+    story, figures = trained(10, lr=lambda step, rank: 0.003), CurveFigures(models.Column())
+    figures.update(look(story).draw().charts)
+    state = figures.layout.select_one({"name": "state"}).data_source
+    assert state.data["least_span"] == [1]
+    figures.update(look(story.measure(7, [11], lr=lambda step, rank: 0.0029).pulse(7, 11)).draw().charts)
+    assert state.data["least_span"] == [0.001]
 
 
 def test_a_table_has_the_rows_that_it_was_last_given():

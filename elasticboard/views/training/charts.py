@@ -14,6 +14,7 @@ SPIKE_WIDTHS = 3.0  # of the neighbours' band, by which a spike stands out from 
 MEAN_COLOUR = "#3b82d9"
 DISCARDED_COLOUR = "#8b95a3"
 RANK_COLOUR = "#e8871e"
+RANK_DISCARDED_COLOUR = "#a9714b"
 OTHER_COLOUR = "#12a182"
 REDONE_COLOUR = "#9a6fd6"
 NOT_FINITE_COLOUR = "#d3273e"
@@ -46,7 +47,8 @@ class CurveChart:
     unit: str = ""
     kept: tuple[Point, ...] = ()  # the steps that led to the present weights
     discarded: tuple[Point, ...] = ()  # the steps that a restart has thrown away
-    rank: tuple[Point, ...] = ()  # the chosen rank alone
+    rank: tuple[Point, ...] = ()  # the chosen rank alone, in the steps of `kept`
+    rank_discarded: tuple[Point, ...] = ()  # the same in the steps of `discarded`
     other: tuple[Point, ...] = ()  # the job that is laid over this one
     latest: Point | None = None
     least_span: float = 0.001  # of the vertical axis, as a share of the values
@@ -57,7 +59,14 @@ class CurveChart:
 
     @property
     def points(self) -> tuple[Point, ...]:
-        return self.kept + self.discarded + self.rank + self.other
+        return self.kept + self.discarded + self.rank + self.rank_discarded + self.other
+
+    @property
+    def is_level(self) -> bool:
+        """Whether all its finite values are the same, as with a learning rate that has no schedule."""
+        values = (value for point in self.points for value in (point.low, point.high) if math.isfinite(value))
+        first = next(values, None)
+        return all(value == first for value in values)
 
     def not_finite_spans(self) -> list[Span]:
         """Returns the stretches of the axis in which every point has a NaN or an infinity."""

@@ -21,6 +21,7 @@ from elasticboard.views.training.charts import (
     NOT_FINITE_COLOUR,
     OTHER_COLOUR,
     RANK_COLOUR,
+    RANK_DISCARDED_COLOUR,
     REDONE_COLOUR,
     CurveChart,
     CurveCharts,
@@ -38,7 +39,8 @@ FIRST_HEIGHT = 290  # pixels; the first curve, usually the loss, has a row to it
 HEIGHT = 170
 LEFT_BORDER = 56  # pixels; room for most labels, so that the axes of one column line up
 LABEL_LENGTH = 40  # characters of another job's name in a tooltip
-DOTTED = 30  # points; a line with so few shows where they are
+DOTTED = 30  # points; a curve with so few shows where they are
+LEVEL_SPAN = 1.0  # of its value, on the axis of a level curve; a narrow axis would have labels like 0.002999
 TOP = 0.955  # of a figure's height: restarts and NaNs are marked there, and findings a little lower
 
 # Shape, size in pixels, height as a share of the figure, and opacity of the line. Saves are many, and quiet.
@@ -48,8 +50,16 @@ _MARKS: dict[MarkKind, tuple[str, int, float, float]] = {
     "error": ("circle", 10, TOP - 0.08, 0.7),
     "warning": ("square", 8, TOP - 0.08, 0.7),
 }
+# By the field of `CurveChart`, in the order in which they are drawn.
+_LINE_COLOURS = {
+    "discarded": DISCARDED_COLOUR,
+    "rank_discarded": RANK_DISCARDED_COLOUR,
+    "other": OTHER_COLOUR,
+    "kept": MEAN_COLOUR,
+    "rank": RANK_COLOUR,
+}
 _POINT_COLUMNS = (
-    *("x", "y", "low", "high", "dot", "spike", "not_finite"),  # for the glyphs
+    *("x", "y", "low", "high", "spike", "not_finite"),  # for the glyphs
     *("step", "time", "round", "mean", "min", "max", "min_rank", "max_rank"),  # for the tooltip
 )
 _STATE_COLUMNS = ("start", "end", "zoom_start", "zoom_end", "request", "rank", "other")
@@ -78,14 +88,14 @@ class _Axes:
     def x(self, place: float) -> float:
         return local_ms(place, self.shift) if self.by_time else place
 
-    def _row(self, point: Point, dotted: bool, peak: float | None) -> Row:
+    def _row(self, point: Point, peak: float | None) -> Row:
         """Returns a point's row. The band of a log scale ends at the mean if its lower edge has no place."""
         cross = TOP if point.not_finite else None
-        drawn: Row = (None,) * 5
+        drawn: Row = (None,) * 4
         if is_drawn(point.mean, self.log_scale):
             low = point.low if is_drawn(point.low, self.log_scale) else point.mean
             peak = peak if peak is not None and is_drawn(peak, self.log_scale) else None
-            drawn = point.mean, low, point.high, point.mean if dotted else None, peak
+            drawn = point.mean, low, point.high, peak
         values = (None,) * 3 if math.isnan(point.mean) else (point.mean, point.low, point.high)
         place = point.step, local_ms(point.time, self.shift), point.round
         return self.x(point.x), *drawn, cross, *place, *values, point.low_rank, point.high_rank
@@ -94,17 +104,28 @@ class _Axes:
         """Returns a row that ends the line. Bokeh's area has no gaps, so the band goes on with no height."""
         return self.x(point.x), None, point.mean, point.mean, *(None,) * (len(_POINT_COLUMNS) - 4)
 
+    def _parts(self, points: tuple[Point, ...]) -> Iterator[tuple[bool, list[Point]]]:
+        """Splits points at restarts and gaps, and yields each part with whether it is drawn."""
+        for run in runs(points):
+            for shown, group in groupby(run, lambda point: is_drawn(point.mean, self.log_scale)):
+                yield shown, list(group)
+
     def rows(self, points: tuple[Point, ...]) -> Iterator[Row]:
         """Yields a row for each point, and more at each gap."""
         last: Point | None = None  # the latest that was drawn
-        for run in runs(points):
-            for shown, group in groupby(run, lambda point: is_drawn(point.mean, self.log_scale)):
-                part = list(group)
-                if shown and last:
-                    yield from (self._gap(last), self._gap(part[0]))
-                dotted = len(part) == 1 or len(points) <= DOTTED
-                yield from (self._row(point, dotted, spike(part, index)) for index, point in enumerate(part))
-                last = part[-1] if shown else last
+        for shown, part in self._parts(points):
+            if shown and last:
+                yield from (self._gap(last), self._gap(part[0]))
+            yield from (self._row(point, spike(part, index)) for index, point in enumerate(part))
+            last = part[-1] if shown else last
+
+    def dots(self, curve: CurveChart) -> Iterator[Row]:
+        """Yields a row for each point that no line would show, or for all of them if they are few."""
+        are_few = len(curve.kept) + len(curve.discarded) <= DOTTED and len(curve.other) <= DOTTED
+        for name, colour in _LINE_COLOURS.items():
+            for shown, part in self._parts(getattr(curve, name)):
+                if shown and (are_few or len(part) == 1):
+                    yield from ((self.x(point.x), point.mean, colour) for point in part)
 
     def mark(self, mark: Mark) -> Row:
         return self.x(mark.x), MARK_COLOURS[mark.kind], *_MARKS[mark.kind], plain(mark.text), mark.label
@@ -145,11 +166,12 @@ class _Figure:
     def __init__(self, curve: CurveChart, shared: _Shared, is_first: bool) -> None:
         self._axes = shared.axes
         self._shown: tuple[CurveChart, tuple[Span, ...]] | None = None
-        self._lines = {name: Table(*_POINT_COLUMNS) for name in ("discarded", "other", "kept", "rank")}
+        self._lines = {name: Table(*_POINT_COLUMNS) for name in _LINE_COLOURS}
+        self._dots = Table("x", "y", "colour")
         self._strips = Table("start", "end", "colour")
         # One row, which the scripts follow and the pointer hovers over. It is not shared, since it holds
         # this figure's scripts, which must leave the document with the figure.
-        self._state = Table(*_STATE_COLUMNS)
+        self._state = Table(*_STATE_COLUMNS, "least_span")
         self.plot = _empty_figure(curve, shared, is_first)
         self._add_lines()
         self._add_marks(shared, is_first)
@@ -160,20 +182,18 @@ class _Figure:
         add = self.plot.add_glyph  # `plot.line` would make three glyphs, and each model is slow to send
         strip = models.VStrip(x0="start", x1="end", fill_color="colour", fill_alpha=0.12, line_color=None)
         add(self._strips.source, strip)
-        colours = {
-            "discarded": DISCARDED_COLOUR, "other": OTHER_COLOUR, "kept": MEAN_COLOUR, "rank": RANK_COLOUR,
-        }  # fmt: skip
         for name in ("discarded", "kept"):
-            band = models.VArea(x="x", y1="low", y2="high", fill_color=colours[name], fill_alpha=0.22)
+            colour = _LINE_COLOURS[name]
+            band = models.VArea(x="x", y1="low", y2="high", fill_color=colour, fill_alpha=0.22)
             add(self._lines[name].source, band)
-            peaks = models.Segment(x0="x", x1="x", y0="y", y1="spike", line_color=colours[name])
+            peaks = models.Segment(x0="x", x1="x", y0="y", y1="spike", line_color=colour)
             add(self._lines[name].source, peaks)
-        for name, colour in colours.items():
+        for name, colour in _LINE_COLOURS.items():
             width = 1.5 if name == "kept" else 1.1
             line = models.Line(x="x", y="y", line_color=colour, line_width=width, line_join="round")
             add(self._lines[name].source, line, name=name)
-        dots = models.Scatter(x="x", y="dot", size=5, fill_color=MEAN_COLOUR, line_color=None)
-        add(self._lines["kept"].source, dots)
+        dots = models.Scatter(x="x", y="y", size=5, fill_color="colour", line_color=None)
+        add(self._dots.source, dots, name="dots")
         for name in ("discarded", "kept"):
             cross = models.Scatter(
                 x="x", y="not_finite", marker="x", size=7, line_color=NOT_FINITE_COLOUR, line_width=1.5
@@ -197,11 +217,7 @@ class _Figure:
         lines = {name: table.source for name, table in self._lines.items()}
         args: dict[str, Any] = {"x_range": shared.x_range, "state": self._state.source, "lines": lines}
 
-        fit_args = args | {
-            "y_range": plot.y_range,
-            "log_scale": axes.log_scale,
-            "least_span": curve.least_span,
-        }
+        fit_args = args | {"y_range": plot.y_range, "log_scale": axes.log_scale}
         fit = models.CustomJS(args=fit_args, code=_script("fit.js"), module=False)
         plot.js_on_change("inner_width", fit)  # which is first set when the figure is drawn
         for source in (self._state.source, *lines.values()):
@@ -216,7 +232,7 @@ class _Figure:
         text_args = args | {"marks": shared.marks.source, "unit": curve.unit}
         anywhere = models.VStrip(x0="start", x1="end", fill_color=None, line_color=None)
         hover = models.HoverTool(
-            renderers=[plot.add_glyph(self._state.source, anywhere)],
+            renderers=[plot.add_glyph(self._state.source, anywhere, name="state")],
             tooltips=_TOOLTIP,
             formatters={"$x": models.CustomJSHover(args=text_args, code=_script("tooltip.js"))},
             point_policy="follow_mouse",
@@ -226,12 +242,13 @@ class _Figure:
         plot.add_tools(hover, models.CrosshairTool(overlay=shared.crosshair, visible=False))
 
     def show(self, curve: CurveChart, redone: tuple[Span, ...], state: Row) -> None:
-        self._state.show([state])
+        self._state.show([(*state, LEVEL_SPAN if curve.is_level else curve.least_span)])
         if (curve, redone) == self._shown:
             return
         self._shown, axes = (curve, redone), self._axes
         for name, table in self._lines.items():
             table.show(list(axes.rows(getattr(curve, name))))
+        self._dots.show(list(axes.dots(curve)))
         strips = [(span, REDONE_COLOUR) for span in redone]
         strips += [(span, NOT_FINITE_COLOUR) for span in curve.not_finite_spans()]
         self._strips.show([(axes.x(start), axes.x(end), colour) for (start, end), colour in strips])

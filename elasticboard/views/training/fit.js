@@ -15,7 +15,7 @@ if (!x_range.zoomed) x_range.setv({ start, end })
 const scaled = log_scale ? Math.log10 : (value) => value
 let [low, high] = [Infinity, -Infinity]
 for (const [name, { data }] of Object.entries(lines)) {
-  const columns = name === "other" || name === "rank" ? [data.y] : [data.low, data.high]
+  const columns = name === "kept" || name === "discarded" ? [data.low, data.high] : [data.y]
   data.x.forEach((x, row) => {
     // The neighbours count too, since their lines reach into view.
     const near = [x, data.x[row - 1] ?? x, data.x[row + 1] ?? x]
@@ -28,6 +28,7 @@ for (const [name, { data }] of Object.entries(lines)) {
 }
 if (low > high) [low, high] = [0, 1]
 // A curve that is almost level is drawn so, and not with its rounding errors as mountains.
+const [least_span] = state.data.least_span
 const least = log_scale ? Math.log10(1 + least_span) : least_span * Math.max(-low, high) || 1
 const room = Math.max(0, least - (high - low)) / 2
 // Saves are marked below the curves, and everything else above them.

@@ -44,13 +44,18 @@ def _loss(points: _Points, stride: int) -> Html:
     return tag("td.number", tag("b", format_value(_mean(points))), tag("small", steps))
 
 
+def _percent(change: float) -> str:
+    if not math.isfinite(change):
+        return "–"
+    return f"{change:+,.0%}" if round(change, 2) else "0%"
+
+
 def _row(scene: Scene, item: Restart, losses: dict[int, state.Curve]) -> Html:
     cells: Content = [tag("td.number", "–")] * 3
     if (before := losses.get(item.before.number)) and (after := losses.get(item.round.number)):
         old, new = _sides(item, before, after)
         change = (_mean(new) - _mean(old)) / abs(_mean(old)) if _mean(old) else math.nan
-        said = tag("td.number", f"{change:+,.0%}" if math.isfinite(change) else "–")
-        cells = _loss(old, before.stride), _loss(new, after.stride), said
+        cells = _loss(old, before.stride), _loss(new, after.stride), tag("td.number", _percent(change))
     margin = max(ZOOM_STEPS, item.lost // 2)
     span = max(0, item.resumed - margin), item.resumed + item.lost + margin
     zoom = {"axis": "step", "span": span, "dragged": False}

@@ -90,7 +90,7 @@ def training_charts(scene: Scene) -> CurveCharts:
     def chart(name: str, most: int) -> CurveChart:
         title, unit, scale = _known(name)
         kept, discarded = lines.of(name, scale)
-        alone = rank.of(name, scale)[0] if rank else []
+        rank_kept, rank_discarded = rank.of(name, scale) if rank else ([], [])
         beside = other.of(name, scale, delay)[0] if other else []
         return CurveChart(
             name,
@@ -98,7 +98,8 @@ def training_charts(scene: Scene) -> CurveCharts:
             unit,
             kept=thinned(kept, most, zoom),
             discarded=thinned(discarded, most, zoom),
-            rank=thinned(alone, most, zoom),
+            rank=thinned(rank_kept, most, zoom),
+            rank_discarded=thinned(rank_discarded, most, zoom),
             other=thinned(beside, most, zoom),
             latest=kept[-1] if kept else None,
             least_span=MEMORY_SPAN if unit == "GiB" else CurveChart.least_span,

@@ -17,7 +17,13 @@ const closest = ({ x, round }) => {
 }
 
 const text = []
-const labels = { kept: "", discarded: "Before the restart", rank: state.data.rank[0], other: state.data.other[0] }
+const labels = {
+  kept: "",
+  discarded: "Before the restart",
+  rank: state.data.rank[0],
+  rank_discarded: `${state.data.rank[0]} before the restart`,
+  other: state.data.other[0],
+}
 for (const [name, label] of Object.entries(labels)) {
   const { data } = lines[name]
   const row = closest(data)
@@ -29,7 +35,7 @@ for (const [name, label] of Object.entries(labels)) {
   const parts = []
   if (!Number.isNaN(data.mean[row])) parts.push(`${number(data.mean[row])} ${unit}`.trim())
   const [low, high] = [number(data.min[row]), number(data.max[row])]
-  const whose = (ranks) => (name === "rank" ? "" : ` (rank ${ranks[row]})`)
+  const whose = (ranks) => (name.startsWith("rank") ? "" : ` (rank ${ranks[row]})`)
   if (low !== high) parts.push(`from ${low}${whose(data.min_rank)} to ${high}${whose(data.max_rank)}`)
   if (!Number.isNaN(data.not_finite[row])) parts.push(parts.length ? "some NaN or infinite" : "NaN or infinite")
   text.push((label && `${label}: `) + parts.join(", "))

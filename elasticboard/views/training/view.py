@@ -56,7 +56,7 @@ def _legend(scene: Scene, shown: CurveCharts) -> Iterator[Html]:
 
     yield key("stroke.banded", charts.MEAN_COLOUR, _band_label(scene))
     if shown.rank_label:
-        has_values = any(curve.rank for curve in shown.curves)
+        has_values = any(curve.rank or curve.rank_discarded for curve in shown.curves)
         yield key(
             "stroke", charts.RANK_COLOUR, shown.rank_label.lower() + ("" if has_values else " has no values")
         )
@@ -65,6 +65,8 @@ def _legend(scene: Scene, shown: CurveCharts) -> Iterator[Html]:
         yield key("stroke", charts.OTHER_COLOUR, shown.other_label + ("" if has_values else " has no curves"))
     if any(curve.discarded for curve in shown.curves):
         yield key("stroke", charts.DISCARDED_COLOUR, "lost in a restart")
+    if any(curve.rank_discarded for curve in shown.curves):
+        yield key("stroke", charts.RANK_DISCARDED_COLOUR, f"{shown.rank_label.lower()}, lost")
     if shown.redone:
         yield key("area", charts.REDONE_COLOUR, "redone")
     if any(point.not_finite for curve in shown.curves for point in curve.kept + curve.discarded):
