@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 from elasticboard.events import ProfileProgress
 from elasticboard.events.profiling import DEFAULT_PROFILED_STEPS, MOST_PROFILED_STEPS
 from elasticboard.events.text import format_bytes, plural
+from elasticboard.log.traces import WITHOUT_FOLDER
 from elasticboard.state import saved_profiles
 from elasticboard.views.controls import button
 from elasticboard.views.markup import Html, tag
@@ -15,8 +16,11 @@ LISTED = 16  # traces, the newest first
 
 
 def _row(scene: Scene, trace: ProfileProgress) -> Html:
-    name, place = PurePosixPath(trace.path).name, f"{trace.host}:{trace.path}"
-    download = tag("button.small", "Download", data_trace=name, data_tip=place)
+    path, place = PurePosixPath(trace.path), f"{trace.host}:{trace.path}"
+    is_beside_etcd = path.parent.parent.name == WITHOUT_FOLDER  # so it cannot be read through the log
+    where = tag("td.wide", tag("span.file", place))
+    if scene.interactive and not is_beside_etcd:
+        where = tag("td", tag("button.small", "Download", data_trace=path.name, data_tip=place))
     return tag(
         "tr",
         tag("td", when(trace.time, scene.now)),
@@ -27,8 +31,8 @@ def _row(scene: Scene, trace: ProfileProgress) -> Html:
             data_tip=f"It ended early because {trace.detail}." if trace.detail else None,
         ),
         tag("td.number", format_bytes(trace.size)),
-        tag("td", download if scene.interactive else place),
-        data_key=name,
+        where,
+        data_key=path.name,
     )
 
 

@@ -150,3 +150,11 @@ def test_beside_an_etcd_log_the_trace_stays_on_its_node(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = trace_path(open_log("etcd://127.0.0.1:1"), "job", "rank0.c")
     assert path == tmp_path / "elasticboard-profiles/job/rank0.c.pt.trace.json.gz"
+
+
+def test_the_board_names_the_place_of_a_trace_beside_an_etcd_log_and_offers_no_download(tmp_path):
+    path = "/work/elasticboard-profiles/job/rank1.c.pt.trace.json.gz"
+    write(reaches(Story(), "saved", host="host-1", path=path), tmp_path, "job", ago=100)
+    page = Viewer(Catalog(open_log(tmp_path)), Focus(), "page").draw().html
+    assert f">host-1:{path}<" in page
+    assert "data-trace" not in page
