@@ -1,5 +1,6 @@
 """What workers have printed: the last lines of each rank, or one rank's whole output, with a search."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator
@@ -71,6 +72,14 @@ class _RoundOutput:
         positions = self._pages.after(self.parts.get(rank, ()), end, self.search, self.budget)
         return next(itertools.islice(positions, PAGE, None), None)
 
+    def why_empty(self, rank: int) -> str:
+        """Says why a rank has no lines. Many scripts print on rank 0 alone."""
+        folder = self._pages.folder
+        with contextlib.suppress(LogError):
+            if rank not in self.parts and folder and folder.parts(self._round.number):
+                return f"Rank {rank} has no output in this version, but other ranks have."
+        return _NONE
+
     def remarks(self) -> Html:
         return join(
             self.problem and tag("p.muted", self.problem),
@@ -107,7 +116,7 @@ def rank_output(scene: Scene, round: Round, rank: int) -> Html:
     """Returns the last lines that one rank printed, and a link to the rest."""
     found = _RoundOutput(scene, round, rank)
     if not (lines := found.last(rank, PREVIEW_LINES if scene.interactive else PAGE)):
-        return empty(found.problem or _NONE)
+        return empty(found.problem or found.why_empty(rank))
     whole = scene.interactive and tag("p", _link(scene, "All its output →", round.number, rank))
     return join(_lines(scene, lines, None, f"output {rank}"), whole)
 
@@ -200,8 +209,10 @@ def _one_rank(scene: Scene, round: Round, rank: int) -> Html:
     )
     if rank >= round.world_size:
         nothing = f"Version {round.number} has no rank {rank}: its world size is {round.world_size:,}."
+    elif found.search:
+        nothing = "No line matches."
     else:
-        nothing = "No line matches." if found.search else _NONE
+        nothing = "" if lines else found.why_empty(rank)
     raised = None if end or found.search else round.raised.get(rank)
     lacks_traceback = not any("Traceback (most recent call last)" in line.text for line in lines)
     return card(

@@ -160,6 +160,15 @@ def test_a_past_crash_is_one_click_from_its_traceback_and_in_the_report(job, mon
     assert "step(batch) # only in the output" in words(report(Feed.open().refresh()))
 
 
+@pytest.mark.parametrize("tab", ["output", "ranks"])
+def test_a_silent_rank_is_told_apart_from_a_job_without_output(job, monkeypatch, tab):
+    next(job.glob("output/2/1.*")).unlink()
+    said = "Rank 1 has no output in this version, but other ranks have."
+    assert said in Board(monkeypatch, view=tab, rank=1).html
+    next(job.glob("output/2/0.*")).unlink()
+    assert "output is not stored" in Board(monkeypatch, view=tab, rank=1).html
+
+
 def test_pages_of_one_rank_join_up_and_a_match_leads_to_its_surroundings(job, monkeypatch):
     board, seen = Board(monkeypatch, view="output", rank=1, round=1), []
     for _ in range(3):
