@@ -117,6 +117,14 @@ def test_rare_collections_add_up_in_a_large_job():
     assert "take turns at being slow in garbage collection" in job.run(WITHIN).summary
 
 
+def test_short_collections_in_every_step_do_not_add_up_in_a_large_job():
+    def change(work):
+        work.add("gc", 0.005)
+        work.scale(work.chance.gauss(1, 0.08))
+
+    assert TimedJob(change, ranks=20, step=0.5).run(15) is None
+
+
 def test_a_slow_gpu_is_named_without_a_line():
     finding = TimedJob(lambda work: work.scale(1.15 if work.rank == 2 else 1), clock="gpu").run(WITHIN)
     assert (finding.culprits, finding.locations) == ([2], [])
@@ -177,6 +185,20 @@ def accumulates_more(work):
         work.scale(2, ("data", "forward", "backward"))
 
 
+def all_log_in_the_same_step(work):
+    work.add("other", 3 * (work.step % 20 == 0))
+
+
+def all_log_and_passes_vary(work):
+    all_log_in_the_same_step(work)
+    work.scale(work.chance.gauss(1, 0.1))
+
+
+def all_log_and_rank_0_saves(work):
+    all_log_in_the_same_step(work)
+    work.add("save", 3 * (work.rank == 0 and work.step % 20 == 7))
+
+
 HEALTHY = {
     "steady": (lambda work: None, {}),
     "warm-up": (lambda work: work.add("forward", 3 / work.step), {}),
@@ -189,6 +211,8 @@ HEALTHY = {
     "more accumulation": (accumulates_more, {}),
     "rank 0 saves": (slow("save", lambda work: work.rank == 0 and work.step % 10 == 0, share=5), {}),
     "logging every 20 steps": (slow("other", lambda work: work.step % 20 == 0, share=4, since=0), {}),
+    "logging while passes vary": (all_log_and_passes_vary, {}),
+    "logging while rank 0 saves": (all_log_and_rank_0_saves, {}),
     "a short spell": (slow("data", lambda work: work.time < ONSET + 2.5, share=2), {}),
     "rare long steps": (slow("data", lambda work: work.step % 15 == 5 * work.rank, share=40), {}),
     "a pipeline's first stage": (slow("data", rank_1, share=0.15, since=0), {"pipeline": True}),

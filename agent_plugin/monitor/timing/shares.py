@@ -6,6 +6,7 @@ from elasticboard.events.timing import PARTS, StepTiming
 
 LUCK_ERRORS = 6.0  # standard errors; many, since there are many ranks and their peers have luck too
 CORES_DIFFER = 0.25  # by which the same work may take longer on another core of an idle machine
+WAITS_OF_TURNS = 0.6  # of a rank's own turn, that its waits must last to be for the turns of others
 EVEN_INPUTS = (
     0.03  # the most by which the size of batches varies, relative to its mean, if they count as equal
 )
@@ -31,14 +32,25 @@ def _at_least(blocks: list[Stretch], whole: Stretch, column: Column, on_gpu: boo
     return max(0.0, seconds - _explained(whole, seconds, on_gpu))
 
 
+def _lump(stretch: Stretch, column: Column, seconds: float) -> float:
+    """Returns what the steps that have any of these `seconds` a step have, which follows from the variance."""
+    return seconds + stretch.variance(column) / seconds if seconds > 0 else 0.0
+
+
+def _idle(stretch: Stretch) -> float:
+    return stretch.mean("waiting") - stretch.shortest("waiting")
+
+
 def _uneven(blocks: list[Stretch], whole: Stretch, on_gpu: bool) -> float:
-    """Returns the seconds that a step spends between passes beyond the least, if that comes in lumps."""
+    """Returns the seconds that a step spends between passes beyond the least, if ranks take turns at that."""
     if _batches_vary(whole) or whole.variance("compute") > whole.variance("between") / 4:
         return 0.0
     least = whole.shortest("between")
     seconds = sorted(block.mean("between") - least for block in blocks)[1]  # it may miss its turn in one
-    lump = seconds + whole.variance("between") / seconds if seconds > 0 else 0.0
+    lump = _lump(whole, "between", seconds)
     if lump < max(SCALES[0].growth * whole.mean("step"), 1.5 * seconds):
+        return 0.0
+    if _lump(whole, "waiting", _idle(whole)) < WAITS_OF_TURNS * lump:  # all ranks do it in the same steps
         return 0.0
     return max(0.0, seconds - _explained(whole, seconds, on_gpu))
 
@@ -56,7 +68,8 @@ def summary(blocks: list[Stretch], on_gpu: bool) -> StepTiming:
         loader=share(_at_least(blocks, whole, "loader", on_gpu)),
         uneven=share(_uneven(blocks, whole, on_gpu)),
         loader_mean=share(whole.mean("loader")),
-        idle=share(whole.mean("waiting") - whole.shortest("waiting")),
+        idle=share(_idle(whole)),
+        collecting=share(_lump(whole, "gc", whole.mean("gc"))),
         delayed=round(min(whole.cpu.delayed, MOST_SHARED_DELAY), 3),
         input_size=round(whole.mean("size")),
     )

@@ -59,8 +59,12 @@ def _lost_among(timings: Timings, enough: float) -> LostTime | None:
         return None
     # A rank leaves out the steps in which it saves, and those who wait for it do not, so their steps differ.
     step_time = _step_time(timings)
+    quickest = min(timing.seconds for timing in timings.values())
+    left_out = {rank: 1 - quickest / timing.seconds for rank, timing in timings.items()}
     timings = {rank: _in_shares_of(step_time, timing) for rank, timing in timings.items()}
-    return _slow_ranks(timings) or _collections(timings) or _turns(timings) or _slow_loaders(timings)
+    return (
+        _slow_ranks(timings) or _collections(timings) or _turns(timings, left_out) or _slow_loaders(timings)
+    )
 
 
 def _in_shares_of(step_time: float, timing: StepTiming) -> StepTiming:
@@ -246,6 +250,11 @@ def _collections(timings: Timings) -> LostTime | None:
     step_time, cost = _step_time(timings), _cost_in_turns(timings, shares)
     if not _is_worth_telling(cost, step_time):
         return None
+    # Collections in the same step overlap, so however many ranks there are, a step loses only one's length.
+    length = sum(share * timings[rank].collecting for rank, share in shares.items()) / sum(shares.values())
+    cost = min(cost, length or cost)
+    if not _is_worth_telling(cost, step_time):
+        return None
     in_turns = cost >= thresholds.LUMPY * max(_share(timing, "gc") for timing in timings.values())
     if not in_turns and not _is_worth_telling(min(shares.values()), step_time):
         return None
@@ -259,12 +268,18 @@ def _collections(timings: Timings) -> LostTime | None:
     )
 
 
-def _turns(timings: Timings) -> LostTime | None:
-    """Finds ranks that have taken turns at being slow between the passes, from the job's start."""
+def _turns(timings: Timings, left_out: dict[int, float]) -> LostTime | None:
+    """Finds ranks that have taken turns at being slow between the passes, from the job's start.
+
+    `left_out` is the share by which each rank's steps are longer than the quickest rank's. That much of its
+    waiting may be for a save or an evaluation.
+    """
     shares = {rank: timing.uneven for rank, timing in timings.items()}
-    ranks = [rank for rank, share in shares.items() if share]
+    if len(ranks := [rank for rank, share in shares.items() if share]) < 2:
+        return None
+    timings = {rank: replace(item, idle=item.idle - left_out[rank]) for rank, item in timings.items()}
     step_time, cost = _step_time(timings), _cost_in_turns(timings, shares)
-    in_turns = len(ranks) > 1 and cost >= thresholds.LUMPY * max(shares.values())
+    in_turns = cost >= thresholds.LUMPY * max(shares.values())
     if not in_turns or not _is_worth_telling(cost, step_time) or any(t.in_pipeline for t in timings.values()):
         return None
     lines = {}
