@@ -7,8 +7,10 @@ import argparse
 import gc
 import json
 import random
+import statistics
 import time
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 import torch.distributed as dist
@@ -75,7 +77,11 @@ model = DDP(Model())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 kept = litter() if args.trouble == "gc" else []
 batches = iter(DataLoader(Batches(), batch_size=None) if args.loader else Batches())
+starts: list[float] = []
 for step in range(round(args.seconds / args.step)):
+    starts.append(time.monotonic())
+    if step == onset > 0:  # a step takes some milliseconds more than it sleeps
+        extra = args.loss * statistics.median(later - earlier for earlier, later in pairwise(starts))
     if step == onset and rank == 0:
         print(json.dumps({"onset": time.time()}), flush=True)
     loss = model(next(batches)).pow(2).mean()

@@ -22,6 +22,7 @@ from benchmarks.truth import Case
 from elasticboard import events as ev
 
 WITHIN = 30.0  # seconds
+MISSES = ("no finding", "no line", "too late")
 WORDS = {"data": "data", "forward": "forward", "logging": "outside", "gc": "garbage", "growing": "and slower"}
 BURNER = """
 import time
@@ -64,8 +65,8 @@ CASES = {
         "gc_turns_from_start": "gc --who=turns --after=0",
         "data_turns_from_start": "data --who=turns --after=0",
         "growing": "growing",
-        "data_one_10ms": "data --who=1 --step=0.01 --loss=0.12",  # such a step takes 12 ms in all
-        "logging_all_10ms": "logging --step=0.01 --loss=0.12",
+        "data_one_10ms": "data --who=1 --step=0.01",
+        "logging_all_10ms": "logging --step=0.01",
         "data_one_1s": "data --who=1 --step=1 --after=10",
         "forward_turns_1s": "forward --who=turns --step=1 --after=10",
         "healthy": "none",
@@ -112,8 +113,10 @@ def main() -> int:
             result = cases.run(case, Path(__file__).parent, (args.keep or Path(scratch)) / case.name)
         seconds, first = seconds_to_verdict(result), result.seen.first
         remark = result.complaint or ("too late" if seconds and seconds > WITHIN else "")
-        missed += remark in ("no finding", "too late")
-        wrong += remark not in ("", "no finding", "too late")
+        if "does not mention" in remark and first and not first.locations:
+            remark = "no line"
+        missed += remark in MISSES
+        wrong += remark not in ("", *MISSES)
         if seconds and not remark:
             found.append(seconds)
         print(f"{case.name:<24} {f'{seconds:.1f} s' if seconds else '':>7}  {remark or 'right'}", flush=True)

@@ -110,6 +110,20 @@ def test_a_loss_from_the_very_start_is_found_without_a_past(change, culprits, sa
     assert finding.culprits == culprits and says in finding.summary
 
 
+def test_collections_in_turn_are_found_from_the_start_though_few_steps_are_timed():
+    def change(work):
+        work.delay = 0.01
+        slow("gc", in_turn, since=0)(work)
+
+    finding = TimedJob(change, running=0.1, sampled=True).run(WITHIN)
+    assert "take turns at being slow in garbage collection" in finding.summary
+
+
+def test_turns_from_the_start_are_not_blamed_on_a_steady_line_that_takes_as_long():
+    finding = TimedJob(slow("data", in_turn, since=0), running=0.1, sampled=True).run(WITHIN)
+    assert "take turns" in finding.summary and lines(finding) in ([], [99])
+
+
 def test_rare_collections_add_up_in_a_large_job():
     job = TimedJob(
         slow("gc", lambda work: work.chance.random() < 0.02, share=0.5, since=0), ranks=32, step=0.2

@@ -22,6 +22,7 @@ USUAL = {
 }
 REPORT_EVERY, JUDGE_EVERY = 0.46, 1.8  # seconds
 TICK_RATE, LOOK_RATE = 4.3, 50.0  # samples a second
+TIMED_RATE, TIMED_IN_LOOK = 2.5, 30.0  # steps a second, where the probe times only some
 
 
 class Work:
@@ -42,11 +43,17 @@ class Work:
 
 
 class TimedJob:
-    """`change(work)` is called for each rank's step. `running` is the share of its work that needs a CPU."""
+    """`change(work)` is called for each rank's step. `running` is the share of its work that needs a CPU.
 
-    def __init__(self, change, ranks=3, step=0.1, clock="host", running=0.05, seed=0, pipeline=False):
+    With `sampled`, only as many steps are timed as the probe would time.
+    """
+
+    def __init__(
+        self, change, ranks=3, step=0.1, clock="host", running=0.05, seed=0, pipeline=False, sampled=False
+    ):
         self._change, self._step, self._clock, self._running = change, step, clock, running
-        self._pipeline = pipeline
+        self._pipeline, self._sampled = pipeline, sampled
+        self._untimed = [[] for _ in range(ranks)]  # the seconds of each step since the last timed one
         self._chance = random.Random(seed)
         self._watches = [StepWatch() for _ in range(ranks)]
         self._look_until = [3.0] * ranks
@@ -93,11 +100,26 @@ class TimedJob:
         for rank, watch in enumerate(self._watches):
             own = [works[rank] for _, _, works in steps]
             timed = [self._timed(count, ended, works[rank]) for count, ended, works in steps]
-            message = Phases(self._clock, timed, self._samples(own, rank, self.time - began))
+            seconds = self.time - began
+            if self._sampled:
+                timed = list(self._some_of(timed, rank))
+                seconds = sum(sum(step.seconds) for step in timed)
+            message = Phases(self._clock, timed, self._samples(own, rank, seconds))
             sends = self.count if self._pipeline else 0
             if request := watch.add(message, self._cpu_use(own), sends, self.time + 1000):
                 self._look_until[rank] = self.time + request["seconds"]
                 self.looks += 1
+
+    def _some_of(self, steps, rank):
+        rate = TIMED_IN_LOOK if self.time < self._look_until[rank] else TIMED_RATE
+        untimed = self._untimed[rank]
+        for step in steps:
+            if self._chance.random() < rate * self._step:
+                step.untimed = Untimed(len(untimed), sum(untimed), sum(untimed), 0.0)
+                untimed.clear()
+                yield step
+            else:
+                untimed.append(sum(step.seconds))
 
     def _timed(self, count, ended, work):
         seconds = dict.fromkeys(PHASES, 0.0)

@@ -23,9 +23,19 @@ def _batches_vary(stretch: Stretch) -> bool:
     return bool(stretch.variance("size") ** 0.5 > EVEN_INPUTS * stretch.mean("size"))
 
 
+def _steady_collections(blocks: list[Stretch], whole: Stretch) -> float:
+    """Returns the seconds of a step for which the garbage collector has had a CPU in most of the blocks."""
+    seconds = min(whole.mean("gc"), sorted(block.mean("gc") for block in blocks)[1])  # one may have none
+    # The collector never sleeps, so it waits for a CPU no more than the thread's other work does.
+    cpu = whole.cpu
+    return seconds * cpu.running / (cpu.running + cpu.delayed) if cpu.delayed else seconds
+
+
 def _at_least(blocks: list[Stretch], whole: Stretch, column: Column, on_gpu: bool) -> float:
+    if column == "gc":
+        return _steady_collections(blocks, whole)
     seconds = min(block.mean(column) for block in blocks)
-    if column in ("forward", "backward") or (column != "gc" and _batches_vary(whole)):
+    if column in ("forward", "backward") or _batches_vary(whole):
         # These follow the batch, so a rank can have bad luck for a while. Few steps understate the spread.
         errors = LUCK_ERRORS * (1 + LUCK_ERRORS / whole.count)
         seconds = min(seconds, whole.mean(column) - errors * whole.error(column))

@@ -282,14 +282,15 @@ def _turns(timings: Timings, left_out: dict[int, float]) -> LostTime | None:
     in_turns = cost >= thresholds.LUMPY * max(shares.values())
     if not in_turns or not _is_worth_telling(cost, step_time) or any(t.in_pipeline for t in timings.values()):
         return None
-    lines = {}
-    for rank in ranks:  # samples do not tell a line's slow steps from its others, so only its time can tell
-        lumps = shares[rank] * step_time
-        fitting = [
-            line for line in _lines_in(timings[rank], "between") if lumps / 2 < line.seconds < 3 * lumps
-        ]
-        if len(fitting) == 1:
-            lines[rank] = fitting[0]
+    # Samples do not tell a line's slow steps from its others, so only its time can tell. One rank's few
+    # samples may have missed the right line, so no rank may have another that fits.
+    fitting = [
+        (rank, line)
+        for rank in ranks
+        for line in _lines_in(timings[rank], "between")
+        if 1 / 2 < line.seconds / (shares[rank] * step_time) < 3
+    ]
+    lines = dict(fitting) if len({(line.frame.file, line.frame.line) for _, line in fitting}) == 1 else {}
     return LostTime(
         who="turns",
         ranks=ranks,
