@@ -170,6 +170,15 @@ def lengths_vary(work):
     work.scale(length, ("data", "forward", "backward"))
 
 
+def test_a_tenth_between_the_passes_is_found_though_lengths_vary_by_far_more():
+    def change(work):
+        lengths_vary(work)
+        slow("other", share=0.13)(work)
+
+    finding = TimedJob(change, sampled=True).run(ONSET + WITHIN)
+    assert (finding.kind, lines(finding)) == ("slowdown", [99]) and 7 <= gain(finding) <= 11
+
+
 def machine_gets_busy(work):
     if work.time > ONSET:
         work.delay = work.chance.uniform(0, 2) * (work.rank + 1) / 2
@@ -185,6 +194,11 @@ def loaders_get_no_cpu(work):
 
 def cpus_get_slower(work):
     work.scale(1.3 if work.time > ONSET else 1, ("data", "forward", "backward", "optimizer", "other"))
+
+
+def lengths_vary_and_cpus_get_slower(work):
+    lengths_vary(work)
+    cpus_get_slower(work)
 
 
 def compiles_again_and_again(work):
@@ -221,6 +235,10 @@ HEALTHY = {
     "busy machine": (machine_gets_busy, {"running": 1.0}),
     "starved loaders": (loaders_get_no_cpu, {}),
     "slower CPUs": (cpus_get_slower, {"running": 1.0}),
+    "slower CPUs while lengths vary": (
+        lengths_vary_and_cpus_get_slower,
+        {"running": 1.0, "ranks": 2, "sampled": True, "seed": 2},
+    ),
     "compilations": (compiles_again_and_again, {}),
     "more accumulation": (accumulates_more, {}),
     "rank 0 saves": (slow("save", lambda work: work.rank == 0 and work.step % 10 == 0, share=5), {}),

@@ -6,7 +6,7 @@ from statistics import median
 
 from agent_plugin.monitor.messages import TimedStep
 from agent_plugin.monitor.timing.cpu_waits import CpuUse
-from agent_plugin.monitor.timing.stretch import Lines, Stretch
+from agent_plugin.monitor.timing.stretch import Column, Lines, Stretch
 from agent_plugin.probe.messages import PHASES
 
 WARM_UP_STEPS = 2  # DDP rebuilds its buckets in the second one
@@ -80,14 +80,14 @@ class StepHistory:
                     return blocks, at
         return [], 0
 
-    def quickest(self, before: int, spread: float) -> slice | None:
+    def quickest(self, before: int, spread: float, column: Column = "step") -> slice | None:
         """Returns the run of stretches before an index in which the steps were surely the quickest.
 
-        `spread` is the standard deviation of one step's time.
+        `spread` is the standard deviation of one step's time in that column.
         """
         stretches = self.stretches[:before]
         counts = [0, *accumulate(stretch.count for stretch in stretches)]
-        totals = [0.0, *accumulate(stretch.total("step") for stretch in stretches)]
+        totals = [0.0, *accumulate(stretch.total(column) for stretch in stretches)]
         seconds = [0.0, *accumulate(stretch.seconds for stretch in stretches)]
         runs = [
             ((totals[end] - totals[start]) / count + PAST_ERRORS * spread / count**0.5, start, end)

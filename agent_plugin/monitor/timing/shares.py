@@ -7,9 +7,6 @@ from elasticboard.events.timing import PARTS, StepTiming
 LUCK_ERRORS = 6.0  # standard errors; many, since there are many ranks and their peers have luck too
 CORES_DIFFER = 0.25  # by which the same work may take longer on another core of an idle machine
 WAITS_OF_TURNS = 0.6  # of a rank's own turn, that its waits must last to be for the turns of others
-EVEN_INPUTS = (
-    0.03  # the most by which the size of batches varies, relative to its mean, if they count as equal
-)
 
 
 def _explained(stretch: Stretch, seconds: float, on_gpu: bool) -> float:
@@ -17,10 +14,6 @@ def _explained(stretch: Stretch, seconds: float, on_gpu: bool) -> float:
     drift = DRIFT_CROWDED if stretch.is_crowded else 0.0 if on_gpu else CORES_DIFFER
     running = max(stretch.running, stretch.cpu.helper_running * stretch.mean("step"))
     return stretch.delay + min(seconds, running) * drift / (1 + drift)
-
-
-def _batches_vary(stretch: Stretch) -> bool:
-    return bool(stretch.variance("size") ** 0.5 > EVEN_INPUTS * stretch.mean("size"))
 
 
 def _steady_collections(blocks: list[Stretch], whole: Stretch) -> float:
@@ -35,7 +28,7 @@ def _at_least(blocks: list[Stretch], whole: Stretch, column: Column, on_gpu: boo
     if column == "gc":
         return _steady_collections(blocks, whole)
     seconds = min(block.mean(column) for block in blocks)
-    if column in ("forward", "backward") or _batches_vary(whole):
+    if column in ("forward", "backward") or whole.batches_vary:
         # These follow the batch, so a rank can have bad luck for a while. Few steps understate the spread.
         errors = LUCK_ERRORS * (1 + LUCK_ERRORS / whole.count)
         seconds = min(seconds, whole.mean(column) - errors * whole.error(column))
@@ -43,7 +36,7 @@ def _at_least(blocks: list[Stretch], whole: Stretch, column: Column, on_gpu: boo
 
 
 def _lump(stretch: Stretch, column: Column, seconds: float) -> float:
-    """Returns what the steps that have any of these `seconds` a step have, which follows from the variance."""
+    """Returns what `seconds` a step come to in those steps that have any, by the variance."""
     return seconds + stretch.variance(column) / seconds if seconds > 0 else 0.0
 
 
@@ -53,7 +46,7 @@ def _idle(stretch: Stretch) -> float:
 
 def _uneven(blocks: list[Stretch], whole: Stretch, on_gpu: bool) -> float:
     """Returns the seconds that a step spends between passes beyond the least, if ranks take turns at that."""
-    if _batches_vary(whole) or whole.variance("compute") > whole.variance("between") / 4:
+    if whole.batches_vary or whole.variance("compute") > whole.variance("between") / 4:
         return 0.0
     least = whole.shortest("between")
     seconds = sorted(block.mean("between") - least for block in blocks)[1]  # it may miss its turn in one

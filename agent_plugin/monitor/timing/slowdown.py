@@ -33,7 +33,9 @@ DRIFT_IDLE, DRIFT_TOGETHER, DRIFT_CROWDED = 0.1, 0.5, 1.0
 DRIFT_OF_PASSES = 1.5  # times the change in a pass, by which other work on the same CPU may have changed
 BUSY_HELPER = 0.5  # cores; a DataLoader's worker that uses so many may be what the step waits for
 TOGETHER = 0.4  # of one pass's relative growth that the other must have, for them to have grown together
-LARGER_BATCHES = 0.3  # of the step's relative growth that the inputs must have, to be its reason
+# Of a time's relative growth that the inputs must have, to be its reason. Attention outgrows them.
+LARGER_BATCHES = {"step": 0.3, "between": 0.6}
+STEADIER = 3.0  # times less than a whole step that the time between passes must vary, to be judged alone
 MAINLY = 0.7  # of a step's growth
 RISING = 0.12  # of the whole growth, by which each third of a slow-down is slower than the one before
 
@@ -49,6 +51,7 @@ class Comparison:
     recent: Stretch
     blocks: list[Stretch]  # of `recent`
     on_gpu: bool
+    judged_by: Literal["step", "between"]  # the latter where whole steps vary too much to show the growth
 
     def growth(self, column: Column) -> float:
         return self.recent.mean(column) - self.past.mean(column)
@@ -58,10 +61,17 @@ class Comparison:
         return self.growth(column) / before if before else 0.0
 
     @property
+    def has_larger_batches(self) -> bool:
+        least = LARGER_BATCHES[self.judged_by] * self._relative_growth(self.judged_by)
+        return self._relative_growth("size") >= least
+
+    @property
     def part(self) -> Part | Literal["compute", "batches"]:
         """What has grown most, as in `Slowdown`."""
-        if self._relative_growth("size") >= LARGER_BATCHES * self._relative_growth("step"):
+        if self.has_larger_batches:
             return "batches"
+        if self.judged_by == "between":
+            return "between"
         part = max(OWN_WORK, key=self.growth)
         passes = sorted((self._relative_growth("forward"), self._relative_growth("backward")))
         if part in ("forward", "backward") and passes[0] >= TOGETHER * passes[1] > 0:
@@ -73,6 +83,8 @@ class Comparison:
     def _when_slow(self, column: Column) -> float:
         """Returns the growth in the steps that have any, which follows from that of the variance."""
         growth, spread = self.growth(column), self.recent.variance(column) - self.past.variance(column)
+        if column in ("forward", "backward", "compute") and self.recent.batches_vary:
+            spread = 0.0  # that is the batches' doing
         return growth + max(0.0, spread) / growth if growth > 0 else 0.0
 
     def _new_delay(self, block: Stretch) -> float:
@@ -107,11 +119,11 @@ class Comparison:
 
     def _onset(self) -> int:
         """Returns the index of the stretch from which on the steps have been slower."""
-        margin = min(self.growth("step") / 2, SCALES[0].growth * self.past.mean("step"))
-        limit = self.past.mean("step") + margin
+        margin = min(self.growth(self.judged_by) / 2, SCALES[0].growth * self.past.mean("step"))
+        limit = self.past.mean(self.judged_by) + margin
         excess, most, onset = 0.0, float("-inf"), self.recent_run.start
         for at in reversed(range(self.past_run.stop, len(self.stretches))):
-            excess += self.stretches[at].total("step") - limit * self.stretches[at].count
+            excess += self.stretches[at].total(self.judged_by) - limit * self.stretches[at].count
             if excess > most:
                 most, onset = excess, at
         return int(onset)
@@ -144,10 +156,12 @@ class Comparison:
         phase: str = part
         if part == "between":
             phase = "data" if self.growth("data") >= self.growth("between") / 2 else "other"
+        # Judged by a part, the past's steps may have been shorter or longer by luck.
+        before = latest.mean("step") - latest.mean(self.judged_by) + self.past.mean(self.judged_by)
         return Slowdown(
             since_step=self.stretches[onset].first_step,
             lasted=round(self.recent.ended - self.stretches[onset].began, 1),
-            before=round(self.past.mean("step"), 5),
+            before=round(before, 5),
             now=round(latest.mean("step"), 5),
             part=part,
             phase=phase,
@@ -159,30 +173,55 @@ class Comparison:
         )
 
 
-def step_spread(blocks: list[Stretch]) -> float:
+def step_spread(blocks: list[Stretch], column: Column = "step") -> float:
     """Returns the standard deviation of a step's time, without the change from one block to the next."""
-    return float(median(block.variance("step") for block in blocks) ** 0.5)
+    return float(median(block.variance(column) for block in blocks) ** 0.5)
 
 
 def compare(history: StepHistory, on_gpu: bool) -> Comparison | None:
-    """Returns the comparison with the past, if the steps have been slower in each of the latest blocks."""
-    quickest_ever = min(stretch.mean("step") for stretch in history.stretches)
+    """Returns the comparison with the past, if the steps have been slower in each of the latest blocks.
+
+    Batches of varying length can drown a loss in the whole step's time, but not in that between the passes.
+    """
+    by_steps = _compare(history, on_gpu, "step")
+    if by_steps and not by_steps.has_larger_batches:
+        return by_steps
+    by_part = _compare(history, on_gpu, "between")
+    return by_part if by_part and _is_drowned_loss(by_part) else by_steps
+
+
+def _is_drowned_loss(comparison: Comparison) -> bool:
+    """Whether the growth between passes is not due to the batches, and only noise hides it in the step."""
+    blocks, past, recent = comparison.blocks, comparison.past, comparison.recent
+    spread = step_spread(blocks)
+    chance = CHANCE_ERRORS * spread * (1 / past.count + 1 / recent.count) ** 0.5
+    may_cost_time = comparison.growth("step") + chance >= comparison.growth("between")
+    is_steadier = STEADIER * step_spread(blocks, "between") <= spread
+    return may_cost_time and is_steadier and not comparison.has_larger_batches
+
+
+def _compare(history: StepHistory, on_gpu: bool, column: Literal["step", "between"]) -> Comparison | None:
+    """Returns the comparison if that column has grown by a share of the step, and by more than chance."""
+    quickest_ever = min(stretch.mean(column) for stretch in history.stretches)
+    quickest_step = min(stretch.mean("step") for stretch in history.stretches)
     for scale in SCALES:
         blocks, start = history.blocks(scale.block_seconds)
-        least = min((block.mean("step") for block in blocks), default=0.0)
-        if least < quickest_ever * (1 + IN_EACH_BLOCK * scale.growth):
+        least = min((block.mean(column) for block in blocks), default=0.0)
+        if least < quickest_ever + IN_EACH_BLOCK * scale.growth * quickest_step:
             continue
-        spread = step_spread(blocks)
-        if not (run := history.quickest(start, spread)):
+        spread = step_spread(blocks, column)
+        if not (run := history.quickest(start, spread, column)):
             continue
         past, recent = Stretch.joined(history.stretches[run]), Stretch.joined(blocks)
-        before = past.mean("step")
+        before, growth = past.mean(column), scale.growth * past.mean("step")
         needed = max(
             LEAST_GROWTH,
-            scale.growth * before,
-            CHANCE_ERRORS * (past.error("step") ** 2 + spread**2 / recent.count) ** 0.5,
+            growth,
+            CHANCE_ERRORS * (past.error(column) ** 2 + spread**2 / recent.count) ** 0.5,
             RARE_WORK_ERRORS * spread / past.count**0.5,
         )
-        if recent.mean("step") - before >= needed and least - before >= IN_EACH_BLOCK * scale.growth * before:
-            return Comparison(history.stretches, run, slice(start, None), past, recent, blocks, on_gpu)
+        if recent.mean(column) - before >= needed and least - before >= IN_EACH_BLOCK * growth:
+            return Comparison(
+                history.stretches, run, slice(start, None), past, recent, blocks, on_gpu, column
+            )
     return None

@@ -22,6 +22,7 @@ DELAY_MARGIN = 1.25  # the delay is counted over all steps, and the timed ones m
 # Of a step. A delay up to this that both sides of a comparison have does not explain their difference. A
 # longer one varies too much in where it falls.
 MOST_SHARED_DELAY = 0.05
+EVEN_INPUTS = 0.03  # of their mean size, by which batches may vary and still count as equal
 
 Lines = Counter[tuple[Phase, Place | None]]
 
@@ -99,6 +100,10 @@ class Stretch:
     def error(self, column: Column) -> float:
         """Returns the standard error of the mean."""
         return float((self.variance(column) / self.count) ** 0.5)
+
+    @property
+    def batches_vary(self) -> bool:
+        return bool(self.variance("size") ** 0.5 > EVEN_INPUTS * self.mean("size"))
 
     @property
     def cpu(self) -> CpuUse:
