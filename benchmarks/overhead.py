@@ -232,12 +232,17 @@ def cost(pairs: int, seconds: float) -> None:
 
 
 def log(minutes: float, pause_every: float, pause: float) -> None:
-    """Eight ranks. Waits until the pauses are routine, and then for the five minutes of dense history."""
+    """Eight ranks. Waits until the pauses are routine, and then for the five minutes of dense history.
+
+    Measurements are left out. They thin out over hours, so minutes say nothing of a day: see `scale.curves`.
+    """
     with training(True, 8, f"--pause-every={pause_every}", f"--pause={pause}") as job:
 
         def written() -> Counter[str]:
             sizes: Counter[str] = Counter()
             for file in job.folder.glob("log/*/*.jsonl"):
+                if file.suffixes[-2] in (".measurements", ".spikes"):
+                    continue
                 for line in file.read_bytes().split(b"\n")[:-1]:
                     sizes[f"{file.suffixes[-2][1:]}: {json.loads(line)['kind']}"] += len(line) + 1
             return sizes

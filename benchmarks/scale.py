@@ -91,12 +91,27 @@ def verdicts(folder: Path, against: Path | None = None, sizes: list[int] | None 
         shutil.rmtree(log)
 
 
+def measured_megabytes(folder: Path) -> float:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.name.endswith(MEASURED)) / 1e6
+
+
+def curves(folder: Path) -> None:
+    """Prints what the measurements add to the log. They are thinned as a job grows older."""
+    for count in (2, 64):
+        job = Simulation(folder / str(count), count, time.time() - 2 * 86_400, measured=True)
+        job.begin_round()
+        sizes = []
+        for _ in range(2):
+            job.train(86_400)
+            sizes.append(measured_megabytes(folder / str(count)) / count)
+        print(f"{count * RANKS} ranks: {sizes[0]:.2f} MB a node on day 1, {sizes[1] - sizes[0]:.2f} on day 2")
+
+
 def month(folder: Path) -> None:
     if not any(folder.iterdir()):
         Simulation(folder, 64, time.time() - 30 * 86_400, measured=True).weeks(30, restarts=500)
     print(f"{megabytes(folder):,.0f} MB, or {megabytes(folder) / 64 / 30:.1f} MB a node and day")
-    measured = sum(path.stat().st_size for path in folder.rglob("*") if path.name.endswith(MEASURED)) / 1e6
-    print(f"{measured:,.0f} MB of that are measurements")
+    print(f"{measured_megabytes(folder):,.0f} MB of that are measurements")
     opening = []
     for _ in range(3):
         catalog = Catalog(open_log(folder))
@@ -175,7 +190,7 @@ def commands(_: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (verdicts, month, memory, nodes, commands)}
+    parts = {part.__name__: part for part in (verdicts, month, curves, memory, nodes, commands)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--folder", type=Path, help="keep the month's log, of 10 GB, here for the next run")
