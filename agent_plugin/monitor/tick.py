@@ -31,6 +31,7 @@ class Tick(msgspec.Struct, tag_field="type", tag="tick"):
     host_call: HostCall = ""
     evaluating: bool = False  # a model has been put into eval mode since the last step, and still is in it
     exiting: bool = False  # the script has ended, and Python waits for its other threads
+    out_of_inputs: bool = False  # under torch's `Join`, it only answers the collectives of ranks that go on
     importing: bool = True
     joining: bool = False  # inside init_process_group
     dropped: int = 0

@@ -46,6 +46,8 @@ class WaitSamples:
         self._samples: deque[Sample] = deque(maxlen=2_000)
 
     def add(self, tick: Tick, state: ThreadState, now: float) -> None:
+        if tick.out_of_inputs:  # the others have more steps to make, which does not make them slow
+            return
         on_host = bool(tick.host_call) or state in ("host", "child")
         if tick.asynchronous:
             waiting = tick.in_flight

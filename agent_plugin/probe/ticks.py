@@ -39,6 +39,7 @@ class _StackFacts(NamedTuple):
     host_call: HostCall
     importing: bool
     exiting: bool
+    out_of_inputs: bool
 
 
 @functools.lru_cache(maxsize=256)
@@ -49,7 +50,11 @@ def _facts(stack: tuple[Place, ...], ownership: Ownership, _main: str) -> _Stack
         own = own[:INNER_FRAMES] + own[-OUTER_FRAMES:]
     importing = any(file.startswith("<frozen importlib") for file, _, _ in stack)
     exiting = any(function == "_shutdown" and file.endswith("/threading.py") for file, _, function in stack)
-    return _StackFacts(own, host_call(stack, ownership), importing, exiting)
+    out_of_inputs = any(
+        function == "__exit__" and file.endswith("/distributed/algorithms/join.py")
+        for file, _, function in stack
+    )
+    return _StackFacts(own, host_call(stack, ownership), importing, exiting, out_of_inputs)
 
 
 def take_tick(progress: Progress, ownership: Ownership, saving_since: float) -> Message:
@@ -101,6 +106,7 @@ def take_tick(progress: Progress, ownership: Ownership, saving_since: float) -> 
         "evaluating": steps.in_eval_mode,
         "importing": facts.importing,
         "exiting": facts.exiting,
+        "out_of_inputs": facts.out_of_inputs,
         "joining": bool(progress.init and not progress.init["done"]),
         "backwards": progress.backwards,
         "replays": progress.replays,

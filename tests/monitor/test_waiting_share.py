@@ -36,6 +36,11 @@ def test_on_gloo_an_idle_thread_waits_while_a_collective_is_pending(fields, stat
     assert (found.waiting, found.waiting_by) == (waiting, "stack")
 
 
+def test_a_rank_that_is_out_of_inputs_does_not_wait_for_a_straggler():
+    works, joined = ({}, "running"), ({"waiting": True, "out_of_inputs": True}, "")
+    assert share(works, works, works, joined).waiting == 0
+
+
 @pytest.mark.parametrize(
     ("fields", "state", "host_busy"),
     [
