@@ -1,6 +1,6 @@
 """What watching costs a training node, beside torchrun.
 
-python -m benchmarks.overhead steps [--pairs N] [--seconds S] [--busy] [--control]
+python -m benchmarks.overhead steps [--pairs N] [--seconds S] [--step S] [--busy] [--control]
 python -m benchmarks.overhead start [--pairs N] [--ranks R]
 python -m benchmarks.overhead cost [--pairs N] [--seconds S]
 python -m benchmarks.overhead log [--minutes M] [--pause-every S] [--pause S]
@@ -34,8 +34,7 @@ from benchmarks.nodes import ELASTICBOARD, TORCHRUN, Node, free_port, worker_and
 PACED = str(Path(__file__).with_name("paced.py"))
 MB = 1e6
 DAY = 86_400
-STEP = 0.010  # seconds
-WARM_UP = 2.0  # seconds
+WARM_UP = 5.0  # seconds; the probe samples stacks densely in the first three
 TURN = 0.3  # seconds; too short for the monitor to take the stop for a stall
 SETTLE = 0.03  # seconds at the start of a turn that are not timed
 # Student's t for 95%, by degrees of freedom. Between two entries, the wider one serves.
@@ -156,15 +155,15 @@ def step_times(jobs: list[Job], seconds: float) -> list[float]:
     return means
 
 
-def steps(pairs: int, seconds: float, busy: bool, control: bool) -> None:
+def steps(pairs: int, seconds: float, step: float, busy: bool, control: bool) -> None:
     """Two ranks. A step waits as for a GPU or, if `busy`, keeps a core and the GIL at work.
 
     With `control`, both jobs are torchrun's, which shows what the method itself is worth.
     """
-    options = [f"--sleep={STEP}"]
+    options = [f"--sleep={step}"]
     if busy:
         timings = timeit.repeat("small.neg_()", "import torch; small = torch.ones(8)", number=10_000)
-        options = ["--sleep=0", f"--work={round(STEP / min(timings) * 10_000)}"]
+        options = ["--sleep=0", f"--work={round(step / min(timings) * 10_000)}"]
     ratios = []
     for number in range(pairs):
         order = (False, True) if number % 2 else (True, False)
@@ -280,7 +279,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parts = parser.add_subparsers(required=True)
     for function, defaults in (
-        (steps, {"pairs": 12, "seconds": 10.0, "busy": False, "control": False}),
+        (steps, {"pairs": 12, "seconds": 10.0, "step": 0.01, "busy": False, "control": False}),
         (start, {"pairs": 8, "ranks": 8}),
         (cost, {"pairs": 4, "seconds": 20.0}),
         (log, {"minutes": 10.0, "pause-every": 0.0, "pause": 10.0}),
