@@ -11,6 +11,8 @@ FEWEST_HITS = 3  # samples at a line before it is named
 LINE_ERRORS = 2.0  # standard errors by which a line's time must have grown
 LONG_LINE = 0.02  # of a step
 MOST_LINES = 6  # of a rank, in a pulse
+GIL_HANDOVER = 0.0006  # seconds that a sample waits for a thread that runs Python code
+TIME_SLICE = 0.003  # seconds that it may wait for a CPU before that
 
 Key = tuple[Phase, Place | None]
 
@@ -45,6 +47,15 @@ class _Samples:
         return self._seconds**2 * share * (1 - share) / max(1, self._count)
 
 
+def misplaced(past: Stretch, recent: Stretch) -> float:
+    """Returns the seconds of a step that samples may show at the line after new work for the CPU.
+
+    A sample that is due during that work comes late, and may find the thread asleep at a later line.
+    """
+    lateness = GIL_HANDOVER + min(TIME_SLICE, recent.delay)
+    return min(lateness, max(0.0, recent.running - past.running))
+
+
 def grown_line(past: Stretch, recent: Stretch, part: Part, on_gpu: bool) -> Line | None:
     """Returns the line that accounts for at least half of a part's growth, if the samples show one."""
     before, now = _Samples(past, part, on_gpu), _Samples(recent, part, on_gpu)
@@ -59,7 +70,8 @@ def grown_line(past: Stretch, recent: Stretch, part: Part, on_gpu: bool) -> Line
         return float(growth(key) - LINE_ERRORS * (now.variance(key) + before.variance(key)) ** 0.5)
 
     key = max(keys, key=sure_growth)
-    if key[1] and sure_growth(key) > 0 and growth(key) >= (recent.mean(part) - past.mean(part)) / 2:
+    least = max((recent.mean(part) - past.mean(part)) / 2, misplaced(past, recent))
+    if key[1] and sure_growth(key) > 0 and growth(key) >= least:
         return Line(key[0], key[1], now.seconds(key), before.seconds(key))
     return None
 

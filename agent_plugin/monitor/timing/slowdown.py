@@ -9,6 +9,7 @@ from statistics import median, median_low
 from typing import Literal, NamedTuple
 
 from agent_plugin.monitor.timing.history import StepHistory
+from agent_plugin.monitor.timing.lines import misplaced
 from agent_plugin.monitor.timing.stretch import MOST_SHARED_DELAY, Column, Stretch
 from elasticboard.events.timing import OWN_WORK, Part, Slowdown
 
@@ -155,7 +156,9 @@ class Comparison:
         )  # the first may hold the onset
         phase: str = part
         if part == "between":
-            phase = "data" if self.growth("data") >= self.growth("between") / 2 else "other"
+            # Without a DataLoader, the time for data comes from samples.
+            is_sure = self.recent.mean("loader") or self.growth("data") >= misplaced(self.past, self.recent)
+            phase = "data" if is_sure and self.growth("data") >= self.growth("between") / 2 else "other"
         # Judged by a part, the past's steps may have been shorter or longer by luck.
         before = latest.mean("step") - latest.mean(self.judged_by) + self.past.mean(self.judged_by)
         return Slowdown(
