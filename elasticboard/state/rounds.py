@@ -106,7 +106,9 @@ class Round:
                     self.pulses[record.node] = record
                 if record.fingerprints and (latest is None or record.seq >= latest.seq):
                     known_ones = self.fingerprints.get(record.node, ())
-                    self.fingerprints[record.node] = with_newer(known_ones, record.fingerprints)
+                    placement = self.placements.get(record.node)
+                    size = placement.world_size if placement else 0
+                    self.fingerprints[record.node] = with_newer(known_ones, record.fingerprints, size)
             case ev.ModelSeen():
                 self.models[record.rank, record.seq] = record
             case ev.LossAfterLoad():

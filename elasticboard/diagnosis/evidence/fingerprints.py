@@ -1,5 +1,6 @@
 """Compares the fingerprints that ranks have taken at equal positions in their training."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import chain
@@ -32,38 +33,60 @@ def ranks_of(fingerprints: Iterable[Fingerprint]) -> list[int]:
     return sorted(chain.from_iterable(item.ranks for item in fingerprints))
 
 
-def _by_node(evidence: RoundEvidence) -> Iterable[tuple[Fingerprint, ...]]:
+def _by_node(evidence: RoundEvidence) -> dict[str, tuple[Fingerprint, ...]]:
     """Returns each node's fingerprints. An ended round may have only some left, which would mislead."""
     round = evidence.round
     is_partial = len(round.fingerprints) < len(round.pulses)
-    return () if is_partial and evidence.is_over else round.fingerprints.values()
+    return {} if is_partial and evidence.is_over else round.fingerprints
 
 
 @derived
 def latest_fingerprints(evidence: RoundEvidence) -> list[Fingerprint]:
     """Returns each rank's newest fingerprint. One that several ranks share is listed once."""
     latest = []
-    for own in _by_node(evidence):
+    for node, own in _by_node(evidence).items():
         seen: set[int] = set()
+        pulse = evidence.round.pulses.get(node)
         for item in reversed(own):
             if seen.isdisjoint(item.ranks):
                 latest.append(item)
                 seen.update(item.ranks)
+            elif pulse and all(rank.rank in seen for rank in pulse.ranks):
+                break
     return latest
 
 
 def _series(evidence: RoundEvidence, key: Callable[[Fingerprint], int]) -> list[list[Comparison]]:
     """Returns the comparisons of each set of ranks with one key, oldest first.
 
+    The past matters only for a fault that still shows. So while the latest comparisons are all in order, the
+    earlier ones are left out, which in a large job saves most of the work.
+    """
+    counts: dict[int, int] = defaultdict(int)
+    for item in latest_fingerprints(evidence):
+        counts[key(item)] += len(item.ranks)
+    sizes = {number: size for number, size in counts.items() if number and size > 1}
+    if not sizes:
+        return []
+    nodes = _by_node(evidence).values()
+    reached = min(own[-1].position for own in nodes)
+    recent = _compare((own[bisect_left(own, reached, key=_position) :] for own in nodes), key, sizes)
+    if len(recent) == len(sizes) and all(_is_in_order(series[-1]) for series in recent):
+        return recent
+    return _compare(nodes, key, sizes)
+
+
+def _compare(
+    nodes: Iterable[tuple[Fingerprint, ...]], key: Callable[[Fingerprint], int], sizes: dict[int, int]
+) -> list[list[Comparison]]:
+    """Sorts fingerprints by their key and position.
+
     A position counts only once all of the set have reported it, since the missing ones may decide who is odd.
     """
-    sizes: dict[int, int] = defaultdict(int)
-    for item in latest_fingerprints(evidence):
-        sizes[key(item)] += len(item.ranks)
     tables: dict[int, dict[tuple[int, int], list[Fingerprint]]] = {
-        number: defaultdict(list) for number, size in sizes.items() if number and size > 1
+        number: defaultdict(list) for number in sizes
     }
-    for item in chain.from_iterable(_by_node(evidence)) if tables else ():
+    for item in chain.from_iterable(nodes):
         if (table := tables.get(key(item))) is not None:
             table[_position(item)].append(item)
     found = []
@@ -76,6 +99,14 @@ def _series(evidence: RoundEvidence, key: Callable[[Fingerprint], int]) -> list[
         if whole:
             found.append(whole)
     return found
+
+
+def _is_in_order(comparison: Comparison) -> bool:
+    """Whether the ranks have the same weights and learning rates, and each has a batch of its own."""
+    items = comparison.fingerprints
+    batches = set(chain.from_iterable(map(attrgetter("batches"), items)))
+    ranks = sum(map(len, map(attrgetter("ranks"), items)))
+    return len(set(map(attrgetter("weights", "rates"), items))) == 1 and len(batches) == ranks
 
 
 @derived
