@@ -4,6 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from elasticboard import events as ev
+from elasticboard.diagnosis.evidence.build import job_evidence, round_evidence
+from elasticboard.diagnosis.evidence.fingerprints import team_series
+from elasticboard.state.fingerprints import POSITIONS_KEPT_WIDE, WIDE_JOB
 from tests.alerts.test_policy import Listener
 from tests.stories import Story, line, lines_of
 
@@ -323,3 +326,20 @@ def test_a_hang_comes_before_a_silent_fault():
     story = Training().goes_on(2, weights=apart)
     story.blocked([0, 2], "all_reduce", 53).blocked([1], "barrier", 53, at=26)
     assert [finding.kind for finding in story.findings] == ["collective_mismatch", "replicas_drift"]
+
+
+def test_earlier_fingerprints_are_compared_only_while_something_is_out_of_order():
+    def compared(story):
+        evidence = round_evidence(job_evidence(story.job, story.now), story.job.round)
+        return [len(series) for series in team_series(evidence)]
+
+    story = Training().goes_on(5)
+    assert compared(story) == [1]
+    assert compared(story.goes_on(weights=apart)) == [7]
+
+
+def test_a_wide_job_keeps_fewer_fingerprints_and_still_enough_for_the_longest_rule():
+    story = Training(WIDE_JOB + 1)
+    story.goes_on(POSITIONS_KEPT_WIDE, batches=story.one_batch)
+    assert len(story.job.round.fingerprints["node-0"]) == POSITIONS_KEPT_WIDE
+    assert story.verdict.kind == "same_batches"
