@@ -19,7 +19,7 @@ for step in range(33):
         dist.send(outputs.detach(), rank + 1)
         dist.recv(gradient, rank + 1)
     opt.zero_grad()
-    outputs.backward(gradient)
+    outputs.backward(gradient if rank < last else outputs.detach() / 16)  # of a squared error
     if rank > 0:
         assert inputs.grad is not None
         dist.send(inputs.grad, rank - 1)
