@@ -135,7 +135,7 @@ def test_a_real_hang_is_explained_on_the_first_screen(tmp_path, visit, no_leaks)
         expect(page.locator(".stacks .place.wait .library").first).not_to_have_attribute("open", "")
         open_tab(page, "Output")
         page.get_by_role("button", name="All ranks").click()  # rank 1 is chosen, and prints nothing
-        expect(page.locator(".output .lines")).to_contain_text("step 0 loss")
+        expect(page.locator(".output .lines")).to_contain_text("step 48 loss")
         open_tab(page, "Events")
         expect(page.locator(".events")).to_contain_text("Evidence from rank 1")
         with page.expect_download() as download:

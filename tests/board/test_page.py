@@ -260,6 +260,8 @@ def test_on_a_phone_no_tab_scrolls_sideways_and_users_text_stays_text(url, visit
         open_tab(page, name.capitalize())
         expect(page.locator("main")).to_contain_text(NASTY)
         expect(page.locator(".board img, .board script")).to_have_count(0)
+        if name == "training":
+            expect(page.locator(".curves .bk-Toolbar").first).to_be_attached()
         assert not page.locator("html").evaluate(SCROLLS_SIDEWAYS), name
     open_tab(page, "Nodes")
     wait_for_chart(page, "Port errors")
