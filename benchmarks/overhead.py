@@ -34,6 +34,7 @@ from benchmarks.nodes import ELASTICBOARD, TORCHRUN, Node, free_port, worker_and
 PACED = str(Path(__file__).with_name("paced.py"))
 MB = 1e6
 DAY = 86_400
+MEASURED = (".measurements.jsonl", ".spikes.jsonl")
 WARM_UP = 5.0  # seconds; the probe samples stacks densely in the first three
 TURN = 0.3  # seconds; too short for the monitor to take the stop for a stall
 SETTLE = 0.03  # seconds at the start of a turn that are not timed
@@ -240,7 +241,7 @@ def log(minutes: float, pause_every: float, pause: float) -> None:
         def written() -> Counter[str]:
             sizes: Counter[str] = Counter()
             for file in job.folder.glob("log/*/*.jsonl"):
-                if file.suffixes[-2] in (".measurements", ".spikes"):
+                if file.name.endswith(MEASURED):
                     continue
                 for line in file.read_bytes().split(b"\n")[:-1]:
                     sizes[f"{file.suffixes[-2][1:]}: {json.loads(line)['kind']}"] += len(line) + 1

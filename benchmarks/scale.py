@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.overhead import private
+from benchmarks.overhead import MEASURED, private
 from benchmarks.simulated import RANKS, Simulation
 from elasticboard.log import open_log
 from elasticboard.reading.feed import Feed, Moment
@@ -28,7 +28,6 @@ from elasticboard.views.viewer import Viewer
 
 PROJECT = Path(__file__).resolve().parents[1]
 SAMPLE = PROJECT / "tests/samples/format-1"
-MEASURED = (".measurements.jsonl", ".spikes.jsonl")
 # The ranks of each hang, and whether their hosts have run ahead, with work queued in several groups.
 HANGS = ((2_048, False), (16_384, False), (16_384, True), (131_072, False))
 
@@ -193,7 +192,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (verdicts, month, curves, memory, nodes, commands)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--folder", type=Path, help="keep the month's log, of 10 GB, here for the next run")
+    parser.add_argument("--folder", type=Path, help="keep the month's log, of 15 GB, here for the next run")
     parser.add_argument("--against", type=Path, metavar="PATH", help="verdicts: also time this checkout")
     sizes = sorted({ranks for ranks, _ in HANGS})
     parser.add_argument("--ranks", type=int, nargs="+", choices=sizes, help="verdicts: only these sizes")

@@ -48,9 +48,8 @@ class StepTiming(Value, frozen=True):
     shares: tuple[float, ...] = ()
     at_least: tuple[float, ...] = ()  # all the time, and without what chance or a busy machine may explain
     loader: float = 0.0  # the same for the time that it waits for a DataLoader
-    uneven: float = (
-        0.0  # the same for what only some steps spend between passes, if it waits as long in others
-    )
+    # The same for what only some steps spend between passes, if it waits as long in others.
+    uneven: float = 0.0
     loader_mean: float = 0.0  # the share that it waits for a DataLoader, as measured
     idle: float = 0.0  # the share that it waits beyond its shortest wait, so not for the transfer itself
     delayed: float = 0.0  # the share that it waits for a CPU, as far as that compares between ranks

@@ -9,7 +9,7 @@ POSITIONS_KEPT = 12  # they are a second or more apart, and the longest that a r
 WIDE_JOB = 256  # ranks; in a wider job they are two seconds or more apart
 POSITIONS_KEPT_WIDE = 7
 
-_position = attrgetter("reductions", "local_steps")
+_position = attrgetter("position")
 
 
 def with_newer(
