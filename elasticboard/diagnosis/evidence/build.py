@@ -52,9 +52,11 @@ def job_evidence(job: Job, now: float) -> JobEvidence:
 def round_evidence(whole: JobEvidence, round: Round) -> RoundEvidence:
     """Returns the evidence of one of the job's rounds."""
     vanished, unseen = _out_of_sight(whole.job, round) if whole.capabilities == _ATTACHED else ([], [])
-    hidden = {*vanished, *unseen, *unheard_ranks(whole.job, round)}
+    outlived = _outlived_their_round(round)
+    hidden = {*vanished, *unseen, *unheard_ranks(whole.job, round), *outlived}
     left = {rank for rank, exited in round.exits.items() if exited.succeeded}
     left |= {rank for rank, snapshot in round.snapshots.items() if snapshot.reason == "exit"}
+    left -= outlived
     reader = _RankReader(round)
     return RoundEvidence(
         **{item.name: getattr(whole, item.name) for item in fields(JobEvidence)},
@@ -80,6 +82,28 @@ def _out_of_sight(job: Job, round: Round) -> tuple[list[int], list[int]]:
             observed.update(placement.ranks)
     everyone = range(min(round.world_size, len(observed) + MOST_UNSEEN))
     return sorted(observed - round.rank_pulses.keys()), sorted(set(everyone) - observed)
+
+
+def _outlived_their_round(round: Round) -> set[int]:
+    """Returns the ranks of lost nodes that have moved or ended since the job went on without them.
+
+    A node that was frozen or cut off comes back to find its peers gone. Whatever its workers do then is an
+    effect of that, and says nothing of why the round ended.
+    """
+    ending = round.ending
+    if not ending or ending.reason != "node_lost":
+        return set()
+    lost = [rank for rank, worker in round.workers.items() if worker.node in ending.gone]
+    return {rank for rank in lost if _last_change(round, rank) > ending.time}
+
+
+def _last_change(round: Round, rank: int) -> float:
+    """Returns when a rank last raised, ended its script or came to a standstill; 0 if it never did."""
+    raised, exited, latest = round.raised.get(rank), round.exits.get(rank), round.snapshots.get(rank)
+    times = [raised.time if raised else 0.0, exited.time if exited and exited.succeeded else 0.0]
+    if latest:
+        times.append(latest.time if latest.reason == "exit" else latest.time - latest.idle)
+    return max(times)
 
 
 def _still_holds(round: Round, snapshot: Snapshot) -> bool:

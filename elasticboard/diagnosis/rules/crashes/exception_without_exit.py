@@ -6,12 +6,22 @@ A thread that is no daemon, or an atexit handler, keeps such a process alive.
 from collections.abc import Iterator
 
 from elasticboard import catalogue
+from elasticboard.diagnosis import thresholds
+from elasticboard.diagnosis.evidence.errors import is_effect
 from elasticboard.diagnosis.evidence.model import RoundEvidence
 from elasticboard.diagnosis.evidence.wait_graph import wait_graph
 from elasticboard.diagnosis.rules.text.known import advice_on
 from elasticboard.diagnosis.wording import at, locations, operation_name, sentence, subject
-from elasticboard.events import Finding, Kind, user_frame
+from elasticboard.events import Finding, Kind, WorkerRaised, user_frame
 from elasticboard.events.text import format_duration
+
+
+def _lingers(evidence: RoundEvidence, raised: WorkerRaised) -> bool:
+    """Whether a worker has outlived its exception by more than an exit takes, and has not exited by itself."""
+    record, exited = evidence.stalled.get(raised.rank), evidence.round.exits.get(raised.rank)
+    if not record or record.snapshot.seq < raised.seq or (exited and not exited.stopped):
+        return False
+    return record.last_seen - raised.time >= thresholds.EXIT_BLOCKED_AFTER
 
 
 def check(evidence: RoundEvidence) -> Iterator[Finding]:
@@ -19,7 +29,7 @@ def check(evidence: RoundEvidence) -> Iterator[Finding]:
     errors = {
         rank: raised.error
         for rank, raised in sorted(evidence.round.raised.items())
-        if rank in stalled and stalled[rank].snapshot.seq > raised.seq and rank in graph.roots
+        if rank in graph.roots and _lingers(evidence, raised) and not is_effect(raised.error)
     }
     if not errors:
         return
