@@ -7,10 +7,11 @@ import pytest
 from agent_plugin.monitor.measuring.samples import Sample
 from agent_plugin.monitor.silent.fingerprints import LOSS_PATIENCE, Fingerprints, for_pulse
 from agent_plugin.monitor.silent.losses import Losses
-from agent_plugin.probe.fingerprints.schedule import TIME_SHARE, Schedule
+from agent_plugin.probe.fingerprints.schedule import TIME_SHARE, WIDE_JOB, Schedule
 from agent_plugin.probe.fingerprints.streak import BadStreak
 from agent_plugin.probe.fingerprints.weights import MOST_PARTS, part_names
 from elasticboard.events import Fingerprint
+from elasticboard.state import fingerprints as kept
 
 
 def positions_taken(step_time, cost=0.0, steps=2_000):
@@ -119,3 +120,8 @@ def test_ranks_that_agree_share_a_fingerprint_in_the_pulse():
 def test_neighbouring_parameters_of_a_large_model_share_a_name():
     names = part_names([f"p{index}" for index in range(3 * MOST_PARTS)])
     assert (len(names), names[1]) == (MOST_PARTS, "p3 to p5")
+
+
+def test_the_probe_and_the_state_agree_on_which_jobs_are_wide():
+    """The probe may not import the state, which keeps fewer fingerprints because they are further apart."""
+    assert kept.WIDE_JOB == WIDE_JOB

@@ -17,7 +17,7 @@ from elasticboard.events.text import format_duration
 
 
 def _lingers(evidence: RoundEvidence, raised: WorkerRaised) -> bool:
-    """Whether a worker has outlived its exception by more than an exit takes, and has not exited by itself."""
+    """Whether a worker has outlived its exception by longer than an exit takes, and not exited by itself."""
     record, exited = evidence.stalled.get(raised.rank), evidence.round.exits.get(raised.rank)
     if not record or record.snapshot.seq < raised.seq or (exited and not exited.stopped):
         return False
