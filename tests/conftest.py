@@ -2,6 +2,7 @@ import contextlib
 import os
 import secrets
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from tests.alerts.inbox import Inbox
 from tests.skipping import skip_outside_ci
 
 MARK = "ELASTICBOARD_TEST_MARK"
+QUICK_IMPORTS = str(Path(__file__).with_name("quick_imports"))
 
 # A test that uses one of these, also through another fixture, starts an agent, a browser or a server.
 SLOW_FIXTURES = {"site", "browser", "shared_etcd", "start_etcd", "control_plane"}
@@ -93,6 +95,14 @@ def own_settings(tmp_path_factory):
         patch.delenv("ELASTICBOARD_ALERT", raising=False)
         patch.delenv("ELASTICBOARD_URL", raising=False)
         patch.setenv("ELASTICBOARD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_imports():
+    """Every Python that a test starts loads `quick_imports/sitecustomize.py`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", QUICK_IMPORTS, prepend=os.pathsep)
         yield
 
 

@@ -14,11 +14,12 @@ from pathlib import Path
 
 import psutil
 
-from tests.conftest import MARK
+from tests.conftest import MARK, QUICK_IMPORTS
 
 UNSHARE = ("unshare", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc")
 IMAGE_ENV = {
     "PATH": f"{Path(sys.executable).parent}:{os.defpath}",
+    "PYTHONPATH": QUICK_IMPORTS,
     "LANG": "C.UTF-8",
     "HOME": "/run/home",
     "TMPDIR": "/run/tmp",
