@@ -18,6 +18,9 @@ QUICK_IMPORTS = str(Path(__file__).with_name("quick_imports"))
 SLOW_FIXTURES = {"site", "browser", "shared_etcd", "start_etcd", "control_plane"}
 # The folders with the longest tests run first, so that parallel workers finish together.
 LONGEST_FIRST = ("kube", "board", "real", "cluster", "foreign")
+# Folders and modules that compare a script's behaviour with and without elasticboard. `quick_imports` would
+# hide a change in when its objects are collected.
+ORDINARY_IMPORTS = {"probe", "test_drop_in", "test_harmless", "test_signals", "test_watch"}
 
 
 def pytest_configure(config):
@@ -59,6 +62,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=place_in_the_run)
 
 
+@pytest.hookimpl(wrapper=True)  # a fixture would come too late for what a module's fixtures start
+def pytest_runtest_protocol(item):
+    """Makes the Pythons that a test starts load `quick_imports/sitecustomize.py`."""
+    with pytest.MonkeyPatch.context() as patch:
+        if ORDINARY_IMPORTS.isdisjoint((item.path.parent.name, item.path.stem)):
+            patch.setenv("PYTHONPATH", QUICK_IMPORTS, prepend=os.pathsep)
+        return (yield)
+
+
 def marked_processes(mark):
     """Every live process that descends from the test, also those that lost their parent."""
     found = []
@@ -95,14 +107,6 @@ def own_settings(tmp_path_factory):
         patch.delenv("ELASTICBOARD_ALERT", raising=False)
         patch.delenv("ELASTICBOARD_URL", raising=False)
         patch.setenv("ELASTICBOARD_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
-@pytest.fixture(autouse=True, scope="session")
-def quick_imports():
-    """Every Python that a test starts loads `quick_imports/sitecustomize.py`."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", QUICK_IMPORTS, prepend=os.pathsep)
         yield
 
 
