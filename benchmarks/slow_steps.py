@@ -73,9 +73,18 @@ def litter() -> list[list[object]]:
     return [[] for _ in range(round(len(objects) * extra / (time.thread_time() - began)))]
 
 
+def unsorted() -> list[float]:
+    """Returns so many numbers that sorting them takes about `extra` seconds, with the GIL held throughout."""
+    trial = [chance.random() for _ in range(200_000)]
+    began = time.thread_time()
+    sorted(trial)
+    return [chance.random() for _ in range(round(len(trial) * extra / (time.thread_time() - began)))]
+
+
 model = DDP(Model())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 kept = litter() if args.trouble == "gc" else []
+numbers = unsorted() if args.trouble == "sorting" else []
 batches = iter(DataLoader(Batches(), batch_size=None) if args.loader else Batches())
 starts: list[float] = []
 for step in range(round(args.seconds / args.step)):
@@ -92,6 +101,8 @@ for step in range(round(args.seconds / args.step)):
     if strikes("logging"):
         until = time.thread_time() + extra
         any(time.thread_time() > until for _ in iter(int, 1))  # slow logging
+    if strikes("sorting"):
+        sorted(numbers)  # slow sorting
     if strikes("growing"):
         time.sleep(extra * (step - onset) * args.step / 5)  # slow growing
     if strikes("gc"):

@@ -23,7 +23,14 @@ from elasticboard import events as ev
 
 WITHIN = 30.0  # seconds
 MISSES = ("no finding", "no line", "too late")
-WORDS = {"data": "data", "forward": "forward", "logging": "outside", "gc": "garbage", "growing": "and slower"}
+WORDS = {
+    "data": "data",
+    "forward": "forward",
+    "logging": "outside",
+    "sorting": "outside",
+    "gc": "garbage",
+    "growing": "and slower",
+}
 BURNER = """
 import time
 time.sleep(12)
@@ -69,6 +76,7 @@ CASES = {
         "logging_all_10ms": "logging --step=0.01",
         "data_one_1s": "data --who=1 --step=1 --after=10",
         "forward_turns_1s": "forward --who=turns --step=1 --after=10",
+        "sorting_one_1s": "sorting --who=1 --step=1 --after=10",
         "healthy": "none",
         "healthy_10ms": "none --step=0.01 --loader",
         "healthy_1s": "none --step=1",

@@ -3,7 +3,7 @@
 import sys
 from collections import Counter, deque
 from collections.abc import Iterable
-from time import monotonic
+from time import monotonic, process_time
 
 from .. import messages, sampling
 from ..channel import Channel
@@ -11,9 +11,11 @@ from ..frames import Ownership, Place
 from ..measuring.meter import Meter
 from ..requests import Request
 from ..steps import Steps
+from ..ticks import TICK
 from .averaging import Mean, PhaseMeans
 from .splitting import Sample, Splitter
 from .timer import GOLDEN_RATIO, PhaseTimer
+from .weights import SampleWeights
 
 NAMES = tuple(f"phase/{phase}" for phase in messages.PHASES)
 REPORT_EVERY = 0.4  # seconds at least, which is every second tick
@@ -26,7 +28,7 @@ LONG_COLLECTION = 0.001  # seconds; a sample that comes so late after so long a 
 
 
 class PhaseReporter:
-    """Runs on the probe's thread. It samples at each tick, and far more often during a close look."""
+    """Runs on the probe's thread. It samples before each tick, and far more often during a close look."""
 
     def __init__(
         self, channel: Channel, ownership: Ownership, steps: Steps, meter: Meter, timer: PhaseTimer
@@ -39,6 +41,7 @@ class PhaseReporter:
         self._timer = timer
         self._splitter = Splitter()
         self._samples: deque[Sample] = deque(maxlen=MOST_SAMPLES)
+        self._weights = SampleWeights()
         self._reported = 0.0
         self._seconds_apart = 0.0  # of a close look's samples
         self._taken = 0
@@ -74,29 +77,36 @@ class PhaseReporter:
                 sys.setswitchinterval(usual)
 
     def wait_for_requests(self, timeout: float) -> list[Request]:
-        """Like `Channel.requests`, but takes the samples of a close look meanwhile."""
+        """Like `Channel.requests`, but takes a sample at the end, and those of a close look meanwhile."""
         deadline = monotonic() + timeout
         while (now := monotonic()) < self._timer.close_look_until and self._channel.open:
             self._taken += 1
             pause = self._seconds_apart * (0.5 + self._taken * GOLDEN_RATIO % 1)
             if now + pause > deadline:
                 break
-            collected = self._timer.collector.total[0]
-            if requests := self._channel.requests(pause):
+            if requests := self._sample_after(pause):
                 return requests
-            late = monotonic() - now - pause
-            collected = self._timer.collector.total[0] - collected
-            self._sample(after_collection=min(late, collected) > LONG_COLLECTION)
         else:
             self.end_close_look()
-        return self._channel.requests(max(0.0, deadline - monotonic()))
+        return self._sample_after(max(0.0, deadline - monotonic()))
 
-    def _sample(self, after_collection: bool = False) -> None:
-        if self._timer.is_timing_a_step:
-            self._samples.append(Sample(monotonic(), sampling.stack_of(self._steps.thread), after_collection))
+    def _sample_after(self, pause: float) -> list[Request]:
+        """Waits, and then takes a sample. Returns the requests instead, if any come first."""
+        due, cpu, collected = monotonic() + pause, process_time(), self._timer.collector.total[0]
+        if (requests := self._channel.requests(pause)) or not self._timer.is_timing_a_step:
+            return requests
+        now, stack = monotonic(), sampling.stack_of(self._steps.thread)
+        held = min(now - due, process_time() - cpu)  # a process that was stopped has not held the GIL
+        collecting = min(now - due, self._timer.collector.total[0] - collected)
+        if self._switch_seconds:
+            seconds_apart, after_collection = self._seconds_apart, collecting > LONG_COLLECTION
+        else:  # a sample is often a little late, and a collection may have come at any time in the pause
+            seconds_apart, after_collection = TICK, collecting > 2 * sys.getswitchinterval()
+        weight = self._weights.weigh(stack[0], held, seconds_apart) if stack else 1
+        self._samples.append(Sample(now, stack, after_collection, weight))
+        return []
 
     def _tick(self) -> None:
-        self._sample()
         if not self._timer.finished:
             return
         if not self._reported:  # the first report waits for samples, by which its gaps are split
@@ -118,7 +128,8 @@ class PhaseReporter:
         for step in steps:
             samples = self._take_samples(step.marks[0][1], step.marks[-1][1])
             phases = self._splitter.place_samples(step, samples, timer.forward_stack)
-            lines.update(zip(phases, map(self._own_line, samples), strict=True))
+            for phase, sample in zip(phases, samples, strict=True):
+                lines[phase, self._own_line(sample)] += sample.weight
         timed = list(map(self._splitter.split, steps))
         for times in timed:
             self._record(self._means.add(times))

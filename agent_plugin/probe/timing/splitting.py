@@ -17,6 +17,7 @@ class Sample(NamedTuple):
     time: float
     stack: Sequence[Place]  # innermost first
     after_collection: bool  # it had to wait for the garbage collector, so it shows what set that off
+    weight: int = 1  # the samples that it stands for, itself included
 
 
 def is_before(stack: Sequence[Place], forward: Sequence[Place]) -> bool:
