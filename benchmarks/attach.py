@@ -7,6 +7,7 @@ truth.json with each one's name, nproc, family, culprit_ranks, culprit_line and 
 """
 
 import argparse
+import contextlib
 import json
 import signal
 import statistics
@@ -43,7 +44,9 @@ class Case:
 
     def judge(self, finding: Finding | None) -> str:
         """`undecided`: it names nobody, where somebody is at fault, and shows where the ranks are."""
-        if not finding or finding.culprits not in (self.culprits, []):
+        if not finding:
+            return "missed"
+        if finding.culprits not in (self.culprits, []):
             return "WRONG"
         if finding.culprits != self.culprits:
             return "undecided"
@@ -85,14 +88,23 @@ def _workers(nodes: list[Node]) -> list[psutil.Process]:
     return [worker for node in nodes for worker in psutil.Process(node.agent.pid).children()]
 
 
+def _cpu_seconds(workers: list[psutil.Process]) -> dict[int, float]:
+    """Returns the CPU time of each worker that has not ended, by pid."""
+    used = {}
+    for worker in workers:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            used[worker.pid] = sum(worker.cpu_times()[:2])
+    return used
+
+
 def _wait_until(case: Case, nodes: list[Node]) -> None:
     """A healthy job has its workers; a faulty one has stopped computing, but for one rank at most."""
     deadline, before = time.monotonic() + GIVE_UP, None
     while len(workers := _workers(nodes)) < case.nodes * case.nproc and time.monotonic() < deadline:
         time.sleep(0.1)
     while not case.healthy and time.monotonic() < deadline:
-        used = [sum(worker.cpu_times()[:2]) for worker in workers]
-        if before and sum(now - then > 0.03 for now, then in zip(used, before, strict=True)) <= 1:
+        used = _cpu_seconds(workers)
+        if before and sum(seconds - before[pid] > 0.03 for pid, seconds in used.items()) <= 1:
             return
         before = used
         time.sleep(QUIET)
@@ -167,7 +179,7 @@ def main() -> int:
     print(f"healthy: {healthy.count('right')} of {len(healthy)} without an error")
     if times:
         print(f"seconds to the verdict: median {statistics.median(times):.1f}, worst {max(times):.1f}")
-    return int("WRONG" in hangs + healthy)
+    return int(bool({"WRONG", "missed"} & {*hangs, *healthy}))
 
 
 if __name__ == "__main__":
