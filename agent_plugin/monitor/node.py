@@ -11,23 +11,21 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from msgspec.structs import replace
 
 from agent_plugin.health.faults import ProvenFaults
 from agent_plugin.health.watch import HealthWatch
 from agent_plugin.monitor import evidence, messages, sources
 from agent_plugin.monitor.awake import AwakeClock
-from agent_plugin.monitor.devices import RankGpus, memory_report
+from agent_plugin.monitor.devices import RankGpus
 from agent_plugin.monitor.measuring.collector import Collector
 from agent_plugin.monitor.memory.watch import READ_EVERY, MemoryWatch
+from agent_plugin.monitor.message_log import MessageLog
 from agent_plugin.monitor.pace import STALL_AFTER, Pace
 from agent_plugin.monitor.probe_server import ProbeServer
 from agent_plugin.monitor.profiles import Profiles
 from agent_plugin.monitor.pulses import PulseWriter
 from agent_plugin.monitor.safety import harmless
 from agent_plugin.monitor.scratch import Scratch
-from agent_plugin.monitor.setup import node_setup
-from agent_plugin.monitor.silent.earlier_saves import EarlierSaves
 from agent_plugin.monitor.worker import Worker
 from agent_plugin.output.client import OutputRelay
 from agent_plugin.probe import contract
@@ -45,12 +43,6 @@ ANSWER_PATIENCE = 1.5  # seconds for a probe's snapshot; a full recorder takes 5
 EVIDENCE_DEADLINE = 2.5  # seconds for all snapshots of a node; recovery waits no longer
 MAX_TASKS = 20_000  # messages that wait to be turned into events
 _BOOT = str(Path(contract.__file__).with_name("boot"))
-
-
-def _tells_of_an_end(message: messages.Message) -> bool:
-    if isinstance(message, messages.Evidence):
-        return message.reason != "request"
-    return isinstance(message, messages.Report) and isinstance(message.event, ev.WorkerRaised)
 
 
 def _waits_for_peers(worker: Worker) -> bool:
@@ -76,7 +68,6 @@ class NodeMonitor:
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._closed = threading.Event()
         self._measurements = Collector(recorder)
-        self._earlier_saves = EarlierSaves(recorder)
         self._pulses = PulseWriter(recorder, self.clock, self._measurements)
         self._stalled = self._unusual = self._trained = self._stopping = False
         self._paused = False  # the ranks are held for a save
@@ -84,7 +75,6 @@ class NodeMonitor:
         self._scratch = Scratch(self._server.listen)
         self.folder = self._scratch.path
         self.output = OutputRelay(recorder)
-        self._setup: ev.NodeSetup | None = None  # as last logged
         self._gpus = RankGpus()
         self._health = HealthWatch(
             recorder.emit,
@@ -94,6 +84,15 @@ class NodeMonitor:
             partial(harmless, recorder),
         )
         self.profiles = Profiles(recorder, self._server.send, self._free_memory)
+        self._messages = MessageLog(
+            recorder,
+            self.clock,
+            self.folder,
+            lambda: self.workers,
+            self._measurements,
+            self._health,
+            self.profiles,
+        )
         self._memory = MemoryWatch(
             recorder.emit, self._server.send, lambda: self._health.memory, self._health.gpu_size
         )
@@ -148,7 +147,7 @@ class NodeMonitor:
         def release() -> None:
             worker.round = round
             while worker.held:
-                self._record(worker, worker.held.popleft())
+                self._messages.record(worker, worker.held.popleft())
 
         worker.rank, worker.relay = rank, self.output
         self._tasks.put(release)
@@ -172,7 +171,7 @@ class NodeMonitor:
             self._note_first_step([worker])
             for message in worker.last_words:
                 if (returncode and not stopped) or isinstance(message, messages.Evidence):
-                    self._log(worker, message)
+                    self._messages.log(worker, message)
             events.extend(evidence.exit_events(worker, returncode, stopped, self.folder, self.clock.now()))
             with harmless(self._recorder, "read the measurements"):
                 self._measurements.finish(worker, self.workers)
@@ -284,59 +283,7 @@ class NodeMonitor:
         if self._tasks.qsize() > MAX_TASKS:
             self._recorder.dropped += 1
         else:
-            self._tasks.put(partial(self._record, worker, message))
-
-    def _record(self, worker: Worker, message: messages.Message) -> None:
-        if not worker.round:
-            worker.held.append(message)
-        elif worker.is_in_doubt and _tells_of_an_end(message) and not worker.exited:
-            worker.last_words.append(message)
-        else:
-            self._log(worker, message)
-
-    def _log(self, worker: Worker, message: messages.Message) -> None:
-        if _tells_of_an_end(message) and worker.dismissed():
-            return
-        if isinstance(message, messages.Report):
-            if not worker.rank and isinstance(message.event, ev.CheckpointBegan):
-                with harmless(self._recorder, "read the measurements"):  # a save tells of the loss before it
-                    self._measurements.collect(self.workers)
-            events = evidence.reported(worker, message, self.clock.now())
-            with harmless(self._recorder, "read the node's health"):
-                self._note_health(worker, message.event)
-            self._recorder.emit(*events)
-            self._earlier_saves.note(replace(message.event, rank=worker.rank, round=worker.round))
-            self._recorder.dropped += worker.throttle.dropped
-            worker.throttle.dropped = 0
-        elif isinstance(message, messages.Described):
-            self._recorder.emit(evidence.described(worker, message.model))
-        elif isinstance(message, messages.SavePlan):  # other nodes' own disks may never get a whole model
-            self._health.expect_checkpoint(message.folder, 0 if worker.rank else message.size)
-        elif isinstance(message, messages.Setup):
-            self._note_setup(worker, message)
-        elif isinstance(message, messages.Profiling):
-            self.profiles.note(worker, message)
-        elif isinstance(message, messages.Evidence):
-            self._recorder.emit(self._snapshot(worker, message.reason, message.snapshot))
-
-    def _note_setup(self, worker: Worker, message: messages.Setup) -> None:
-        if all(worker.rank <= other.rank for other in self.workers):
-            before, self._setup = self._setup, node_setup(worker, message, self._health.memory)
-            if self._setup != before:
-                self._recorder.emit(self._setup)
-
-    def _note_health(self, worker: Worker, event: messages.ProbeEvent) -> None:
-        if not isinstance(event, ev.WorkerRaised):
-            self._health.note_checkpoint(replace(event, rank=worker.rank))
-        elif report := memory_report(worker, event.error, self._health):
-            self._recorder.emit(report)
-
-    def _snapshot(
-        self, worker: Worker, reason: evidence.Reason, answer: messages.Answer | None
-    ) -> ev.Snapshot:
-        if held := worker.throttle.release(self.clock.now()):  # a save explains what the snapshot shows
-            self._recorder.emit(*held)
-        return evidence.snapshot(worker, reason, answer, self.folder, self.clock.now())
+            self._tasks.put(partial(self._messages.record, worker, message))
 
     def _take(self, workers: list[Worker], reason: evidence.Reason) -> None:
         workers = [
@@ -360,7 +307,7 @@ class NodeMonitor:
                 spoiled = worker.pace.moved > began or not (answer or worker.silent(self.clock.now()))
                 if not (reason == "stall" and (spoiled or self._stopping)):
                     with harmless(self._recorder, "take evidence"):
-                        snapshots.append(self._snapshot(worker, reason, answer))
+                        snapshots.append(self._messages.snapshot(worker, reason, answer))
             self._recorder.emit(*snapshots)
 
     def _look(self) -> None:
@@ -416,7 +363,7 @@ class NodeMonitor:
         if "Aborted" in report.partition("\n")[0] and worker.process:
             try:
                 if answer := self._server.ask([worker], ANSWER_PATIENCE)[0]:
-                    self._recorder.emit(self._snapshot(worker, "crash", answer))
+                    self._recorder.emit(self._messages.snapshot(worker, "crash", answer))
                 if self._admit:  # a foreign launcher ends the others without asking them
                     self._take([other for other in self._live() if not other.aborting], "stop")
             finally:
