@@ -159,7 +159,8 @@ class NodeMonitor:
     ) -> ev.WorkerExited | None:
         """Logs the exit. Returns its event unless that takes past the deadline."""
         worker = self._worker(rank)
-        if worker.probed:
+        # A probe opens its stack file as it connects, which shows even before its first message is read.
+        if worker.probed or os.path.exists(contract.stack_file(self.folder, worker.token)):
             worker.hung_up.wait(0.3)  # its last messages may still be in the socket
         worker.exited = True
         self.output.catch_up(worker.token)

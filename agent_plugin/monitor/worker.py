@@ -70,6 +70,7 @@ class Worker:
     ownership: Ownership = field(default_factory=lambda: Ownership(os.path.dirname(os.__file__), ""))
     process: psutil.Process | None = None  # the rank's; a child of the worker if that is a wrapper script
     pid: int = 0
+    probe_pid: int = 0  # as in `Hello`; that process may have ended before the message is read
     outputs: tuple[str, ...] = ()  # the files of --tee and --redirects
     relay: OutputRelay | None = None
     connection: socket.socket | None = None
@@ -116,12 +117,17 @@ class Worker:
     _cpu: tuple[float, float] = (0.0, 0.0)  # the time of the last reading, and the CPU seconds until then
 
     def attach(self, pid: int) -> None:
-        with contextlib.suppress(psutil.Error):
-            self.process = psutil.Process(pid)
+        """Takes this process for the rank's, unless a probe has connected from another."""
+        try:
+            process = psutil.Process(pid)
+        except psutil.Error:
+            process = None  # a wrapper script must not get the signals that are meant for the rank
+        if self.probe_pid in (0, pid):
+            self.process = process
 
     @property
     def rank_pid(self) -> int:
-        return self.process.pid if self.process else self.pid
+        return self.probe_pid or (self.process.pid if self.process else self.pid)
 
     @property
     def is_taken(self) -> bool:
@@ -147,6 +153,7 @@ class Worker:
             self.fingerprints, self.losses = Fingerprints(), Losses()
             self.successors += 1
             self.below_a_python = self.connection is not None
+        self.probe_pid = hello.pid
         self.attach(hello.pid)
         self.connection, self.probed = connection, True
         if shared:  # a probe that connects again passes none
